@@ -1,0 +1,1 @@
+"""Everything that passes between ranks: agreement, tensor data, and the record of it."""

@@ -1,0 +1,77 @@
+"""Where the user's code is, and what it is doing."""
+
+import contextlib
+import linecache
+import os
+import sys
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+import torch
+
+from shardtensor import internals
+
+_LIBRARY_FOLDERS = (
+    os.path.dirname(torch.__file__) + os.sep,
+    os.path.dirname(internals.__file__) + os.sep,
+)
+_STANDARD_LIBRARY = os.path.dirname(contextlib.__file__)
+_is_library: dict[str, bool] = {}
+
+
+class Site(NamedTuple):
+    """A place in the user's code; cheap to take, since the line is found only when printed."""
+
+    code: CodeType
+    instruction: int
+
+    @property
+    def number(self) -> int:
+        spans = self.code.co_lines()
+        return next((n for start, stop, n in spans if start <= self.instruction < stop and n), 0)
+
+    def __str__(self) -> str:
+        source = linecache.getline(self.code.co_filename, self.number).strip()
+        place = f"{self.code.co_filename}:{self.number}"
+        return f"{place}: {source}" if source else place
+
+
+def user_site() -> Site:
+    """The innermost caller outside torch, shardtensor and the standard library."""
+    frame = sys._getframe(1)
+    while True:
+        file = frame.f_code.co_filename
+        skip = _is_library.get(file)
+        if skip is None:
+            skip = file.startswith(_LIBRARY_FOLDERS) or os.path.dirname(file) == _STANDARD_LIBRARY
+            _is_library[file] = skip
+        if not skip or frame.f_back is None:
+            return Site(frame.f_code, frame.f_lasti)
+        frame = frame.f_back
+
+
+def module_call() -> FrameType | None:
+    """The frame of the innermost module call."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not internals.MODULE_CALL:
+        frame = frame.f_back
+    return frame
+
+
+def is_computing() -> bool:
+    """Whether the caller computes with a model, rather than edits it.
+
+    [Note: editing and computing]
+    Initialisers, surgery and optimizers do the same on every rank, so their results can stay
+    sharded. In forward and backward each rank has its own batch, lengths and dropout, and a
+    sharded `w * x.std().item()` would mix the ranks' data. There only views stay sharded.
+    """
+    if internals.in_backward():
+        return not internals.is_accumulating_gradient()
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        code = frame.f_code
+        if code is internals.MODULE_CALL or code.co_name == "forward":
+            return True
+        frame = frame.f_back
+    return False

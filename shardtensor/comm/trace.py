@@ -1,0 +1,117 @@
+"""Seeing and forbidding gathers.
+
+The settings belong to the process and not to a thread, because backward may run on another one.
+"""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, get_args
+
+from shardtensor import internals
+from shardtensor.comm import callsite
+from shardtensor.errors import GatherError, GatherWarning, UsageError
+
+Mode = Literal["auto", "allow", "warn", "raise"]
+Kind = Literal["gather", "reduce", "scatter"]
+
+_MODE_VARIABLE = "SHARDTENSOR_ON_GATHER"
+_LARGE_BYTES = 4 << 20
+
+
+@dataclass(frozen=True)
+class Event:
+    """One transfer of tensor data between ranks."""
+
+    kind: Kind
+    op: str
+    name: str
+    nbytes: int
+    line: str
+
+
+@dataclass(eq=False)
+class Trace:
+    """The transfers made inside a `trace()` block."""
+
+    events: list[Event] = field(default_factory=list)
+
+
+_traces: list[Trace] = []
+_modes: list[str] = []
+_warned: set[callsite.Site] = set()
+
+
+@contextlib.contextmanager
+def trace() -> Iterator[Trace]:
+    """Record every transfer of tensor data in the `.events` of the object that this yields."""
+    record = Trace()
+    _traces.append(record)
+    try:
+        yield record
+    finally:
+        _traces.remove(record)
+
+
+@contextlib.contextmanager
+def on_gather(mode: Mode) -> Iterator[None]:
+    """Choose what happens when an operator gathers a sharded tensor without being asked to.
+
+    `"allow"` gathers, `"warn"` also warns, and `"raise"` raises `GatherError` instead. `"auto"`
+    warns once for each line about gathers of 4 MiB or more outside forward and backward.
+    The default is `$SHARDTENSOR_ON_GATHER`, or else `"auto"`.
+    """
+    _modes.append(_checked(mode, "on_gather()"))
+    try:
+        yield
+    finally:
+        _modes.pop()
+
+
+def record(kind: Kind, op: object, name: str, nbytes: int) -> None:
+    if _traces:
+        event = Event(kind, str(op), name, nbytes, str(callsite.user_site()))
+        for open_trace in _traces:
+            open_trace.events.append(event)
+
+
+def permit_gather(op: object, name: str, shape: Sequence[int], nbytes: int, whole: bool) -> None:
+    """Apply the `on_gather` mode to an implicit gather that is about to happen."""
+    mode = _modes[-1] if _modes else _checked(os.getenv(_MODE_VARIABLE) or "auto", _MODE_VARIABLE)
+    if mode == "allow":
+        return
+    if mode == "auto" and (
+        nbytes < _LARGE_BYTES or internals.in_backward() or callsite.is_computing()
+    ):
+        return
+    site = callsite.user_site()
+    size = f"{format_shape(shape)}, {format_bytes(nbytes)}"
+    need = f"{op} needs {'all' if whole else 'part'} of {name} ({size})"
+    remedy = f'\n  at {site}\nAllow it here with `with shardtensor.on_gather("allow"):`.'
+    if mode == "raise":
+        raise GatherError(f'{need}, and gathers are set to "raise".{remedy}')
+    if mode == "warn" or site not in _warned:
+        _warned.add(site)
+        message = f"{need}, so every rank gathers it.{remedy}"
+        warnings.warn_explicit(message, GatherWarning, site.code.co_filename, site.number)
+
+
+def format_shape(shape: Sequence[int]) -> str:
+    return " x ".join(map(str, shape)) or "scalar"
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if abs(count) < 1024:
+            return f"{round(count, 1):g} {unit}"
+        count /= 1024
+    return f"{round(count, 1):g} TiB"
+
+
+def _checked(mode: str, source: str) -> str:
+    if mode not in get_args(Mode):
+        choices = ", ".join(map(repr, get_args(Mode)))
+        raise UsageError(f"{source} got {mode!r}. Use one of {choices}.")
+    return mode

@@ -1,0 +1,90 @@
+"""A random draw of which any slice can be computed, at any later time."""
+
+import warnings
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardtensor.rng import cpu, philox
+from shardtensor.rng.kernel import Kernel
+
+_SLICERS: dict[str, ModuleType] = {"cpu": cpu, "cuda": philox}
+# A draw this small is no more work whole than its edges would be.
+_ALWAYS_WHOLE = 48
+
+_verdicts: dict[tuple[Any, ...], bool] = {}
+
+
+@dataclass(frozen=True)
+class Draw:
+    """`numel` values from `kernel`, beginning at the generator state `state`."""
+
+    kernel: Kernel
+    numel: int
+    state: Tensor
+
+    def fill(self, out: Tensor, first: int) -> None:
+        """Fill the flat `out` with the draw's values from element `first` on."""
+        if slicer := self._slicer():
+            slicer.fill(self.kernel, self.state, self.numel, out, first)
+        else:
+            whole = self.kernel.sample(self.numel, self.kernel.generator_at(self.state))
+            out.copy_(whole[first : first + len(out)])
+
+    def end_state(self) -> Tensor:
+        """The state in which the whole draw leaves the generator. Bad arguments raise here."""
+        if slicer := self._slicer():
+            return slicer.end_state(self.kernel, self.state, self.numel)
+        generator = self.kernel.generator_at(self.state)
+        self.kernel.sample(self.numel, generator)
+        return generator.get_state()
+
+    def _slicer(self) -> ModuleType | None:
+        if self.numel < _ALWAYS_WHOLE:
+            return None
+        kernel = self.kernel
+        # Only the range of `random_` changes how many words a value takes.
+        args = kernel.args if kernel.op.overloadpacket is torch.ops.aten.random_ else None
+        kind = (kernel.op, args, kernel.dtype, kernel.device, kernel.contiguous)
+        slicer = _SLICERS.get(kernel.device.type)
+        if kind not in _verdicts:
+            _verdicts[kind] = slicer is not None and _passes_self_check(slicer, kernel)
+            if not _verdicts[kind]:
+                warnings.warn(
+                    f"shardtensor cannot reproduce a slice of {kernel.op} for {kernel.dtype} on "
+                    f"{kernel.device.type} with this build of torch. Each rank draws such tensors "
+                    "whole and keeps its part: the values are right, but it is slower.",
+                    stacklevel=2,
+                )
+        return slicer if _verdicts[kind] else None
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    if device.type == "cpu":
+        return torch.default_generator
+    module = torch.get_device_module(device)
+    module.init()
+    index = module.current_device() if device.index is None else device.index
+    return module.default_generators[index]
+
+
+def _passes_self_check(slicer: ModuleType, kernel: Kernel) -> bool:
+    """Compare slices with whole draws: how a kernel uses the stream is not a contract of torch."""
+    generator = torch.Generator(kernel.device).manual_seed(1)
+    for numel in slicer.PROBE_SIZES:
+        state = generator.get_state()
+        whole = kernel.sample(numel, generator)
+        try:
+            if not torch.equal(slicer.end_state(kernel, state, numel), generator.get_state()):
+                return False
+            for first, last in ((0, 21), (numel // 2 + 1, numel // 2 + 60), (numel - 19, numel)):
+                part = kernel.empty(last - first)
+                slicer.fill(kernel, state, numel, part, first)
+                if not torch.equal(part.view(torch.uint8), whole[first:last].view(torch.uint8)):
+                    return False
+        except (RuntimeError, ValueError):  # the state has another layout
+            return False
+    return True

@@ -1,0 +1,156 @@
+"""Jump ahead in MT19937, the generator behind torch's CPU draws.
+
+The method is that of Haramoto et al. (2008), "Efficient jump ahead for F2-linear random number
+generators". Every bit of the output obeys the recurrence given by the characteristic polynomial
+`p`. So if `x^n mod p` is `g`, output `n + j` is the XOR of the outputs `i + j` over the terms
+`x^i` of `g`. Python integers stand for polynomials over GF(2).
+"""
+
+import functools
+import threading
+
+import numpy as np
+import torch
+from numpy.lib.stride_tricks import sliding_window_view
+
+_BLOCK = 624
+_DEGREE = 19937
+_BYTES = -(-_DEGREE // 8)
+_RUN = _BLOCK + 8
+# Jumps are rounded down to this many blocks, so that similar distances share a polynomial.
+_STRIDE = 16
+# Below this many blocks it is quicker to draw the words and drop them.
+_SHORTEST_JUMP = 128
+
+# The layout of `torch.Generator.get_state()` on the CPU.
+_STATE = np.dtype(
+    {
+        "names": ["left", "next", "words", "has_spare_normal"],
+        "formats": ["i4", "u8", ("u8", _BLOCK), "i4"],
+        "offsets": [8, 16, 24, 5040],
+        "itemsize": 5056,
+    }
+)
+
+_scratch = threading.local()
+
+
+def skip(generator: torch.Generator, words: int) -> None:
+    """Move `generator` past `words` 32-bit outputs."""
+    blocks = words // _BLOCK // _STRIDE * _STRIDE
+    if blocks >= _SHORTEST_JUMP:
+        state = generator.get_state()
+        fields = _fields(state)
+        fields["words"] = _jump(fields["words"], blocks)
+        generator.set_state(state)
+        words -= blocks * _BLOCK
+    if words:
+        torch.empty(words, dtype=torch.int32, device="cpu").random_(generator=generator)
+
+
+def position(state: torch.Tensor) -> int:
+    """How many words of the current block have been used."""
+    return _BLOCK + 1 - int(_fields(state)["left"])
+
+
+def has_spare_normal(state: torch.Tensor) -> bool:
+    """Whether the second value of a pair of normals is waiting to be used."""
+    return bool(_fields(state)["has_spare_normal"])
+
+
+def _fields(state: torch.Tensor) -> np.void:
+    return state.numpy().view(_STATE)[0]
+
+
+def _jump(block: np.ndarray, blocks: int) -> np.ndarray:
+    """The block of state words that comes `blocks` blocks after `block`."""
+    if not hasattr(_scratch, "twister"):
+        # Reused, since a fresh megabyte for each jump fragments the heap.
+        _scratch.twister = np.random.MT19937(0)
+        _scratch.sums = np.empty((256, _RUN), np.uint32)
+    twister, sums = _scratch.twister, _scratch.sums
+    twister.state = {"bit_generator": "MT19937", "state": {"key": block.tolist(), "pos": _BLOCK}}
+    outputs = twister.random_raw(8 * _BYTES + _RUN).astype(np.uint32)
+    runs = sliding_window_view(outputs, _RUN)[::8]
+
+    # Add up the runs whose bytes of `g` are equal, then apply each bit of that byte once.
+    rounds, rows_by_value = _schedule(blocks)
+    sums.fill(0)
+    for members in rounds:
+        sums[: len(members)] ^= runs[members]
+    by_value = sums[rows_by_value]
+    result = np.zeros(_BLOCK, np.uint32)
+    for bit in reversed(range(8)):
+        with_bit = by_value[1 << bit : 2 << bit]
+        result ^= np.bitwise_xor.reduce(with_bit, axis=0)[bit : bit + _BLOCK]
+        by_value[: 1 << bit] ^= with_bit
+    return _untemper(result)
+
+
+@functools.lru_cache(maxsize=512)
+def _schedule(blocks: int) -> tuple[list[np.ndarray], np.ndarray]:
+    """Plan the sums of `_jump` as a few rounds, each adding one run to the first rows.
+
+    There is a row for each byte value, the most frequent first. Also returns the row of each value.
+    """
+    g = _power_of_x(_BLOCK * (blocks - 1))
+    values = np.frombuffer(g.to_bytes(_BYTES, "little"), np.uint8)
+    counts = np.bincount(values, minlength=256)
+    firsts = np.cumsum(counts) - counts
+    counts[0] = 0
+    frequent_first = np.argsort(-counts, kind="stable")
+    places = np.argsort(values, kind="stable")
+    rounds = [
+        places[firsts[frequent_first[: np.count_nonzero(counts > i)]] + i]
+        for i in range(counts.max())
+    ]
+    return rounds, np.argsort(frequent_first)
+
+
+def _power_of_x(exponent: int) -> int:
+    result = 1
+    for bit in format(exponent, "b"):
+        square = int(format(result, "b"), 4)  # over GF(2), squaring spreads the bits out
+        result = _reduce(square << int(bit))
+    return result
+
+
+def _reduce(polynomial: int) -> int:
+    """`polynomial mod p`, for a degree below twice that of `p`.
+
+    The quotient comes from 1/p = p p^2 p^4 ... p^32 / p^64. Each factor is `p` with its gaps
+    doubled, and to this precision p^64 is a pure shift.
+    """
+    quotient = polynomial >> _DEGREE
+    if not quotient:
+        return polynomial
+    for doubling in range(6):
+        product = 0
+        for gap in _gaps():
+            if gap << doubling > _DEGREE:
+                break
+            product ^= quotient >> (gap << doubling)
+        quotient = product
+    for gap in _gaps():
+        polynomial ^= quotient << (_DEGREE - gap)
+    return polynomial
+
+
+@functools.cache
+def _gaps() -> list[int]:
+    """How far each term of the characteristic polynomial is below the leading one."""
+    p = 1
+    for i in range(32):
+        shift = _BLOCK if i == 31 else _BLOCK - 1
+        p = (p << shift) ^ (p << (shift - 227)) ^ (0x9908B0DF >> i & 1)
+    return [gap for gap, bit in enumerate(format(p, "b")) if bit == "1"]
+
+
+def _untemper(outputs: np.ndarray) -> np.ndarray:
+    """Recover state words from outputs."""
+    y = outputs ^ (outputs >> 18)
+    y ^= (y << 15) & np.uint32(0xEFC60000)
+    word = y
+    for _ in range(4):
+        word = y ^ ((word << 7) & np.uint32(0x9D2C5680))
+    return word ^ (word >> 11) ^ (word >> 22)

@@ -1,0 +1,244 @@
+"""One rank's range of a flat storage, with its pending writes and their digest.
+
+[Note: pending writes]
+More than half of the values that a typical model draws are overwritten before anyone reads
+them. So a storage has no memory until its first read, and keeps the writes made until then in a
+list; a write of the whole storage empties the list. A write is described in terms of the whole
+storage, so a storage that is still pending can be cut anew, or given to other ranks, for free.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import ClassVar, Protocol
+
+import torch
+from torch import Tensor
+
+from shardtensor import digest, internals, layout
+from shardtensor.comm import callsite
+from shardtensor.comm.sharding import Sharding
+from shardtensor.comm.trace import format_bytes
+from shardtensor.errors import UnsupportedError
+from shardtensor.layout import Cuts, Piece, Window
+
+# A loop that writes row by row should not build an endless list.
+_MOST_PENDING = 256
+
+
+class Write(Protocol):
+    def __call__(self, buffer: Tensor, start: int) -> None:
+        """Write to the flat `buffer`, which holds the storage from element `start` on."""
+
+
+def replay(writes: Iterable[Write], buffer: Tensor, start: int) -> Tensor:
+    with internals.outside_user_modes():
+        for write in writes:
+            write(buffer, start)
+    return buffer
+
+
+class Storage:
+    # Inside `init(lazy=True)`, writes from plain tensors wait too, and hold on to their source.
+    keep_sources: ClassVar[bool] = False
+
+    # Names the parameter that owns this storage, or that it was computed from.
+    label: str | Callable[[], str] = "a sharded tensor"
+    is_owned = False
+    is_gradient = False
+    # Whether what is computed from this storage waits as well, rather than filling it.
+    lazy = False
+    # All of the storage, inside `gathered()`.
+    whole: Tensor | None = None
+    # What forward sees the values as, under `wrap(precision=...)`.
+    compute_dtype: torch.dtype | None = None
+    # Completes a transfer into the local buffer that is still under way.
+    arrival: Callable[[], None] | None = None
+    divergence_reported = False
+    # How many writes there have been, and how many of them replaced everything.
+    version = 0
+    overwrites = 0
+
+    _digest = 0
+    _last_write: tuple[object, callsite.Site] | None = None
+    # The digest of the first values, and how many of them may be left. It is dropped once they
+    # are all overwritten, since they may have been uninitialised memory.
+    _first_values = 0
+    _first_values_left = 0
+    # Shares its write count with the plain tensor that this storage was cut from.
+    _witness: tuple[Tensor, int] | None = None
+
+    def __init__(
+        self,
+        sharding: Sharding,
+        cuts: Cuts,
+        dtype: torch.dtype,
+        device: torch.device,
+        identity: int,
+        local: Tensor | None = None,
+    ) -> None:
+        self.dtype = dtype
+        self.device = device
+        self.identity = identity
+        self.pending: list[Write] = []
+        self.recut(sharding, cuts, local)
+
+    @staticmethod
+    def for_window(
+        window: Window, sharding: Sharding, device: torch.device, identity: int
+    ) -> "Storage":
+        """An unwritten storage for a dense window, cut by rows. A scalar has none to cut by."""
+        if not window.shape:
+            sharding = sharding.replicated
+        identity = hash((identity, window.key))
+        cuts = layout.row_cuts(window, sharding.shards)
+        return Storage(sharding, cuts, window.dtype, device, identity)
+
+    def derive(
+        self, cuts: Cuts, dtype: torch.dtype, device: torch.device, origin: int
+    ) -> "Storage":
+        """An unwritten storage on the same ranks, for something that is computed from this one."""
+        storage = Storage(self.sharding, cuts, dtype, device, hash((self.identity, origin)))
+        storage.label = self.label
+        storage.lazy = self.lazy and self._local is None
+        return storage
+
+    def recut(self, sharding: Sharding, cuts: Cuts, local: Tensor | None) -> None:
+        """Hold another range. The caller brings its values, unless they are all still pending."""
+        self.sharding = sharding
+        self.cuts = cuts
+        self.numel = cuts[-1]
+        index = sharding.index
+        self.start, self.stop = (0, 0) if index is None else cuts[index : index + 2]
+        self._local = local
+
+    @property
+    def is_materialized(self) -> bool:
+        return self._local is not None
+
+    @property
+    def local(self) -> Tensor:
+        """This rank's range as a flat tensor, with every write applied."""
+        if self.whole is not None:
+            return self.whole[self.start : self.stop]
+        if self._witness is not None:
+            self._check_witness(*self._witness)
+        if self.arrival is not None:
+            self.arrival()
+        if self._local is None:
+            buffer = self.allocate(self.stop - self.start)
+            self._local = replay(self.pending, buffer, self.start)
+            self.pending = []
+        return self._local
+
+    @property
+    def is_resident(self) -> bool:
+        """Whether all of the storage is on this rank, on every rank of its mesh."""
+        sharding = self.sharding
+        return self.whole is not None or (sharding.shards == 1 and sharding.index is not None)
+
+    @property
+    def resident(self) -> Tensor:
+        return self.local if self.whole is None else self.whole
+
+    def allocate(self, numel: int, dtype: torch.dtype | None = None) -> Tensor:
+        with internals.outside_user_modes():
+            return torch.empty(numel, dtype=dtype or self.dtype, device=self.device)
+
+    def cuts_for(self, window: Window) -> Cuts | None:
+        """The cuts in the elements of `window`, or None if local rules cannot work on it."""
+        if not window.nested or window.conj or window.neg or self.whole is not None:
+            return None
+        if window.dtype.itemsize == self.dtype.itemsize:
+            return self.cuts
+        return layout.rescale(self.cuts, self.dtype.itemsize, window.dtype.itemsize)
+
+    def pieces(self, window: Window) -> tuple[Piece, ...]:
+        """This rank's pieces of a window that `cuts_for` accepts."""
+        size, new_size = self.dtype.itemsize, window.dtype.itemsize
+        return layout.pieces(window, self.start * size // new_size, self.stop * size // new_size)
+
+    def view(self, window: Window) -> Tensor:
+        """A plain view of a window that lies inside this rank's range."""
+        return layout.lay(window, self.local, self.start)
+
+    def write(self, write: Write, *, can_wait: bool = True) -> None:
+        """Apply a write that `record` has been told of, now or at the first read."""
+        if self._local is None and can_wait and (self.lazy or len(self.pending) < _MOST_PENDING):
+            self.pending.append(write)
+        else:
+            write(self.local, self.start)
+
+    def record(self, op: object, window: Window, operands: int, *, replaces: bool = False) -> None:
+        """Add a write to the digest. It `replaces` if it does not depend on the old values."""
+        self.version += 1
+        self._last_write = op, callsite.user_site()
+        if replaces:
+            self._first_values_left -= window.numel
+            if window.covers(self.numel, self.dtype):
+                self.forget_values()
+        self._digest = hash((self._digest, digest.of_name(op), window.key, operands))
+
+    def forget_values(self) -> None:
+        self.overwrites += 1
+        self._digest = self._first_values_left = 0
+        self._witness = None
+        self.divergence_reported = False
+        self.pending = []
+
+    def fill_from(self, plain: Tensor, window: Window) -> None:
+        """Take the first values from this rank's copy of a plain tensor."""
+        self._first_values, self._first_values_left = digest.of_values(plain), window.numel
+        self._last_write = "taking its first values", callsite.user_site()
+        if self.is_resident and not self.keep_sources and is_whole_memory(plain):
+            self._local = plain.detach().as_strided((self.numel,), (1,))
+            return
+
+        def copy(buffer: Tensor, start: int) -> None:
+            for piece in layout.pieces(window, start, start + len(buffer)):
+                layout.lay(piece.window, buffer, start).copy_(source[piece.box])
+
+        source = plain.detach()
+        self.write(copy, can_wait=self.keep_sources)
+
+    def watch_former_alias(self, plain: Tensor) -> None:
+        """Raise on later reads if `plain` is written to, as one process would see that write."""
+        if not plain.is_inference() and not (self.is_resident and is_whole_memory(plain)):
+            witness = plain.detach()
+            witness.data = plain.new_empty(0)  # keeps the write count and lets the memory go
+            self._witness = witness, internals.write_count(witness)
+
+    def _check_witness(self, witness: Tensor, writes: int) -> None:
+        if internals.write_count(witness) != writes:
+            raise UnsupportedError(
+                f"{self.name} was cut from a plain tensor that has been written to since. In one "
+                "process the two would share memory, but a sharded tensor cannot. Write to the "
+                "sharded tensor itself, or give it a `.clone()` of the plain one."
+            )
+
+    @property
+    def state(self) -> int:
+        """Equal on ranks that have made the same writes."""
+        if self._first_values_left > 0:
+            return hash((self._digest, self._first_values))
+        return self._digest
+
+    @property
+    def name(self) -> str:
+        label = self.label if isinstance(self.label, str) else self.label()
+        if self.is_gradient:
+            return f"the gradient of {label}"
+        return label if self.is_owned or label is Storage.label else f"a tensor made from {label}"
+
+    def describe(self) -> str:
+        return f"{self.name} ({format_bytes(self.numel * self.dtype.itemsize)})"
+
+    def describe_writes(self) -> str:
+        if self._last_write is None:
+            return "no write"
+        op, site = self._last_write
+        return f"{self.version} write(s), digest {self.state & 0xFFFFFF:06x}; last {op}\n    at {site}"
+
+
+def is_whole_memory(plain: Tensor) -> bool:
+    """Whether a plain tensor is all of its memory, so that keeping it keeps nothing else alive."""
+    numel = plain.untyped_storage().nbytes() // plain.itemsize
+    return Window.of(plain).covers(numel, plain.dtype)
