@@ -1,7 +1,7 @@
 """Every use of torch's private API, each behind one name and tested in `test_internals.py`."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -38,7 +38,18 @@ def make_wrapper(
     device: torch.device,
 ) -> T:
     """A tensor with this metadata and no memory."""
-    return Tensor._make_wrapper_subclass(cls, shape, stride, offset, None, dtype, device=device)  # type: ignore[arg-type, return-value]
+    tensor = Tensor._make_wrapper_subclass(cls, shape, stride, offset, None, dtype, device=device)  # type: ignore[arg-type]
+    # C++ code that asks for its memory, such as `to_dlpack`, must not be handed a null pointer.
+    torch._C._set_throw_on_mutable_data_ptr(tensor)  # type: ignore[attr-defined]
+    return tensor  # type: ignore[return-value]
+
+
+@contextlib.contextmanager
+def resolving_lazy_bits() -> Iterator[None]:
+    """Honour conjugated and negated views, which `__torch_dispatch__` otherwise ignores."""
+    keep, keys = torch._C._SetExcludeDispatchKeyGuard, torch._C.DispatchKey  # type: ignore[attr-defined]
+    with keep(keys.Conjugate, False), keep(keys.Negative, False), keep(keys.ZeroTensor, False):  # type: ignore[attr-defined]
+        yield
 
 
 def set_lazy_bits(tensor: Tensor, conj: bool, neg: bool) -> None:
@@ -64,9 +75,44 @@ def swap_implementations(first: Tensor, second: Tensor) -> None:
     torch._C._swap_tensor_impl(first, second)  # type: ignore[attr-defined]
 
 
-def is_held_by_torch(tensor: Tensor) -> bool:
-    """Whether a view or an autograd graph refers to `tensor`."""
-    return tensor._use_count() > 1  # type: ignore[attr-defined]
+def references_in_torch(tensor: Tensor) -> int:
+    """How many views, autograd graphs and calls under way refer to `tensor`."""
+    return tensor._use_count() - 1  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def keeping_hooks(tensor: Tensor) -> Iterator[None]:
+    """Carry a leaf's hooks over a swap of its implementation. Hooks added inside come first."""
+    before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    saved = dict(before or {})
+    if before is not None:
+        before.clear()
+    tensor._backward_hooks = None
+    yield
+    with without_torch_functions():
+        if before is not None:
+            before.update({**(tensor._backward_hooks or {}), **saved})
+            tensor._backward_hooks = before
+        if after is not None:
+            tensor._post_accumulate_grad_hooks = after
+
+
+def before_data_is_set(callback: Callable[[Tensor, Tensor], None]) -> torch.library.Library:
+    """Call `callback(target, source)` ahead of `target.data = source` if either is a subclass.
+
+    The registration lasts as long as the library object that this returns.
+    """
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def kernel(target: Tensor, source: Tensor) -> bool:
+        callback(target, source)
+        key = torch._C.DispatchKeySet(torch._C.DispatchKey.PythonTLSSnapshot)
+        with without_torch_functions(), torch._C._ExcludeDispatchKeyGuard(key):
+            return decompose(op, (target, source), {})
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(op, kernel, "PythonTLSSnapshot")
+    return library
 
 
 def tensors_on_memory_of(tensor: Tensor) -> int:
@@ -106,6 +152,11 @@ def decompose(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return op._op_dk(_COMPOSITE, *args, **kwargs)
 
 
+def run_generic_kernel(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run an operator's one C++ kernel for all devices, which calls other operators."""
+    return op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -125,10 +176,11 @@ def after_backward(callback: Any) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def active_pack_hook() -> Any:
-    """The pack function of the innermost `saved_tensors_hooks`, or None."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    return hooks[0] if hooks else None
+def can_hook_saved_tensors() -> bool:
+    """Whether `saved_tensors_hooks` are allowed here, and would not displace anyone else's."""
+    autograd = torch._C._autograd
+    allowed = autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
+    return allowed and not autograd._top_saved_tensors_default_hooks(False)
 
 
 def allow_foreach(cls: type) -> None:

@@ -39,6 +39,8 @@ def replay(writes: Iterable[Write], buffer: Tensor, start: int) -> Tensor:
 class Storage:
     # Inside `init(lazy=True)`, writes from plain tensors wait too, and hold on to their source.
     keep_sources: ClassVar[bool] = False
+    # The ranks of the innermost `init()`, whose generators are known to be in step.
+    building_on: ClassVar[frozenset[int]] = frozenset()
 
     # Names the parameter that owns this storage, or that it was computed from.
     label: str | Callable[[], str] = "a sharded tensor"
@@ -52,6 +54,11 @@ class Storage:
     compute_dtype: torch.dtype | None = None
     # Completes a transfer into the local buffer that is still under way.
     arrival: Callable[[], None] | None = None
+    # This rank's whole gradient from under `no_sync()`, still to be averaged and added.
+    unreduced: Tensor | None = None
+    # Tells apart the deep copies of one storage, whose gradients must not be mixed up.
+    twin = 0
+    copies = 0
     divergence_reported = False
     # How many writes there have been, and how many of them replaced everything.
     version = 0
@@ -110,6 +117,29 @@ class Storage:
         self.start, self.stop = (0, 0) if index is None else cuts[index : index + 2]
         self._local = local
 
+    def copy(self) -> "Storage":
+        """The same values in other memory. What is pending here stays pending there."""
+        other = self.derive(self.cuts, self.dtype, self.device, digest.of_name("copy"))
+        self.copies += 1
+        other.twin = hash((self.twin, self.copies))
+        other._digest = self.state
+        if self.is_materialized:
+            with internals.outside_user_modes():
+                other._local = self.local.clone()
+        else:
+            other.pending = list(self.pending)
+        return other
+
+    @property
+    def is_deferred(self) -> bool:
+        """Whether what is computed from this storage should wait, rather than fill it."""
+        return self._local is None and (self.lazy or self.sharding.index is None)
+
+    @property
+    def keeps_sources(self) -> bool:
+        """Whether a write from a plain tensor should wait, and hold on to that tensor."""
+        return self._local is None and self.keep_sources
+
     @property
     def is_materialized(self) -> bool:
         return self._local is not None
@@ -162,7 +192,8 @@ class Storage:
 
     def write(self, write: Write, *, can_wait: bool = True) -> None:
         """Apply a write that `record` has been told of, now or at the first read."""
-        if self._local is None and can_wait and (self.lazy or len(self.pending) < _MOST_PENDING):
+        has_room = self.is_deferred or len(self.pending) < _MOST_PENDING
+        if self._local is None and self.whole is None and can_wait and has_room:
             self.pending.append(write)
         else:
             write(self.local, self.start)
@@ -180,9 +211,15 @@ class Storage:
     def forget_values(self) -> None:
         self.overwrites += 1
         self._digest = self._first_values_left = 0
-        self._witness = None
+        self._witness = self.unreduced = None
         self.divergence_reported = False
         self.pending = []
+
+    def restart_digest(self, state: int) -> None:
+        """Go on from values that the ranks are known to agree on."""
+        self.forget_values()
+        self.version += 1
+        self._digest = state
 
     def fill_from(self, plain: Tensor, window: Window) -> None:
         """Take the first values from this rank's copy of a plain tensor."""
@@ -197,7 +234,7 @@ class Storage:
                 layout.lay(piece.window, buffer, start).copy_(source[piece.box])
 
         source = plain.detach()
-        self.write(copy, can_wait=self.keep_sources)
+        self.write(copy, can_wait=self.keeps_sources)
 
     def watch_former_alias(self, plain: Tensor) -> None:
         """Raise on later reads if `plain` is written to, as one process would see that write."""

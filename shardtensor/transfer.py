@@ -12,7 +12,7 @@ from shardtensor.comm.channel import Channel
 from shardtensor.comm.sharding import Sharding
 from shardtensor.comm.transport import Finish
 from shardtensor.layout import Window
-from shardtensor.storage import Storage
+from shardtensor.storage import Storage, replay
 
 # A buffer starts at a multiple of this many elements, so a window of any dtype lies evenly in it.
 _ALIGNMENT = 16
@@ -36,6 +36,10 @@ def fetch(
     sharding = storage.sharding
     if storage.whole is not None:
         return storage.whole, 0
+    if sharding.index is None and Storage.building_on and not storage.is_materialized:
+        # An initialiser may draw again if it dislikes what it reads, so a rank outside the mesh
+        # has to read the same to stay in step with the generator.
+        return replay(storage.pending, storage.allocate(storage.numel), 0), 0
     sharding.require_member(storage.name)
     if storage.is_resident:
         if explicit and len(sharding.ranks) > 1:
@@ -182,3 +186,49 @@ def scatter(
             receives.append((channel.ranks.index(source_rank), local))
         if len(channel.ranks) > 1:
             transport.swap(channel, sends, receives)()
+
+
+def redistribute(storage: Storage, sharding: Sharding, cuts: layout.Cuts, op: object) -> None:
+    """Cut a storage anew, in place. Every rank of the old mesh and of the new one calls this."""
+    old = storage.sharding
+    if old.matches(sharding) and cuts == storage.cuts:
+        storage.sharding = sharding
+        return
+    everyone = tuple(sorted({*old.ranks, *sharding.ranks}))
+    is_pending = not storage.is_materialized
+    if old.rank not in everyone or (is_pending and storage.lazy and everyone == old.ranks):
+        storage.recut(sharding, cuts, None if is_pending else storage.allocate(0))
+        return
+    channel = sharding.channel(everyone)
+    holders = [storage] if everyone == old.ranks else []
+    if all(agree(channel, "move", [storage], is_pending, written=holders)):
+        storage.recut(sharding, cuts, None)
+        return
+
+    def span(of: Sharding, at: layout.Cuts, rank: int) -> tuple[int, int]:
+        index = next((row.index(rank) for row in of.grid if rank in row), None)
+        return (0, 0) if index is None else (at[index], at[index + 1])
+
+    start, stop = span(sharding, cuts, old.rank)
+    local, sends, receives = storage.allocate(stop - start), [], []
+    with internals.outside_user_modes():
+        for taker in sharding.ranks:
+            first, last = span(sharding, cuts, taker)
+            for giver in next((row for row in old.grid if taker in row), old.grid[0]):
+                has = span(old, storage.cuts, giver)
+                low, high = max(first, has[0]), min(last, has[1])
+                if low >= high:
+                    continue
+                if giver == old.rank:
+                    part = storage.local[low - has[0] : high - has[0]]
+                    if taker == giver:
+                        local[low - start : high - start] = part
+                    else:
+                        sends.append((everyone.index(taker), part))
+                elif taker == old.rank:
+                    receives.append((everyone.index(giver), local[low - start : high - start]))
+        trace.record("scatter", op, storage.name, storage.numel * storage.dtype.itemsize)
+        transport.swap(channel, sends, receives)()
+    states = channel.exchange(storage.state, lambda: f"move {storage.describe()}")
+    storage.recut(sharding, cuts, local)
+    storage.restart_digest(states[everyone.index(old.first_rank)])

@@ -73,6 +73,8 @@ class Channel:
         # Under the fake process group nobody answers, so every peer is taken to say what we say.
         self.is_fake = dist.get_backend() == "fake"
         self.tags: collections.Counter[tuple[str, int]] = collections.Counter()
+        # How many exchanges there have been: the same number on every rank.
+        self.exchanges = 0
         self._groups: dict[str, dist.ProcessGroupGloo] = {}
         self._lock = threading.Lock()
         self._failure: str | None = None
@@ -82,6 +84,7 @@ class Channel:
 
     def exchange(self, message: Any, purpose: Purpose) -> list[Any]:
         """Send a small message to all ranks, and return each rank's."""
+        self.exchanges += 1
         if len(self.ranks) == 1 or self.is_fake:
             return [message] * len(self.ranks)
         body = pickle.dumps(message)

@@ -41,6 +41,8 @@ class Sharding:
         self.index = self.row.index(self.rank) if self.row else None
         self.column = () if self.index is None else tuple(row[self.index] for row in grid)
         self.key = hash(grid)
+        # What was asked for, if this is only the `replicated` form that scalars get.
+        self.sharded = self
 
     @property
     def first_rank(self) -> int:
@@ -72,7 +74,9 @@ class Sharding:
         """The same mesh with a whole copy on every rank."""
         if self.shard_dim is None:
             return self
-        return Sharding(tuple((rank,) for row in self.grid for rank in row), self.mesh, None)
+        copies = Sharding(tuple((rank,) for row in self.grid for rank in row), self.mesh, None)
+        copies.sharded = self
+        return copies
 
     def device_mesh(self, device_type: str) -> DeviceMesh:
         if isinstance(self.mesh, DeviceMesh):

@@ -1,0 +1,135 @@
+"""What happens to a torch function before it reaches the dispatcher.
+
+ATen splits one call into different operators for different local shapes, so gathers made operator
+by operator could come in another order on each rank. Where ranks have their own data, a call
+therefore gathers its sharded arguments here, once and in order. See [Note: editing and computing].
+"""
+
+import enum
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardtensor import digest, internals, layout
+from shardtensor.comm import callsite
+from shardtensor.dispatch import Args, Kwargs, step
+from shardtensor.ops import assign, gradients, loans
+from shardtensor.ops.fallback import write_back
+from shardtensor.ops.operands import replace, tensors_in
+from shardtensor.tensor import ShardedTensor
+
+Function = Callable[..., Any]
+
+
+class Kind(enum.Enum):
+    READS = enum.auto()  # computes a new tensor from its arguments' values
+    WRITES = enum.auto()
+    VIEWS = enum.auto()  # may return a view, or may copy
+    OTHER = enum.auto()
+
+
+_OPERATOR_MODULES = ("torch.nn.functional", "torch.functional")
+_REFLECTED = {"__rsub__", "__rdiv__", "__rtruediv__", "__rpow__", "__rmatmul__", "__rmod__"}
+# A view can take the batch size, which would make later copies differ by rank.
+_BROADCASTS = {"expand", "expand_as", "broadcast_to", "broadcast_tensors"}
+# These write to arguments without counting the write, which only the dispatcher's fallback knows.
+_HIDDEN_WRITES = {"batch_norm", "native_batch_norm", "instance_norm"}
+
+
+@functools.lru_cache(maxsize=4096)
+def kind_of(func: Function) -> Kind:
+    name = getattr(func, "__name__", "").partition(".")[0]
+    if name in ("__setitem__", "__set__") or (name.endswith("_") and not name.endswith("__")):
+        return Kind.WRITES
+    if name in _REFLECTED or name in _BROADCASTS:
+        return Kind.READS
+    if name in ("__getitem__", "float", "double", "half", "bfloat16"):
+        return Kind.VIEWS
+    if name.startswith(("__", "new_")) or name.endswith("_like") or name in ("type_as", "data"):
+        return Kind.OTHER
+    packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
+    if not hasattr(packet, "overloads"):
+        return Kind.READS if getattr(func, "__module__", "") in _OPERATOR_MODULES else Kind.OTHER
+    overloads = [getattr(packet, overload) for overload in packet.overloads()]  # type: ignore[union-attr]
+    if any(op.is_view for op in overloads):
+        return Kind.VIEWS
+    results = (str(result.type) for op in overloads for result in internals.schema(op).returns)
+    return Kind.READS if any("Tensor" in result for result in results) else Kind.OTHER
+
+
+@step
+def call(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    if func in _SPECIAL:
+        return _SPECIAL[func](func, *args, **kwargs)
+    if kind_of(func) is Kind.READS and "out" not in kwargs and _uses_local_data(func, args, kwargs):
+        return _call_on_copies(func, args, kwargs)
+    result = func(*args, **kwargs)
+    if kwargs and kwargs.get("requires_grad") and isinstance(result, ShardedTensor):
+        gradients.watch(result)
+    return result
+
+
+def _uses_local_data(func: Function, args: Args, kwargs: Kwargs) -> bool:
+    if callsite.is_computing():
+        return func.__name__ not in _HIDDEN_WRITES or not _has_frozen_operand(args, kwargs)
+    if not torch.is_grad_enabled():
+        return False
+    tensors = tensors_in(args, kwargs)
+    plain = [t for t in tensors if not isinstance(t, ShardedTensor)]
+    mixes = kwargs.get("sparse") or any(t.is_floating_point() and t.dim() for t in plain)
+    hidden = func.__name__ in _HIDDEN_WRITES and _has_frozen_operand(args, kwargs)
+    return bool(mixes) and not hidden and any(t.requires_grad for t in tensors)
+
+
+def _has_frozen_operand(args: Args, kwargs: Kwargs) -> bool:
+    return any(isinstance(t, ShardedTensor) and not t.requires_grad for t in tensors_in(args, kwargs))
+
+
+def _call_on_copies(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    name = f"torch.{func.__name__}"
+    borrowed: dict[Any, tuple[loans.Loan, Tensor, int]] = {}
+    copies: dict[int, Tensor] = {}
+
+    def gather(tensor: ShardedTensor) -> Tensor:
+        store = tensor._store
+        if store not in borrowed:
+            loan, buffer = loans.borrow(store, name)
+            borrowed[store] = loan, buffer, internals.write_count(buffer)
+        if id(tensor) not in copies:
+            values = layout.lay(tensor._window, borrowed[store][1]).detach()
+            copies[id(tensor)] = gradients.stand_in(tensor, values)
+        return copies[id(tensor)]
+
+    args, kwargs = replace(ShardedTensor, gather, args, kwargs)
+    with loans.not_saving([loan for loan, _, _ in borrowed.values()]):
+        result = func(*args, **kwargs)
+    for store, (loan, buffer, writes) in borrowed.items():
+        if internals.write_count(buffer) != writes:  # as by `embedding(max_norm=...)`
+            with torch.no_grad():
+                everything = layout.Window.flat(0, store.numel, store.dtype)
+                write_back(store, everything, buffer, 0, name, digest.of_values(buffer))
+            loan.version = store.version
+    return result
+
+
+def _set_data(func: Function, target: Tensor, source: Any) -> None:
+    if isinstance(target, ShardedTensor) and isinstance(source, Tensor):
+        assign.set_data(target, source)
+    else:
+        func(target, source)
+
+
+def _set_requires_grad(func: Function, tensor: ShardedTensor, *args: Any, **kwargs: Any) -> Any:
+    result = func(tensor, *args, **kwargs)
+    gradients.watch(tensor)
+    return result
+
+
+_SPECIAL: dict[Any, Function] = {
+    Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
+    Tensor.requires_grad.__set__: _set_requires_grad,  # type: ignore[attr-defined]
+    Tensor.requires_grad_: _set_requires_grad,
+}

@@ -1,0 +1,156 @@
+"""Reading an operator's arguments, and finding the part of each that this rank works on."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardtensor import digest, internals, layout
+from shardtensor.dispatch import Args, Kwargs
+from shardtensor.internals import Op
+from shardtensor.layout import Box, Cuts, Window
+from shardtensor.tensor import ShardedTensor
+
+
+def tensors_in(args: Sequence[Any], kwargs: Kwargs | None = None) -> list[Tensor]:
+    found = []
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += tensors_in(value)
+    return found
+
+
+def replace(
+    kind: type | tuple[type, ...], function: Callable[[Any], Any], args: Args, kwargs: Kwargs
+) -> tuple[Args, Kwargs]:
+    """Apply `function` to the arguments of this `kind`, also inside lists."""
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, kind):
+            return function(value)
+        return type(value)(map(visit, value)) if type(value) in (list, tuple) else value
+
+    return tuple(map(visit, args)), {name: visit(value) for name, value in kwargs.items()}
+
+
+def by_name(op: Op, args: Args, kwargs: Kwargs) -> Kwargs:
+    """Every argument of a call, defaults included."""
+    defaults = _defaults(op)
+    return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
+
+
+@functools.cache
+def _defaults(op: Op) -> Kwargs:
+    return {argument.name: argument.default_value for argument in internals.schema(op).arguments}
+
+
+@functools.cache
+def written_names(op: Op) -> tuple[str, ...]:
+    """The arguments that the schema of `op` says it writes to."""
+    arguments = internals.schema(op).arguments
+    return tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write)
+
+
+def name_of(op: Op) -> str:
+    return op.overloadpacket.__name__
+
+
+def digest_of(values: Sequence[Any], skip: object = None) -> int:
+    """The digest of some arguments. A sharded one counts by its history, a plain one by value."""
+    total = 0
+    for value in values:
+        if value is skip:
+            part = 0
+        elif isinstance(value, ShardedTensor):
+            store, window = value._store, value._window
+            if store.whole is None:
+                part = hash((store.identity, store.state, window.key))
+            else:
+                part = digest.of_values(layout.lay(window, store.whole))
+        elif isinstance(value, (list, tuple)):
+            part = digest_of(value, skip)
+        else:
+            part = digest.of_argument(value)
+        total = hash((total, part))
+    return total
+
+
+def is_aligned(operand: ShardedTensor, lead: ShardedTensor, lead_cuts: Cuts) -> bool:
+    """Whether every rank holds all of `operand` that pairs with its part of `lead`."""
+    store, window = operand._store, operand._window
+    cuts = store.cuts_for(window)
+    if cuts is None or not store.sharding.matches(lead._store.sharding):
+        return False
+    if cuts == lead_cuts and window.key == lead._window.key:
+        return True
+    return layout.same_owners(lead._window, lead_cuts, window, cuts)
+
+
+def part_of(operand: Tensor, shape: torch.Size, box: Box) -> Tensor:
+    """A box of a plain or aligned operand that is broadcast to `shape`.
+
+    A 0-dim operand stays 0-dim, since type promotion treats it differently.
+    """
+    if isinstance(operand, ShardedTensor):
+        window = operand._window
+        return operand._store.view(layout.expand(window, shape).select(box) if window.shape else window)
+    return operand.expand(shape)[box] if operand.dim() else operand
+
+
+def is_laid_out_as(operand: Tensor, window: Window) -> bool:
+    """Whether the elements of `operand` pair with those of a dense `window` in memory order."""
+    if isinstance(operand, ShardedTensor):
+        other = operand._window
+        same_type = other.dtype == operand._store.dtype
+        return same_type and other.shape == window.shape and other.stride == window.stride
+    return not operand.dim() or (operand.shape == window.shape and operand.stride() == window.stride)
+
+
+def run_of(operand: Tensor, first: int, last: int) -> Tensor:
+    """The elements `first:last`, in memory order, of an operand that `is_laid_out_as` the lead."""
+    if isinstance(operand, ShardedTensor):
+        store = operand._store
+        return run_in(store.local, store.start, operand._window, first, last)
+    if not operand.dim():
+        return operand
+    return operand.as_strided((last - first,), (1,), int(operand.storage_offset()) + first)
+
+
+def run_in(buffer: Tensor, start: int, window: Window, first: int, last: int) -> Tensor:
+    """The elements `first:last` of a dense window, in a buffer that begins at element `start`."""
+    if last - first == buffer.shape[0]:
+        return buffer
+    at = window.offset + first - start if last > first else 0
+    return buffer[at : at + last - first]
+
+
+def rehearse(op: Op, args: Args, kwargs: Kwargs) -> torch.dtype:
+    """Run an elementwise call on stand-ins, and return the dtype of its result.
+
+    So bad arguments raise at the call and on every rank, even if the rank has nothing to write,
+    or writes later.
+    """
+    return _rehearse(op, tuple(map(_sketch, args)), tuple((k, _sketch(v)) for k, v in kwargs.items()))
+
+
+def _sketch(value: Any) -> tuple[Any, ...]:
+    if isinstance(value, ShardedTensor):
+        return Tensor, value._window.dtype, bool(value._window.shape), value._store.device
+    if isinstance(value, Tensor):
+        return Tensor, value.dtype, value.dim() > 0, value.device
+    return type(value), value
+
+
+@functools.lru_cache(maxsize=4096)
+def _rehearse(op: Op, args: tuple[Any, ...], kwargs: tuple[tuple[str, Any], ...]) -> torch.dtype:
+    def stand_in(kind: type, *facts: Any) -> Any:
+        if kind is not Tensor:
+            return facts[0]
+        dtype, has_dims, device = facts
+        return torch.ones((1,) * has_dims, dtype=dtype, device=device)
+
+    return op(*(stand_in(*a) for a in args), **{name: stand_in(*v) for name, v in kwargs}).dtype

@@ -1,0 +1,66 @@
+"""The rule for random draws: each rank draws its slice of the single-process stream."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardtensor import layout
+from shardtensor.dispatch import Args, Kwargs, rule
+from shardtensor.internals import Op
+from shardtensor.layout import Window
+from shardtensor.ops.operands import digest_of
+from shardtensor.ops.streams import shared_stream
+from shardtensor.rng import Draw
+from shardtensor.rng.kernel import Kernel
+
+aten = torch.ops.aten
+
+
+@rule(
+    "local",
+    aten.uniform_,
+    aten.normal_,
+    aten.random_,
+    aten.log_normal_,
+    aten.cauchy_,
+    aten.geometric_,
+)
+def draw(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    tensor, *parameters = args
+    store, window = tensor._store, tensor._window
+    if store.cuts_for(window) is None or window.dtype != store.dtype:
+        return NotImplemented
+    if window.dtype.is_complex and op is aten.normal_.default:
+        mean, std = (*parameters, *(0.0, 1.0)[len(parameters) :])
+        torch.view_as_real(tensor).normal_(mean, std / 2**0.5, **kwargs)
+        return tensor
+    if window.dtype.is_complex:
+        return NotImplemented
+
+    contiguous = op is not aten.normal_.default or tensor.is_contiguous()
+    kernel = Kernel(op, tuple(parameters), window.dtype, store.device, contiguous)
+    with shared_stream(store, kwargs.get("generator")) as (generator, position):
+        values = Draw(kernel, window.numel, generator.get_state())
+        generator.set_state(values.end_state())
+    store.record(op, window, hash((digest_of(parameters), position)), replaces=True)
+    store.write(functools.partial(_fill, values, window))
+    return tensor
+
+
+def _fill(values: Draw, window: Window, buffer: Tensor, start: int) -> None:
+    stop = start + len(buffer)
+    first, last = layout.count_below(window, start), layout.count_below(window, stop)
+    if first == last:
+        return
+    if window.dense:
+        at = window.offset + first - start
+        values.fill(buffer[at : at + last - first], first)
+        return
+    run, at = buffer.new_empty(last - first), 0
+    values.fill(run, first)
+    for _, piece in layout.pieces(window, start, stop):
+        packed = layout.lay(layout.compact(piece, piece.dtype), run[at:])
+        layout.lay(piece, buffer, start).copy_(packed)
+        at += piece.numel
