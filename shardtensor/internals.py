@@ -121,6 +121,11 @@ def tensors_on_memory_of(tensor: Tensor) -> int:
     return torch._C._storage_Use_Count(storage._cdata) - 1
 
 
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether `tensor` belongs to a `torch.func` transform, and has no memory of its own."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
 def write_count(tensor: Tensor) -> int:
     """Autograd's count of the in-place writes to `tensor` and its views."""
     return 0 if tensor.is_inference() else tensor._version

@@ -65,7 +65,9 @@ class Window:
     def of(tensor: torch.Tensor) -> "Window":
         """The window of a plain tensor."""
         bits = tensor.is_conj(), tensor.is_neg()
-        return Window(tensor.shape, tensor.stride(), int(tensor.storage_offset()), tensor.dtype, *bits)
+        return Window(
+            tensor.shape, tensor.stride(), int(tensor.storage_offset()), tensor.dtype, *bits
+        )
 
     @staticmethod
     def flat(start: int, stop: int, dtype: torch.dtype) -> "Window":
@@ -170,7 +172,9 @@ def pieces_of_run(window: Window, first: int, last: int) -> tuple[Piece, ...]:
 @_cached
 def expand(window: Window, shape: tuple[int, ...]) -> Window:
     """Broadcast `window` to `shape`."""
-    steps = (step if size != 1 else 0 for size, step in zip(window.shape, window.stride, strict=True))
+    steps = (
+        step if size != 1 else 0 for size, step in zip(window.shape, window.stride, strict=True)
+    )
     stride = (*[0] * (len(shape) - len(window.shape)), *steps)
     return Window(shape, stride, window.offset, window.dtype, window.conj, window.neg)
 
@@ -217,7 +221,9 @@ def cover(window: Window, dtype: torch.dtype) -> Window:
     if not window.numel:
         return Window.flat(0, 0, dtype)
     if window.dtype.itemsize == dtype.itemsize:
-        shape = [size if step else 1 for size, step in zip(window.shape, window.stride, strict=True)]
+        shape = [
+            size if step else 1 for size, step in zip(window.shape, window.stride, strict=True)
+        ]
         unexpanded = Window(shape, window.stride, window.offset, dtype)
         if unexpanded.nested:
             return unexpanded

@@ -36,6 +36,17 @@ def replay(writes: Iterable[Write], buffer: Tensor, start: int) -> Tensor:
     return buffer
 
 
+def copying(plain: Tensor, window: Window) -> Write:
+    """The write that copies a plain tensor into a window of its shape."""
+    source = plain.detach()
+
+    def copy(buffer: Tensor, start: int) -> None:
+        for piece in layout.pieces(window, start, start + len(buffer)):
+            layout.lay(piece.window, buffer, start).copy_(source[piece.box])
+
+    return copy
+
+
 class Storage:
     # Inside `init(lazy=True)`, writes from plain tensors wait too, and hold on to their source.
     keep_sources: ClassVar[bool] = False
@@ -46,10 +57,13 @@ class Storage:
     label: str | Callable[[], str] = "a sharded tensor"
     is_owned = False
     is_gradient = False
+    # Whether it was left whole because a plain tensor shares its memory.
+    has_plain_alias = False
     # Whether what is computed from this storage waits as well, rather than filling it.
     lazy = False
     # All of the storage, inside `gathered()`.
     whole: Tensor | None = None
+    modifier_rank: int | None = None
     # What forward sees the values as, under `wrap(precision=...)`.
     compute_dtype: torch.dtype | None = None
     # Completes a transfer into the local buffer that is still under way.
@@ -159,6 +173,9 @@ class Storage:
             self.pending = []
         return self._local
 
+    def materialize(self) -> Tensor:
+        return self.local
+
     @property
     def is_resident(self) -> bool:
         """Whether all of the storage is on this rank, on every rank of its mesh."""
@@ -221,20 +238,19 @@ class Storage:
         self.version += 1
         self._digest = state
 
-    def fill_from(self, plain: Tensor, window: Window) -> None:
+    def fill_from(self, plain: Tensor, window: Window, *, share: bool = False) -> None:
         """Take the first values from this rank's copy of a plain tensor."""
         self._first_values, self._first_values_left = digest.of_values(plain), window.numel
         self._last_write = "taking its first values", callsite.user_site()
-        if self.is_resident and not self.keep_sources and is_whole_memory(plain):
+        if (
+            self.is_resident
+            and (share or not self.keep_sources)
+            and plain.device == self.device
+            and is_whole_memory(plain)
+        ):
             self._local = plain.detach().as_strided((self.numel,), (1,))
             return
-
-        def copy(buffer: Tensor, start: int) -> None:
-            for piece in layout.pieces(window, start, start + len(buffer)):
-                layout.lay(piece.window, buffer, start).copy_(source[piece.box])
-
-        source = plain.detach()
-        self.write(copy, can_wait=self.keeps_sources)
+        self.write(copying(plain, window), can_wait=self.keeps_sources)
 
     def watch_former_alias(self, plain: Tensor) -> None:
         """Raise on later reads if `plain` is written to, as one process would see that write."""
@@ -272,7 +288,9 @@ class Storage:
         if self._last_write is None:
             return "no write"
         op, site = self._last_write
-        return f"{self.version} write(s), digest {self.state & 0xFFFFFF:06x}; last {op}\n    at {site}"
+        return (
+            f"{self.version} write(s), digest {self.state & 0xFFFFFF:06x}; last {op}\n    at {site}"
+        )
 
 
 def is_whole_memory(plain: Tensor) -> bool:

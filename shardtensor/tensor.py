@@ -27,7 +27,9 @@ if TYPE_CHECKING:
 _next_address = 0x40F0 << 48
 _addresses: "weakref.WeakKeyDictionary[Storage, int]" = weakref.WeakKeyDictionary()
 # What a storage was last pickled as. It lives while the pickler does, and so keeps ties.
-_pickled: "weakref.WeakKeyDictionary[Storage, tuple[int, weakref.ref]]" = weakref.WeakKeyDictionary()
+_pickled: "weakref.WeakKeyDictionary[Storage, tuple[int, weakref.ref]]" = (
+    weakref.WeakKeyDictionary()
+)
 
 _OWN_ATTRIBUTES = ("_store", "_window", "_is_param", "_is_watched", "_held_back")
 
@@ -172,7 +174,9 @@ class ShardedTensor(Tensor):
         return _memory(self, "storage()").storage()
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
-        return _memory(self, "DLPack").requires_grad_(self.requires_grad).__dlpack__(*args, **kwargs)
+        return (
+            _memory(self, "DLPack").requires_grad_(self.requires_grad).__dlpack__(*args, **kwargs)
+        )
 
     @property
     def __cuda_array_interface__(self) -> Any:

@@ -121,9 +121,7 @@ def start_gather(storages: Sequence[Storage], wholes: Sequence[Tensor], op: obje
         return transport.all_gather(row, wholes, [storage.cuts for storage in storages])
 
 
-def start_average(
-    storages: Sequence[Storage], wholes: Sequence[Tensor], op: object
-) -> Finish:
+def start_average(storages: Sequence[Storage], wholes: Sequence[Tensor], op: object) -> Finish:
     """Start to fill storages of one sharding with the mean of every rank's flat `wholes`."""
     sharding = storages[0].sharding
     with internals.outside_user_modes():
@@ -154,7 +152,9 @@ def start_average(
 def _add_up(channel: Channel, tensors: Sequence[Tensor]) -> None:
     """An all-reduce in which each element is summed on one rank, so all get the same bits."""
     cuts = [layout.chunk_bounds(len(tensor), len(channel.ranks)) for tensor in tensors]
-    own = [t[at[channel.index] : at[channel.index + 1]] for t, at in zip(tensors, cuts, strict=True)]
+    own = [
+        t[at[channel.index] : at[channel.index + 1]] for t, at in zip(tensors, cuts, strict=True)
+    ]
     sums = [torch.empty_like(part) for part in own]
     transport.reduce_scatter(channel, tensors, cuts, sums)()
     for part, total in zip(own, sums, strict=True):

@@ -50,12 +50,15 @@ def user_site() -> Site:
         frame = frame.f_back
 
 
-def module_call() -> FrameType | None:
-    """The frame of the innermost module call."""
+def module_call(*, outermost: bool = False) -> FrameType | None:
+    """The frame of the innermost, or outermost, module call."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code is not internals.MODULE_CALL:
+    found = None
+    while frame is not None and (outermost or found is None):
+        if frame.f_code is internals.MODULE_CALL:
+            found = frame
         frame = frame.f_back
-    return frame
+    return found
 
 
 def is_computing() -> bool:

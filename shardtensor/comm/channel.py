@@ -53,7 +53,9 @@ def timeout_seconds() -> float:
     except ValueError:
         seconds = math.nan
     if not 0 < seconds < 1e9:
-        raise UsageError(f"{_TIMEOUT_VARIABLE} is {text!r}. Set it to a positive number of seconds.")
+        raise UsageError(
+            f"{_TIMEOUT_VARIABLE} is {text!r}. Set it to a positive number of seconds."
+        )
     return seconds
 
 

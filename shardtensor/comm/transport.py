@@ -40,7 +40,9 @@ def swap(channel: Channel, sends: Parcels, receives: Parcels) -> Finish:
 
     # Gloo moves host memory only; these transfers of a GPU's tensors are rare or for testing.
     outgoing = [(peer, tensor.cpu()) for peer, tensor in sends]
-    incoming = [(peer, t if t.is_cpu else torch.empty_like(t, device="cpu")) for peer, t in receives]
+    incoming = [
+        (peer, t if t.is_cpu else torch.empty_like(t, device="cpu")) for peer, t in receives
+    ]
     works = []
     with channel.reporting_failures(purpose):
         group = channel.gloo("data", purpose)
@@ -150,7 +152,9 @@ def _cells(
     return [
         [
             cell[: len(shards[peer])]
-            for cell, shards in zip(table[_group_rank(channel, peer)].split(widths), parts, strict=True)
+            for cell, shards in zip(
+                table[_group_rank(channel, peer)].split(widths), parts, strict=True
+            )
         ]
         for peer in range(len(channel.ranks))
     ]

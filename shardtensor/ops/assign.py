@@ -14,13 +14,15 @@ from shardtensor.errors import UnsupportedError
 from shardtensor.internals import Op
 from shardtensor.layout import Window
 from shardtensor.ops import gradients
-from shardtensor.storage import Storage
+from shardtensor.storage import Storage, copying
 from shardtensor.tensor import ShardedTensor, read, rebind, sharded, sharded_class
 
 aten = torch.ops.aten
 
 # The writes that plain tensors' untouched memory is still owed. See [Note: placeholders].
-placeholders: "weakref.WeakKeyDictionary[torch.UntypedStorage, Storage]" = weakref.WeakKeyDictionary()
+placeholders: "weakref.WeakKeyDictionary[torch.UntypedStorage, Storage]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def cut(plain: Tensor, sharding: Sharding, device: torch.device, identity: int) -> ShardedTensor:
@@ -30,9 +32,16 @@ def cut(plain: Tensor, sharding: Sharding, device: torch.device, identity: int) 
         store = Storage.for_window(window, sharding, device, identity)
         store.lazy = Storage.keep_sources
         owed = placeholders.get(plain.untyped_storage()) if placeholders else None
-        if owed is not None and Window.of(plain).covers(owed.numel, owed.dtype):
+        if (
+            owed is not None
+            and not owed.is_materialized
+            and Window.of(plain).covers(owed.numel, owed.dtype)
+        ):
             store.restart_digest(owed.state)
             store.pending = list(owed.pending)
+            if not owed.overwrites and plain.is_cpu:
+                # It came from `empty`, and another thread may have filled it unseen.
+                store.pending.insert(0, copying(plain, window))
         else:
             if owed is not None:
                 settle(plain.untyped_storage())
@@ -56,9 +65,13 @@ def set_data(target: ShardedTensor, source: Tensor) -> None:
     old = target._store
     with internals.without_torch_functions():
         if source.layout != torch.strided or source.is_meta:
-            raise RuntimeError("Attempted to set `.data` to a tensor of an incompatible tensor type.")
+            raise RuntimeError(
+                "Attempted to set `.data` to a tensor of an incompatible tensor type."
+            )
         if target.requires_grad and not (source.is_floating_point() or source.is_complex()):
-            raise RuntimeError("A tensor that requires gradients must be floating point or complex.")
+            raise RuntimeError(
+                "A tensor that requires gradients must be floating point or complex."
+            )
         if isinstance(source, ShardedTensor) and source._store is old:
             rebind(target, old, source._window)
         elif old.whole is not None:
@@ -102,7 +115,9 @@ def take_ownership(parameter: ShardedTensor) -> None:
     store, window = parameter._store, parameter._window
     if not store.is_owned and store.whole is None and window.covers(store.numel, store.dtype):
         sharding = store.sharding if window.shape else store.sharding.replicated
-        transfer.redistribute(store, sharding, layout.row_cuts(window, sharding.shards), "Parameter")
+        transfer.redistribute(
+            store, sharding, layout.row_cuts(window, sharding.shards), "Parameter"
+        )
     store.is_owned = True
 
 
@@ -111,7 +126,11 @@ def turn_sharded(tensor: Tensor, store: Storage, window: Window) -> Tensor:
     with internals.outside_user_modes():
         former = sharded(store, window)
         former.requires_grad = tensor.requires_grad
-        cls, is_parameter, gradient = sharded_class(type(tensor)), isinstance(tensor, Parameter), tensor.grad
+        cls, is_parameter, gradient = (
+            sharded_class(type(tensor)),
+            isinstance(tensor, Parameter),
+            tensor.grad,
+        )
         with internals.keeping_hooks(tensor):
             internals.swap_implementations(tensor, former)
             tensor.__class__, former.__class__ = cls, Tensor
@@ -119,7 +138,11 @@ def turn_sharded(tensor: Tensor, store: Storage, window: Window) -> Tensor:
             vars(former).clear()
             assert isinstance(tensor, ShardedTensor)
             gradients.watch(tensor)
-        if gradient is not None and gradient.shape == tensor.shape and gradient.dtype == tensor.dtype:
+        if (
+            gradient is not None
+            and gradient.shape == tensor.shape
+            and gradient.dtype == tensor.dtype
+        ):
             tensor.grad = gradients.allocate(store, window).copy_(gradient.to_dense())
         store.is_owned |= is_parameter
     return former
@@ -157,7 +180,9 @@ def _share_with_plain(target: Tensor, source: Tensor) -> None:
                 "only. Assign `.full_tensor()` instead."
             )
         if target.requires_grad and not (source.is_floating_point() or source.is_complex()):
-            raise RuntimeError("A tensor that requires gradients must be floating point or complex.")
+            raise RuntimeError(
+                "A tensor that requires gradients must be floating point or complex."
+            )
     turn_sharded(target, source._store, source._window)
 
 

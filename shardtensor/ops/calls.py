@@ -5,7 +5,6 @@ by operator could come in another order on each rank. Where ranks have their own
 therefore gathers its sharded arguments here, once and in order. See [Note: editing and computing].
 """
 
-import enum
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -18,18 +17,10 @@ from shardtensor.comm import callsite
 from shardtensor.dispatch import Args, Kwargs, step
 from shardtensor.ops import assign, gradients, loans
 from shardtensor.ops.fallback import write_back
-from shardtensor.ops.operands import replace, tensors_in
+from shardtensor.ops.operands import overloads_named, replace, tensors_in
 from shardtensor.tensor import ShardedTensor
 
 Function = Callable[..., Any]
-
-
-class Kind(enum.Enum):
-    READS = enum.auto()  # computes a new tensor from its arguments' values
-    WRITES = enum.auto()
-    VIEWS = enum.auto()  # may return a view, or may copy
-    OTHER = enum.auto()
-
 
 _OPERATOR_MODULES = ("torch.nn.functional", "torch.functional")
 _REFLECTED = {"__rsub__", "__rdiv__", "__rtruediv__", "__rpow__", "__rmatmul__", "__rmod__"}
@@ -40,31 +31,28 @@ _HIDDEN_WRITES = {"batch_norm", "native_batch_norm", "instance_norm"}
 
 
 @functools.lru_cache(maxsize=4096)
-def kind_of(func: Function) -> Kind:
+def reads_values(func: Function) -> bool:
+    """Whether `func` always computes new tensors from the values of its arguments.
+
+    A wrong "no" costs only speed, since the dispatcher's rules are right for every operator.
+    """
     name = getattr(func, "__name__", "").partition(".")[0]
-    if name in ("__setitem__", "__set__") or (name.endswith("_") and not name.endswith("__")):
-        return Kind.WRITES
     if name in _REFLECTED or name in _BROADCASTS:
-        return Kind.READS
-    if name in ("__getitem__", "float", "double", "half", "bfloat16"):
-        return Kind.VIEWS
-    if name.startswith(("__", "new_")) or name.endswith("_like") or name in ("type_as", "data"):
-        return Kind.OTHER
-    packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
-    if not hasattr(packet, "overloads"):
-        return Kind.READS if getattr(func, "__module__", "") in _OPERATOR_MODULES else Kind.OTHER
-    overloads = [getattr(packet, overload) for overload in packet.overloads()]  # type: ignore[union-attr]
-    if any(op.is_view for op in overloads):
-        return Kind.VIEWS
+        return True
+    if name.startswith("new_") or name.endswith(("_", "_like", "_as")):
+        return False
+    overloads = overloads_named(name)
+    if not overloads:
+        return getattr(func, "__module__", "") in _OPERATOR_MODULES
     results = (str(result.type) for op in overloads for result in internals.schema(op).returns)
-    return Kind.READS if any("Tensor" in result for result in results) else Kind.OTHER
+    return any("Tensor" in result for result in results) and not any(op.is_view for op in overloads)
 
 
 @step
 def call(func: Function, args: Args, kwargs: Kwargs) -> Any:
     if func in _SPECIAL:
         return _SPECIAL[func](func, *args, **kwargs)
-    if kind_of(func) is Kind.READS and "out" not in kwargs and _uses_local_data(func, args, kwargs):
+    if reads_values(func) and "out" not in kwargs and _uses_local_data(func, args, kwargs):
         return _call_on_copies(func, args, kwargs)
     result = func(*args, **kwargs)
     if kwargs and kwargs.get("requires_grad") and isinstance(result, ShardedTensor):
@@ -85,11 +73,14 @@ def _uses_local_data(func: Function, args: Args, kwargs: Kwargs) -> bool:
 
 
 def _has_frozen_operand(args: Args, kwargs: Kwargs) -> bool:
-    return any(isinstance(t, ShardedTensor) and not t.requires_grad for t in tensors_in(args, kwargs))
+    return any(
+        isinstance(t, ShardedTensor) and not t.requires_grad for t in tensors_in(args, kwargs)
+    )
 
 
 def _call_on_copies(func: Function, args: Args, kwargs: Kwargs) -> Any:
     name = f"torch.{func.__name__}"
+    gradients.warn_of_plain_parameters()
     borrowed: dict[Any, tuple[loans.Loan, Tensor, int]] = {}
     copies: dict[int, Tensor] = {}
 

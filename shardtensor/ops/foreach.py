@@ -34,7 +34,9 @@ def foreach(op: Op, args: Args, kwargs: Kwargs) -> Any:
     count = len(args[0]) if isinstance(args[0], list) else len(args[1])
     lists = [i for i, a in enumerate(args) if isinstance(a, list) and a]
     shared = [a for i, a in enumerate(args) if i not in lists] + list(kwargs.values())
-    if any(len(args[i]) != count for i in lists) or any(isinstance(a, ShardedTensor) for a in shared):
+    if any(len(args[i]) != count for i in lists) or any(
+        isinstance(a, ShardedTensor) for a in shared
+    ):
         return NotImplemented
     # A 1-dim tensor holds a scalar for each position, and cannot be split up with the lists.
     is_divisible = not any(isinstance(a, Tensor) and a.numel() > 1 for a in shared)
@@ -110,7 +112,9 @@ def unscale(op: Op, args: Args, kwargs: Kwargs) -> Any:
     shardings = {g._store.sharding.ranks: g._store.sharding for g in parts}
     for sharding in shardings.values():
         if sharding.index is not None:
-            found.fill_(max(agree(sharding.channel(), "look for infinite gradients", (), found.item())))
+            found.fill_(
+                max(agree(sharding.channel(), "look for infinite gradients", (), found.item()))
+            )
     return None
 
 
@@ -144,7 +148,9 @@ def _local(operand: Any) -> Any:
 
 def _wrap(op: Op, lead: Any, local: Tensor, history: int) -> ShardedTensor:
     window = layout.compact(lead._window, local.dtype)
-    store = lead._store.derive(lead._store.cuts, local.dtype, lead._store.device, digest.of_name(op))
+    store = lead._store.derive(
+        lead._store.cuts, local.dtype, lead._store.device, digest.of_name(op)
+    )
     store.record(op, window, history, replaces=True)
     store.recut(store.sharding, store.cuts, local if local.dim() else local.view(1))
     return sharded(store, window)

@@ -6,18 +6,23 @@ that is sharded already has been averaged already.
 """
 
 import functools
+import warnings
 import weakref
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from shardtensor import digest, internals, layout, transfer
+from shardtensor.comm import callsite
 from shardtensor.comm.agreement import agree
 from shardtensor.errors import UnsupportedError
 from shardtensor.layout import Window
 from shardtensor.storage import Storage
 from shardtensor.tensor import ShardedTensor, read, sharded
+
+_CHECKED_KEY = "shardtensor checked"
 
 # The parameters inside `no_sync()`, by the identity of their attribute dictionaries.
 unsynced: dict[int, ShardedTensor] = {}
@@ -29,6 +34,26 @@ def watch(tensor: ShardedTensor) -> None:
         tensor._is_watched = True
         # The hook holds the attributes and not the tensor, which would make a cycle.
         tensor.register_hook(functools.partial(_on_gradient, vars(tensor)))
+
+
+def warn_of_plain_parameters() -> None:
+    """Look, once in each training forward, for parameters whose gradients nobody averages."""
+    frame = callsite.module_call(outermost=True) if torch.is_grad_enabled() else None
+    if frame is None or _CHECKED_KEY in frame.f_locals:
+        return
+    frame.f_locals[_CHECKED_KEY] = True
+    model = frame.f_locals["self"]
+    if isinstance(model, torch.nn.parallel.DistributedDataParallel):
+        return
+    trained = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
+    plain = [name for name, p in trained if not isinstance(p, ShardedTensor)]
+    if plain and dist.is_initialized() and dist.get_world_size() > 1:
+        warnings.warn(
+            f"{plain[0]} is a plain trainable parameter in a sharded model ({len(plain)} in all). "
+            "Its gradient is not averaged, so the ranks' copies will drift apart. Call "
+            "shardtensor.shard(model) or shardtensor.wrap(model) after adding parameters.",
+            stacklevel=2,
+        )
 
 
 def stand_in(tensor: ShardedTensor, values: Tensor) -> Tensor:

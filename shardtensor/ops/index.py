@@ -55,7 +55,9 @@ def write_at(op: Op, args: Args, kwargs: Kwargs) -> Any:
     history = digest_of([*args, *kwargs.values()], skip=target)
     args, kwargs = replace(ShardedTensor, lambda t: t if t is target else read(t, op), args, kwargs)
     try:
-        addresses, values, accumulate = _resolve(op, by_name(op, args, kwargs), window, store.device)
+        addresses, values, accumulate = _resolve(
+            op, by_name(op, args, kwargs), window, store.device
+        )
     except (RuntimeError, IndexError):
         return NotImplemented  # the real operator raises the real error
 
@@ -78,7 +80,9 @@ def _is_masked_fill(op: Op, arguments: Kwargs) -> bool:
     return fits and mask.dtype == torch.bool and not value.dim() and value.dtype == target.dtype
 
 
-def _resolve(op: Op, a: Kwargs, window: Window, device: torch.device) -> tuple[Tensor, Tensor, bool]:
+def _resolve(
+    op: Op, a: Kwargs, window: Window, device: torch.device
+) -> tuple[Tensor, Tensor, bool]:
     """The addresses that a call writes to, a value for each, and whether the values are added."""
     name = name_of(op)
     values = next(a[key] for key in ("values", "value", "source", "src") if key in a)
@@ -103,7 +107,9 @@ def _resolve(op: Op, a: Kwargs, window: Window, device: torch.device) -> tuple[T
 
     addresses: Any = window.offset
     for d, (size, step) in enumerate(zip(window.shape, window.stride, strict=True)):
-        along = (torch.arange(size, device=device) * step).view(-1, *[1] * (len(window.shape) - d - 1))
+        along = (torch.arange(size, device=device) * step).view(
+            -1, *[1] * (len(window.shape) - d - 1)
+        )
         addresses = addresses + select(along.expand(window.shape))
     if name == "masked_scatter_":
         values = values.flatten()[: len(addresses)]
@@ -111,7 +117,11 @@ def _resolve(op: Op, a: Kwargs, window: Window, device: torch.device) -> tuple[T
         raise RuntimeError("mismatched shapes")
     if a.get("alpha", 1) != 1:
         values = values * a["alpha"]
-    return addresses, values.to(device).expand(addresses.shape), "add" in name or bool(a.get("accumulate"))
+    return (
+        addresses,
+        values.to(device).expand(addresses.shape),
+        "add" in name or bool(a.get("accumulate")),
+    )
 
 
 def _wraps(name: str, a: Kwargs, window: Window) -> bool:
@@ -126,7 +136,13 @@ def read_rows(op: Op, args: Args, kwargs: Kwargs) -> Any:
     if any(isinstance(t, ShardedTensor) for t in tensors_in(args[1:])):
         return NotImplemented
     store, window = source._store, source._window
-    if store.is_resident or not window.numel or window.conj or window.neg or callsite.is_computing():
+    if (
+        store.is_resident
+        or not window.numel
+        or window.conj
+        or window.neg
+        or callsite.is_computing()
+    ):
         return NotImplemented
     if op is aten.index.Tensor:
         dim, index = next((d, index) for d, index in enumerate(args[1]) if index is not None)

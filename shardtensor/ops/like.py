@@ -27,7 +27,8 @@ def empty_like(op: Op, args: Args, kwargs: Kwargs) -> Tensor:
     "local",
     where=lambda op: (
         op.namespace == "aten"
-        and name_of(op) in ("zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "randint_like")
+        and name_of(op)
+        in ("zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "randint_like")
         and "out" not in str(op)
         and "Tensor" not in str(op)
     ),
@@ -50,7 +51,9 @@ def copy(op: Op, args: Args, kwargs: Kwargs) -> Any:
     return aten.copy_.default(result, source)
 
 
-@rule("local", *(getattr(aten, f"new_{fill}").default for fill in ("empty", "zeros", "ones", "full")))
+@rule(
+    "local", *(getattr(aten, f"new_{fill}").default for fill in ("empty", "zeros", "ones", "full"))
+)
 def new(op: Op, args: Args, kwargs: Kwargs) -> Tensor:
     """These take a dtype and a device from their tensor, and give a plain one of any shape."""
     like = args[0]
@@ -62,7 +65,10 @@ def new_empty_strided(op: Op, args: Args, kwargs: Kwargs) -> Tensor:
     like, shape, stride = args
     window = like._window
     # This is how autograd copies a gradient into `.grad`.
-    if internals.is_accumulating_gradient() and (window.shape, window.stride) == (tuple(shape), tuple(stride)):
+    if internals.is_accumulating_gradient() and (window.shape, window.stride) == (
+        tuple(shape),
+        tuple(stride),
+    ):
         result = _allocate(like, kwargs)
         if result is not None:
             result._store.is_gradient = like._store.is_gradient
@@ -93,7 +99,9 @@ def _allocate(like: ShardedTensor, options: Kwargs) -> ShardedTensor | None:
         return None
     if device.type != "cpu" and device.index is None:
         device = torch.device(device.type, torch.accelerator.current_device_index())
-    result = _window_like(window, options.get("dtype") or window.dtype, options.get("memory_format"))
+    result = _window_like(
+        window, options.get("dtype") or window.dtype, options.get("memory_format")
+    )
     cuts = source.cuts_for(window)
     if cuts is not None and result.order == window.order:
         cuts = layout.compact_cuts(window, cuts)
@@ -112,4 +120,6 @@ def _window_like(window: Window, dtype: torch.dtype, order: torch.memory_format 
 
 def _stand_in(like: ShardedTensor, device: str | None = None) -> Tensor:
     window = layout.compact(like._window, like.dtype)
-    return torch.empty_strided(window.shape, window.stride, dtype=like.dtype, device=device or like.device)
+    return torch.empty_strided(
+        window.shape, window.stride, dtype=like.dtype, device=device or like.device
+    )

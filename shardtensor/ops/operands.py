@@ -59,6 +59,12 @@ def name_of(op: Op) -> str:
     return op.overloadpacket.__name__
 
 
+def overloads_named(name: str) -> list[Op]:
+    """The overloads of the ATen operator that a Python function of this name stands for."""
+    packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
+    return [getattr(packet, overload) for overload in getattr(packet, "overloads", list)()]
+
+
 def digest_of(values: Sequence[Any], skip: object = None) -> int:
     """The digest of some arguments. A sharded one counts by its history, a plain one by value."""
     total = 0
@@ -97,7 +103,9 @@ def part_of(operand: Tensor, shape: torch.Size, box: Box) -> Tensor:
     """
     if isinstance(operand, ShardedTensor):
         window = operand._window
-        return operand._store.view(layout.expand(window, shape).select(box) if window.shape else window)
+        return operand._store.view(
+            layout.expand(window, shape).select(box) if window.shape else window
+        )
     return operand.expand(shape)[box] if operand.dim() else operand
 
 
@@ -107,7 +115,9 @@ def is_laid_out_as(operand: Tensor, window: Window) -> bool:
         other = operand._window
         same_type = other.dtype == operand._store.dtype
         return same_type and other.shape == window.shape and other.stride == window.stride
-    return not operand.dim() or (operand.shape == window.shape and operand.stride() == window.stride)
+    return not operand.dim() or (
+        operand.shape == window.shape and operand.stride() == window.stride
+    )
 
 
 def run_of(operand: Tensor, first: int, last: int) -> Tensor:
@@ -134,7 +144,9 @@ def rehearse(op: Op, args: Args, kwargs: Kwargs) -> torch.dtype:
     So bad arguments raise at the call and on every rank, even if the rank has nothing to write,
     or writes later.
     """
-    return _rehearse(op, tuple(map(_sketch, args)), tuple((k, _sketch(v)) for k, v in kwargs.items()))
+    return _rehearse(
+        op, tuple(map(_sketch, args)), tuple((k, _sketch(v)) for k, v in kwargs.items())
+    )
 
 
 def _sketch(value: Any) -> tuple[Any, ...]:

@@ -47,7 +47,9 @@ def local_part(tensor: ShardedTensor) -> Tensor:
         # A parameter that is a view of another has what it has, even if not in even chunks.
         pieces = store.pieces(window)
         if len(pieces) < 2:
-            return store.view(pieces[0].window).detach() if pieces else store.allocate(0, window.dtype)
+            return (
+                store.view(pieces[0].window).detach() if pieces else store.allocate(0, window.dtype)
+            )
     return store.view(window.select(local_box(tensor))).detach()
 
 

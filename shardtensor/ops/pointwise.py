@@ -17,6 +17,7 @@ from shardtensor.ops.operands import (
     is_aligned,
     is_laid_out_as,
     name_of,
+    overloads_named,
     part_of,
     rehearse,
     replace,
@@ -38,15 +39,20 @@ _OVERWRITING = {aten.copy_.default, aten.fill_.Scalar, aten.fill_.Tensor, aten.z
 def is_pointwise(op: Op) -> bool:
     name, schema = name_of(op), internals.schema(op)
     functional = name.removesuffix("_") if not name.endswith("__") else name.replace("__i", "__")
-    if op.namespace != "aten" or functional in _MISTAGGED or not hasattr(aten, functional):
+    if op.namespace != "aten" or functional in _MISTAGGED:
         return False
     if [str(result.type) for result in schema.returns] != ["Tensor"]:
         return False
-    if torch.Tag.nondeterministic_seeded in op.tags or written_names(op) not in ((), ("self",), ("out",)):
+    if torch.Tag.nondeterministic_seeded in op.tags or written_names(op) not in (
+        (),
+        ("self",),
+        ("out",),
+    ):
         return False
-    packet = getattr(aten, functional)
-    tags = (tag for overload in packet.overloads() for tag in getattr(packet, overload).tags)
-    is_twin = bool(written_names(op)) and functional not in ("max", "min") and torch.Tag.pointwise in tags
+    tags = (tag for overload in overloads_named(functional) for tag in overload.tags)
+    is_twin = (
+        bool(written_names(op)) and functional not in ("max", "min") and torch.Tag.pointwise in tags
+    )
     return torch.Tag.pointwise in op.tags or is_twin or functional in _UNTAGGED
 
 
@@ -78,7 +84,6 @@ def _write(op: Op, args: Args, kwargs: Kwargs, target: ShardedTensor) -> Any:
     if sources and is_all and recipes.can_defer(others, window):
         derived = recipes.Derived(op, args, kwargs, store.numel, target)
         store.record(op, window, history, replaces=replaces)
-        store.lazy |= all(t._store.lazy for t in sources)
         store.write(derived)
         return target
 
@@ -102,7 +107,9 @@ def _write(op: Op, args: Args, kwargs: Kwargs, target: ShardedTensor) -> Any:
     return target
 
 
-def _can_read_while_writing(operands: list[Tensor], target: ShardedTensor, exact_shape: bool) -> bool:
+def _can_read_while_writing(
+    operands: list[Tensor], target: ShardedTensor, exact_shape: bool
+) -> bool:
     """Whether the operands broadcast to the target, and are safe from the writes to it."""
     window, fills_shape = target._window, not exact_shape
     for operand in operands:
@@ -128,7 +135,10 @@ def _apply(op: Op, args: Args, kwargs: Kwargs, window: Window, buffer: Tensor, s
             first, last = layout.count_below(window, start), layout.count_below(window, stop)
             own = run_in(buffer, start, window, first, last)
             args, kwargs = replace(
-                (Tensor, Window), lambda t: own if t is window else run_of(t, first, last), args, kwargs
+                (Tensor, Window),
+                lambda t: own if t is window else run_of(t, first, last),
+                args,
+                kwargs,
             )
             lanes.run(op, args, kwargs, first, last, window.numel)
             return
@@ -168,7 +178,9 @@ def _compute(op: Op, args: Args, kwargs: Kwargs) -> Any:
     if window.dense and window.shape and all(is_laid_out_as(t, window) for t in tensors):
         first, last = store.start, store.stop
         args, kwargs = replace(Tensor, lambda t: run_of(t, first, last), args, kwargs)
-        store.recut(store.sharding, store.cuts, lanes.run(op, args, kwargs, first, last, store.numel))
+        store.recut(
+            store.sharding, store.cuts, lanes.run(op, args, kwargs, first, last, store.numel)
+        )
     else:
         for box, _ in source.pieces(window):
             part = functools.partial(part_of, shape=window.shape, box=box)
@@ -182,7 +194,8 @@ def _choose_lead(op: Op, tensors: list[Tensor]) -> tuple[ShardedTensor, Cuts] | 
     operands = [t for t in tensors if isinstance(t, ShardedTensor)]
     # `torch.where(mask, w, 0.0)` turns its number into a tensor on the way here.
     if len(operands) < len(tensors) and (
-        op is not aten.where.self or any(t.dim() for t in tensors if not isinstance(t, ShardedTensor))
+        op is not aten.where.self
+        or any(t.dim() for t in tensors if not isinstance(t, ShardedTensor))
     ):
         return None
     # See [Note: editing and computing]. Gradients that are sharded have been averaged already.

@@ -77,7 +77,9 @@ class Derived:
 
     def fill_block(self, block: Tensor, start: int, known: dict[Recipe, Tensor]) -> None:
         def values(operand: Recipe | Window) -> Tensor:
-            return operand.values(start, len(block), known) if isinstance(operand, Recipe) else block
+            return (
+                operand.values(start, len(block), known) if isinstance(operand, Recipe) else block
+            )
 
         args, kwargs = replace((Recipe, Window), values, self.args, self.kwargs)
         result = lanes.run(self.op, args, kwargs, start, start + len(block), self.numel)

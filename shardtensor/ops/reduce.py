@@ -32,7 +32,13 @@ class Reduction(NamedTuple):
 
 @rule(
     "reduce",
-    *(aten.sum.default, aten.sum.dim_IntList, aten.nansum.default, aten.mean.default, aten.mean.dim),
+    *(
+        aten.sum.default,
+        aten.sum.dim_IntList,
+        aten.nansum.default,
+        aten.mean.default,
+        aten.mean.dim,
+    ),
     *(aten.max.default, aten.max.dim, aten.amax.default, aten.argmax.default),
     *(aten.min.default, aten.min.dim, aten.amin.default, aten.argmin.default, aten.aminmax.default),
     *(aten.any.default, aten.any.dim, aten.any.dims, aten.all.default, aten.all.dim, aten.all.dims),
@@ -50,7 +56,9 @@ def reduce(op: Op, args: Args, kwargs: Kwargs) -> Any:
     if reduction is None:
         return NotImplemented
     # The stand-in raises what the real call would, and shows the dtypes of the results.
-    stand_in = torch.ones([2 if d in dims[:1] else 1 for d in range(len(window.shape))], dtype=window.dtype)
+    stand_in = torch.ones(
+        [2 if d in dims[:1] else 1 for d in range(len(window.shape))], dtype=window.dtype
+    )
     expected = op(stand_in, *args[1:], **{k: v for k, v in kwargs.items() if k != "correction"})
     call = digest_of([*args[1:], *kwargs.values()])
     merged = reduce_together(op, call, [(tensor, dims, reduction)])
@@ -58,7 +66,9 @@ def reduce(op: Op, args: Args, kwargs: Kwargs) -> Any:
         return NotImplemented
     examples = expected if isinstance(expected, tuple) else (expected,)
     results = tuple(
-        (values if arguments.get("keepdim") else values.squeeze(dims)).to(tensor.device, example.dtype)
+        (values if arguments.get("keepdim") else values.squeeze(dims)).to(
+            tensor.device, example.dtype
+        )
         for values, example in zip(merged[0], examples, strict=True)
     )
     return results if isinstance(expected, tuple) else results[0]
@@ -114,7 +124,13 @@ def reduce_together(
     """Do reductions on one sharding in one exchange. None if the ranks asked for different ones."""
     own = [
         [
-            (box, [_widen(part).numpy() for part in reduction.summarise(tensor._store.view(piece), box)])
+            (
+                box,
+                [
+                    _widen(part).numpy()
+                    for part in reduction.summarise(tensor._store.view(piece), box)
+                ],
+            )
             for box, piece in tensor._store.pieces(tensor._window)
         ]
         for tensor, _, reduction in jobs
@@ -124,7 +140,11 @@ def reduce_together(
         return None
     results = []
     for (tensor, dims, reduction), *by_rank in zip(jobs, *shares, strict=True):
-        parts = [(box, tuple(map(torch.from_numpy, arrays))) for share in by_rank for box, arrays in share]
+        parts = [
+            (box, tuple(map(torch.from_numpy, arrays)))
+            for share in by_rank
+            for box, arrays in share
+        ]
         merged = _merge(parts, reduction, tensor.shape, dims)
         if merged[0].numel() > 1:
             trace.record("reduce", op, tensor._store.name, merged[0].numel() * tensor.itemsize)
@@ -142,7 +162,9 @@ def _exchange(op: Op, call: int, tensors: Sequence[ShardedTensor], own: Any) -> 
     return [answers[sharding.ranks.index(rank)][1] for rank in sharding.row]
 
 
-def _merge(parts: list[tuple[Box, Summary]], reduction: Reduction, shape: torch.Size, dims: Dims) -> Summary:
+def _merge(
+    parts: list[tuple[Box, Summary]], reduction: Reduction, shape: torch.Size, dims: Dims
+) -> Summary:
     if len(dims) == len(shape):
         return functools.reduce(reduction.merge, (summary for _, summary in parts))
     kept = [1 if d in dims else size for d, size in enumerate(shape)]

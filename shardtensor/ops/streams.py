@@ -28,7 +28,9 @@ def shared_stream(
     if in_step or store.whole is not None or sharding.index is None or len(sharding.ranks) == 1:
         yield generator, digest_of_state(generator.get_state())
         return
-    with following(sharding.channel(), sharding.first_rank, [generator], "draw values for", [store]):
+    with following(
+        sharding.channel(), sharding.first_rank, [generator], "draw values for", [store]
+    ):
         yield generator, digest_of_state(generator.get_state())
 
 
@@ -40,7 +42,23 @@ def following(
     action: str,
     subjects: Sequence[Storage] = (),
 ) -> Iterator[None]:
-    """Give `generators` the states that they have on the rank `leader`, for a while."""
+    """`follow` for a while: a generator that had another state gets that back at the end."""
+    displaced = follow(channel, leader, generators, action, subjects)
+    try:
+        yield
+    finally:
+        for generator, state in displaced:
+            generator.set_state(state)
+
+
+def follow(
+    channel: Channel,
+    leader: int,
+    generators: Sequence[torch.Generator],
+    action: str,
+    subjects: Sequence[Storage] = (),
+) -> list[tuple[torch.Generator, Tensor]]:
+    """Give `generators` the states they have on rank `leader`. Returns those that were others."""
     own = [generator.get_state() for generator in generators]
     digests = agree(channel, action, subjects, list(map(digest_of_state, own)), written=())
     first = channel.ranks.index(leader)
@@ -52,11 +70,12 @@ def following(
             if digests[channel.index][i] != digests[first][i]:
                 displaced.append((generator, own[i]))
                 generator.set_state(torch.from_numpy(states[i]))
-    try:
-        yield
-    finally:
-        for generator, state in displaced:
-            generator.set_state(state)
+    return displaced
+
+
+def generators_for(device: torch.device) -> list[torch.Generator]:
+    """The default generators that building a model on `device` may draw from."""
+    return [default_generator(d) for d in dict.fromkeys([torch.device("cpu"), device])]
 
 
 def digest_of_state(state: Tensor) -> int:

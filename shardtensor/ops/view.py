@@ -22,7 +22,13 @@ def is_view(op: Op) -> bool:
     return op.is_view and op.namespace == "aten"
 
 
-@rule("view", aten._unsafe_view.default, aten.unsafe_split, aten.unsafe_split_with_sizes, where=is_view)
+@rule(
+    "view",
+    aten._unsafe_view.default,
+    aten.unsafe_split,
+    aten.unsafe_split_with_sizes,
+    where=is_view,
+)
 def view(op: Op, args: Args, kwargs: Kwargs) -> Any:
     base = args[0]
     if not isinstance(base, ShardedTensor):

@@ -1,0 +1,59 @@
+"""Sharded PyTorch parameters that behave exactly like whole ones."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from shardtensor import ops as _ops  # noqa: F401  (fills the dispatch table)
+from shardtensor.comm.trace import on_gather, trace
+from shardtensor.construct.gathered import full_state_dict, gathered
+from shardtensor.construct.init import init
+from shardtensor.construct.shard import materialize, shard
+from shardtensor.construct.summary import summary
+from shardtensor.errors import (
+    CheckpointError,
+    DivergenceError,
+    GatherError,
+    GatherWarning,
+    MismatchError,
+    PlacementError,
+    RankLostError,
+    RankTimeoutError,
+    ShardError,
+    UnsupportedError,
+    UsageError,
+)
+from shardtensor.tensor import ShardedTensor
+
+if TYPE_CHECKING:
+    from shardtensor import hf as hf
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CheckpointError",
+    "DivergenceError",
+    "GatherError",
+    "GatherWarning",
+    "MismatchError",
+    "PlacementError",
+    "RankLostError",
+    "RankTimeoutError",
+    "ShardError",
+    "ShardedTensor",
+    "UnsupportedError",
+    "UsageError",
+    "full_state_dict",
+    "gathered",
+    "init",
+    "materialize",
+    "on_gather",
+    "shard",
+    "summary",
+    "trace",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "hf":  # imports transformers, so only on demand
+        return importlib.import_module("shardtensor.hf")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""Making models sharded, and whole again."""

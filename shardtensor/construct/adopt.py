@@ -1,0 +1,67 @@
+"""Turning plain parameters into sharded ones, with whatever memory they share."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from shardtensor import internals, layout
+from shardtensor.comm.sharding import Sharding
+from shardtensor.layout import Window
+from shardtensor.ops.assign import placeholders, settle, turn_sharded
+from shardtensor.storage import Storage
+
+
+def can_adopt(parameter: Tensor | None) -> bool:
+    """Whether this is an ordinary plain parameter that has its memory."""
+    if parameter is None or torch.nn.parameter.is_lazy(parameter):
+        return False
+    with internals.without_torch_functions():
+        is_plain = type(parameter).__torch_dispatch__ is Tensor.__torch_dispatch__
+        is_dense = parameter.layout == torch.strided and not parameter.is_quantized
+        return is_plain and is_dense and not parameter.is_meta
+
+
+def by_memory(parameters: Iterable[Parameter]) -> list[list[Parameter]]:
+    groups = defaultdict(list)
+    with internals.without_torch_functions():
+        for parameter in parameters:
+            groups[parameter.untyped_storage()].append(parameter)
+    return list(groups.values())
+
+
+def has_plain_alias(group: list[Parameter]) -> bool:
+    """Whether anything else uses the memory of these parameters, or a graph holds one of them."""
+    with internals.without_torch_functions():
+        is_held = any(map(internals.references_in_torch, group))
+        return is_held or internals.tensors_on_memory_of(group[0]) > len(group)
+
+
+def split_ties(group: list[Parameter]) -> list[list[Parameter]] | None:
+    """Parameters on one memory, in sets that are the same tensor. None if others overlap."""
+    ties = defaultdict(list)
+    with internals.without_torch_functions():
+        for parameter in group:
+            ties[Window.of(parameter)].append(parameter)
+    windows = sorted(ties, key=lambda window: window.offset * window.dtype.itemsize)
+    return (
+        None if any(a.overlaps(b) for a, b in itertools.pairwise(windows)) else list(ties.values())
+    )
+
+
+def keep_whole(group: list[Parameter], sharding: Sharding, identity: int) -> None:
+    """Replicate parameters on the memory that they have, so that its other users stay aliases."""
+    with internals.outside_user_modes():
+        memory = group[0].untyped_storage()
+        if memory in placeholders:
+            settle(memory)
+        flat = group[0].new_empty(0).set_(memory)
+        everything, copies = Window.of(flat), sharding.replicated
+        store = Storage(copies, layout.row_cuts(everything, 1), flat.dtype, flat.device, identity)
+        store.fill_from(flat, everything, share=True)
+        store.has_plain_alias = True
+        for parameter in group:
+            turn_sharded(parameter, store, Window.of(parameter))

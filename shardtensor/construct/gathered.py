@@ -1,0 +1,217 @@
+"""`gathered()` and `full_state_dict()`: whole parameters, on request."""
+
+import contextlib
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from shardtensor import digest, internals, layout, transfer
+from shardtensor.comm import trace
+from shardtensor.comm.agreement import DIVERGENCE_REMEDY, agree, by_rank
+from shardtensor.errors import (
+    DivergenceError,
+    MismatchError,
+    PlacementError,
+    ShardError,
+    UsageError,
+)
+from shardtensor.ops.streams import follow, generators_for
+from shardtensor.storage import Storage
+from shardtensor.tensor import ShardedTensor
+
+
+@contextlib.contextmanager
+def gathered(
+    params: nn.Module | Tensor | Iterable[Tensor | None] | None,
+    modifier_rank: int | None = None,
+    *,
+    enabled: bool = True,
+) -> Iterator[None]:
+    """Make parameters whole on every rank, so that one rank can read or write them alone.
+
+    All ranks enter and leave the block. Writes are kept. With `modifier_rank`, a global rank, they
+    are that rank's. Without it they must be the same on all ranks, or else leaving the block
+    undoes them and raises `DivergenceError`. Plain tensors and None are passed over.
+    """
+    groups = _storages(params, modifier_rank) if enabled else []
+    with contextlib.ExitStack() as stack:
+        for stores in groups:
+            stack.enter_context(_whole(stores, modifier_rank))
+        yield
+
+
+def full_state_dict(module: nn.Module, *, rank: int | None = None) -> dict[str, Any]:
+    """A copy of the state dict with plain, whole tensors, in which tied weights stay tied.
+
+    All ranks call this. With `rank`, only that rank receives the tensors; the others get `{}`.
+    """
+    if not isinstance(module, nn.Module):
+        raise UsageError(f"full_state_dict() takes a module, not {type(module).__name__}.")
+    _check_rank(rank, "rank")
+    state = module.state_dict()
+    is_wanted = rank is None or rank == (dist.get_rank() if dist.is_initialized() else 0)
+    copies: dict[Any, Any] = {}
+    result: Any = OrderedDict()
+    for key, value in state.items():
+        if isinstance(value, ShardedTensor):
+            store = value._store
+            if store not in copies:
+                copies[store] = whole_copy(store, "full_state_dict()", rank)
+            if is_wanted:
+                result[key] = layout.lay(value._window, copies[store])
+        elif is_wanted and type(value) is Tensor and value.layout == torch.strided:
+            tie = value.untyped_storage(), layout.Window.of(value)
+            result[key] = copies[tie] = copies[tie] if tie in copies else value.clone()
+        elif is_wanted:
+            result[key] = value
+    if is_wanted and hasattr(state, "_metadata"):
+        result._metadata = state._metadata
+    return result
+
+
+def whole_copy(store: Storage, op: str, rank: int | None) -> Tensor:
+    """All of a storage in new memory, on every rank or on one. Elsewhere the result is empty."""
+    sharding = store.sharding
+    if rank is not None and rank not in sharding.ranks:
+        raise PlacementError(
+            f"Rank {rank} holds no part of {store.name}, which lives on ranks "
+            f"{list(sharding.ranks)}. Ask for it on one of those, or use shardtensor.save()."
+        )
+    is_wanted = rank in (None, sharding.rank)
+    if sharding.index is None and not is_wanted:
+        return store.allocate(0)
+    everything = layout.Window.flat(0, store.numel, store.dtype)
+    buffer, _ = transfer.fetch(store, [everything], op, explicit=True, rank=rank)
+    return buffer.clone() if store.is_resident and is_wanted else buffer
+
+
+def _check_rank(rank: int | None, argument: str) -> None:
+    size = dist.get_world_size() if dist.is_initialized() else 1
+    if rank is not None and (type(rank) is not int or not 0 <= rank < size):
+        raise UsageError(f"{argument} is {rank!r}. Use None or a global rank from 0 to {size - 1}.")
+
+
+def _storages(params: Any, modifier_rank: int | None) -> list[list[Storage]]:
+    """The storages that this rank has to gather, or to hand to another modifier, by sharding."""
+    _check_rank(modifier_rank, "modifier_rank")
+    groups: dict[int, dict[Storage, None]] = defaultdict(dict)
+    for tensor in _tensors(params):
+        store = tensor._store
+        sharding = store.sharding
+        if modifier_rank not in (None, *sharding.ranks):
+            raise UsageError(
+                f"modifier_rank is {modifier_rank}, but {store.name} lives on ranks "
+                f"{list(sharding.ranks)}. Choose one of those."
+            )
+        is_covered = store.whole is not None and modifier_rank in (None, store.modifier_rank)
+        if sharding.index is not None and len(sharding.ranks) > 1 and not is_covered:
+            groups[sharding.key][store] = None
+    return [list(stores) for stores in groups.values()]
+
+
+def _tensors(params: Any) -> Iterator[ShardedTensor]:
+    if isinstance(params, ShardedTensor):
+        yield params
+    elif isinstance(params, nn.Module):
+        yield from _tensors([*params.parameters(), *params.buffers()])
+    elif isinstance(params, Iterable) and not isinstance(params, Tensor | str):
+        for entry in params:
+            yield from _tensors(entry)
+    elif params is not None and not isinstance(params, Tensor):
+        raise UsageError(
+            f"gathered() takes a module, a parameter or an iterable of them, and got {params!r}."
+        )
+
+
+@contextlib.contextmanager
+def _whole(stores: list[Storage], modifier_rank: int | None) -> Iterator[None]:
+    channel = stores[0].sharding.channel()
+    new = [store for store in stores if store.whole is None]
+    for store in new:
+        store.materialize()
+    # Naming a modifier is the way to repair a difference, once it has been reported.
+    checked = [s for s in new if modifier_rank is None or not s.divergence_reported]
+    modifiers = agree(channel, "enter gathered() with", stores, modifier_rank, written=checked)
+    if len(set(modifiers)) > 1:
+        sides = by_rank(channel, [f"modifier_rank={rank}" for rank in modifiers])
+        raise MismatchError(
+            f"The ranks entered gathered() differently.\n{sides}\nPass the same one."
+        )
+    wholes = [store.allocate(store.numel) for store in new]
+    if new:
+        transfer.start_gather(new, wholes, "gathered()")()
+    before = [(store.modifier_rank, store.state, store.version) for store in stores]
+    for store, whole in zip(new, wholes, strict=True):
+        store.whole = whole
+    for store in stores:
+        store.modifier_rank = modifier_rank
+
+    def leave(can_communicate: bool) -> None:
+        checksums = None
+        try:
+            if can_communicate:
+                checksums = _reconcile(stores, modifier_rank)
+        finally:
+            for i, (store, (outer_modifier, state, version)) in enumerate(
+                zip(stores, before, strict=True)
+            ):
+                store.modifier_rank = outer_modifier
+                if store in new:
+                    _release(
+                        store,
+                        state if checksums is None else checksums[i],
+                        version,
+                        checksums is not None,
+                    )
+
+    try:
+        yield
+    except BaseException as error:
+        with contextlib.suppress(ShardError):  # the first error is the one to show
+            leave(can_communicate=isinstance(error, Exception))
+        raise
+    leave(can_communicate=True)
+
+
+def _reconcile(stores: list[Storage], modifier_rank: int | None) -> list[int]:
+    """Make the whole copies equal on all ranks, or raise. Returns their checksums."""
+    sharding = stores[0].sharding
+    channel = sharding.channel()
+    with internals.outside_user_modes():
+        own = [digest.of_values(store.resident, exact=True) for store in stores]
+    checksums = agree(channel, "leave gathered() with", stores, own, written=())
+    for store, *seen in zip(stores, *checksums, strict=True):
+        if len(set(seen)) == 1:
+            continue
+        if modifier_rank is None:
+            sides = by_rank(channel, [f"checksum {checksum:08x}" for checksum in seen])
+            raise DivergenceError(
+                f"Inside gathered(), the ranks have written different things to {store.describe()}, "
+                f"so all writes of the block were undone.\n{sides}\n{DIVERGENCE_REMEDY}"
+            )
+        trace.record("scatter", "gathered()", store.name, store.resident.nbytes)
+        copies, cuts = sharding.replicated, (0, store.numel)
+        transfer.scatter(channel, modifier_rank, store.resident, copies, cuts, store.resident)
+    if modifier_rank is not None and Storage.building_on:
+        # The modifier may have drawn alone, and the rest of the model is drawn by all.
+        follow(channel, modifier_rank, generators_for(stores[0].device), "leave gathered()")
+    return checksums[0 if modifier_rank is None else channel.ranks.index(modifier_rank)]
+
+
+def _release(store: Storage, state: int, version: int, keeps_writes: bool) -> None:
+    part = store.local
+    store.whole = None
+    with internals.outside_user_modes():
+        is_changed = keeps_writes and not torch.equal(
+            part.view(torch.uint8), store.local.view(torch.uint8)
+        )
+        if is_changed:
+            store.local.copy_(part)
+    # A graph from before the block stays valid if nothing was written.
+    is_written = is_changed or store.version != version
+    store.restart_digest(state)
+    store.version -= not is_written

@@ -1,0 +1,145 @@
+"""`init()`: the context in which new parameters are sharded."""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.nn.modules import module as hooks
+
+from shardtensor.comm.sharding import Mesh, local_device, resolve
+from shardtensor.construct.placeholders import PlaceholderMode, settle_all
+from shardtensor.construct.session import Session
+from shardtensor.errors import UsageError
+from shardtensor.ops.streams import following, generators_for
+from shardtensor.storage import Storage
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import Placement
+
+
+class _Open(threading.local):
+    """The blocks that this thread is in. None stands for one with `enabled=False`."""
+
+    def __init__(self) -> None:
+        self.sessions: list[Session | None] = []
+
+
+_open = _Open()
+
+
+@contextlib.contextmanager
+def init(
+    mesh: Mesh | None = None,
+    *,
+    placements: "Sequence[Placement] | None" = None,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | int | None = None,
+    lazy: bool = False,
+    enabled: bool = True,
+) -> Iterator[None]:
+    """Shard the parameters that are made inside, with the values that one process would give them.
+
+    Every rank of the mesh must enter the block and build the same model. A nested block takes
+    what it does not set from the one around it. This also works as a decorator.
+
+    Args:
+        mesh: A `DeviceMesh` or a process group. By default all ranks; the default process group
+            is started if there is none.
+        placements: `Shard(0)` or `Replicate()` for each dimension of the mesh. By default the
+            last dimension shards and the others replicate.
+        dtype: The default dtype inside the block, as with `torch.set_default_dtype`.
+        device: The default device inside the block. `"cuda"` means this rank's own GPU.
+        lazy: Leave parameters without memory until `materialize()` or their first read.
+        enabled: If False, parameters made inside stay plain, and the other arguments are ignored.
+    """
+    outer = innermost_session()
+    if not enabled:
+        with _entered(None):
+            yield
+        return
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise UsageError(
+            f"init() got dtype={dtype!r}. Use a floating dtype, such as torch.bfloat16."
+        )
+    device = local_device(device) if device is not None else outer.device if outer else None
+    if outer is not None and mesh is None and placements is None:
+        sharding = outer.sharding
+    else:
+        mesh = outer.sharding.mesh if outer is not None and mesh is None else mesh
+        sharding = resolve(mesh, placements, device or torch.get_default_device())
+
+    with contextlib.ExitStack() as stack:
+        if sharding.index is not None:
+            generators = generators_for(device or torch.device("cpu"))
+            stack.enter_context(
+                following(sharding.channel(), sharding.first_rank, generators, "enter init()")
+            )
+        session = Session(sharding, device, lazy or (outer is not None and outer.lazy), outer)
+        if dtype is not None:
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(dtype)
+        if device is not None and device != torch.get_default_device():
+            stack.enter_context(device)
+        stack.enter_context(_entered(session))
+        if outer is None:
+            stack.enter_context(_hooked())
+        yield
+        session.finish()
+    if outer is None:
+        session.settle_names()
+        for store in list(session.stores):
+            if not store.lazy and store.sharding.index is not None:
+                store.materialize()
+
+
+def innermost_session() -> Session | None:
+    return next(filter(None, reversed(_open.sessions)), None)
+
+
+@contextlib.contextmanager
+def _entered(session: Session | None) -> Iterator[None]:
+    before = Storage.keep_sources, Storage.building_on
+    _open.sessions.append(session)
+    if session is not None:
+        Storage.keep_sources, Storage.building_on = session.lazy, frozenset(session.sharding.ranks)
+    try:
+        yield
+    finally:
+        _open.sessions.pop()
+        Storage.keep_sources, Storage.building_on = before
+
+
+@contextlib.contextmanager
+def _hooked() -> Iterator[None]:
+    thread = threading.get_ident()
+
+    def on_this_thread(hook: Callable[..., None]) -> Callable[..., None]:
+        return lambda *args: hook(*args) if threading.get_ident() == thread else None
+
+    with (
+        hooks.register_module_parameter_registration_hook(on_this_thread(_on_parameter)),
+        hooks.register_module_module_registration_hook(on_this_thread(_on_module)),
+    ):
+        try:
+            with PlaceholderMode():
+                yield
+        finally:
+            settle_all()
+
+
+def _on_parameter(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+    session = innermost_session()
+    assert session is not None
+    if _open.sessions[-1] is None:
+        session.exempt[id(parameter)] = weakref.ref(parameter)
+    else:
+        session.on_parameter(module, name, parameter)
+
+
+def _on_module(parent: nn.Module, name: str, child: Any) -> None:
+    if session := _open.sessions[-1]:
+        session.on_module(parent, name, child)

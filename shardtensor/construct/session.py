@@ -1,0 +1,164 @@
+"""What one `init()` block knows of the modules and parameters that are made inside it."""
+
+import functools
+import itertools
+import weakref
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from shardtensor import digest
+from shardtensor.comm.agreement import by_rank
+from shardtensor.comm.agreement import agree
+from shardtensor.comm.sharding import Sharding
+from shardtensor.comm.trace import format_shape
+from shardtensor.construct import adopt
+from shardtensor.errors import MismatchError
+from shardtensor.ops.assign import cut, turn_sharded
+from shardtensor.storage import Storage
+from shardtensor.tensor import ShardedTensor
+
+# Of the parameters that wait for an alias to go, this many are tried again at each registration.
+_RETRIED = 16
+
+
+class Place:
+    """A module, and where it has been attached so far."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = weakref.ref(module)
+        self.class_name = type(module).__name__
+        self.parent: tuple[Place, str] | None = None
+        # Whether its parameters were made in the block, and may get their memory unseen.
+        self.is_new = False
+
+    def name_of(self, attribute: str) -> str:
+        path, place, seen = [attribute], self, {self}
+        while place.parent is not None and place.parent[0] not in seen:
+            place, step = place.parent
+            path.append(step)
+            seen.add(place)
+        return ".".join(reversed(path)) if len(path) > 1 else f"{self.class_name}.{attribute}"
+
+
+class Session:
+    def __init__(
+        self, sharding: Sharding, device: torch.device | None, lazy: bool, outer: "Session | None"
+    ) -> None:
+        self.sharding, self.device, self.lazy = sharding, device, lazy
+        self.places: dict[int, Place] = outer.places if outer else {}
+        self.stores: weakref.WeakSet[Storage] = outer.stores if outer else weakref.WeakSet()
+        # Parameters that were made under `init(enabled=False)`.
+        self.exempt: dict[int, weakref.ref[nn.Parameter]] = outer.exempt if outer else {}
+        self._own_places: dict[int, Place] = {}
+        self._waiting: dict[int, tuple[nn.Parameter, Place, str, int]] = {}
+        self._log: list[str] = []
+        self._serial = 0 if sharding.index is None else sharding.channel().exchanges
+
+    def on_module(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        if child is None:
+            return
+        place = self._place(child)
+        if place.parent is None or place.parent[0].module() is None:
+            place.parent = self._place(parent), name
+        # A deep copy of a meta module calls no hook, and neither does its `to_empty`.
+        first = next(child.parameters(), None) if not place.is_new else None
+        if first is not None and not isinstance(first, ShardedTensor) and first.is_meta:
+            for module in child.modules():
+                self._mark_new(module)
+
+    def on_parameter(self, module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        place = self._mark_new(module)
+        shape = "lazy" if nn.parameter.is_lazy(parameter) else format_shape(parameter.shape)
+        self._log.append(f"{place.class_name}.{name} ({shape}, {parameter.dtype})")
+        identity = hash((self._serial, len(self._log), digest.of_text(self._log[-1])))
+        if isinstance(parameter, ShardedTensor):
+            if parameter._store not in self.stores:
+                parameter._store.twin = identity
+                self._label(parameter._store, place, name)
+        elif adopt.can_adopt(parameter) and not self._is_exempt(parameter):
+            self._waiting.setdefault(id(parameter), (parameter, place, name, identity))
+        for waiting, *_ in list(itertools.islice(reversed(self._waiting.values()), _RETRIED)):
+            if not adopt.can_adopt(waiting):
+                del self._waiting[id(waiting)]
+            elif not adopt.has_plain_alias([waiting]):
+                self._cut([waiting])
+
+    def finish(self) -> None:
+        """Shard what is still plain, and check that the ranks have built the same."""
+        for number, place in enumerate(list(self._own_places.values())):
+            module = place.module()
+            for name, parameter in (
+                module.named_parameters(recurse=False) if module is not None else ()
+            ):
+                if adopt.can_adopt(parameter) and not self._is_exempt(parameter):
+                    identity = hash((self._serial, -number, digest.of_text(name)))
+                    self._waiting.setdefault(id(parameter), (parameter, place, name, identity))
+        waiting = [entry[0] for entry in self._waiting.values() if adopt.can_adopt(entry[0])]
+        for group in adopt.by_memory(waiting):
+            ties = None if adopt.has_plain_alias(group) else adopt.split_ties(group)
+            if ties is None:
+                adopt.keep_whole(group, self.sharding, self._waiting[id(group[0])][-1])
+            for tied in ties or ():
+                self._cut(tied)
+        self._waiting.clear()
+        if self.sharding.index is not None:
+            self._compare_with_other_ranks()
+
+    def settle_names(self) -> None:
+        """Name each parameter as `named_parameters()` of its outermost module does."""
+        named: set[Storage] = set()
+        for root in self._roots():
+            for name, parameter in root.named_parameters():
+                if isinstance(parameter, ShardedTensor) and parameter._store not in named:
+                    parameter._store.label = name
+                    named.add(parameter._store)
+        self.stores |= named
+
+    def _roots(self) -> Iterator[nn.Module]:
+        # The last made comes first: earlier ones that are still alive are mostly leftovers.
+        for place in reversed(list(self.places.values())):
+            module = place.module()
+            if module is not None and (place.parent is None or place.parent[0].module() is None):
+                yield module
+
+    def _place(self, module: nn.Module) -> Place:
+        place = self.places.get(id(module))
+        if place is None or place.module() is not module:
+            place = self.places[id(module)] = Place(module)
+        return place
+
+    def _mark_new(self, module: nn.Module) -> Place:
+        place = self._place(module)
+        place.is_new = True
+        self._own_places[id(place)] = place
+        return place
+
+    def _is_exempt(self, parameter: nn.Parameter) -> bool:
+        return id(parameter) in self.exempt and self.exempt[id(parameter)]() is parameter
+
+    def _label(self, store: Storage, place: Place, name: str) -> None:
+        store.label = functools.partial(place.name_of, name)
+        self.stores.add(store)
+
+    def _cut(self, tied: list[nn.Parameter]) -> None:
+        first, place, name, identity = self._waiting[id(tied[0])]
+        part = cut(first, self.sharding, self.device or first.device, identity)
+        self._label(part._store, place, name)
+        for parameter in tied:
+            turn_sharded(parameter, part._store, part._window)
+            del self._waiting[id(parameter)]
+
+    def _compare_with_other_ranks(self) -> None:
+        channel, action = self.sharding.channel(), "finish init()"
+        if len(set(agree(channel, action, (), digest.of_text("\n".join(self._log))))) == 1:
+            return
+        logs = channel.exchange(self._log, lambda: action)
+        rows = itertools.zip_longest(*logs, fillvalue="no more parameters")
+        number, sides = next((i, row) for i, row in enumerate(rows, 1) if len(set(row)) > 1)
+        raise MismatchError(
+            f"The ranks have built different models. They first differ at parameter {number}:\n"
+            f"{by_rank(channel, sides)}\nBuild the same model on every rank of the mesh. For "
+            "pipeline stages, give each stage a mesh of its own."
+        )

@@ -1,0 +1,204 @@
+"""`shard()` and `materialize()`: placing and filling what exists already."""
+
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from shardtensor import digest, internals, layout, transfer
+from shardtensor.comm import trace
+from shardtensor.comm.agreement import agree, by_rank
+from shardtensor.comm.sharding import Mesh, Sharding, resolve
+from shardtensor.construct import adopt
+from shardtensor.errors import MismatchError, UnsupportedError, UsageError
+from shardtensor.layout import Window
+from shardtensor.ops import gradients
+from shardtensor.ops.assign import cut, placeholders, settle, turn_sharded
+from shardtensor.storage import Storage
+from shardtensor.tensor import ShardedTensor, sharded
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import Placement
+
+T = TypeVar("T", nn.Module, Tensor)
+Named = list[tuple[str, Any]]
+
+
+def shard(
+    module_or_tensor: T, mesh: Mesh | None = None, placements: "Sequence[Placement] | None" = None
+) -> T:
+    """Shard a module's parameters, or a tensor, with the first rank's values. All ranks call this.
+
+    Modules, parameters and sharded tensors are changed in place; another tensor is copied. With
+    no `mesh` and no `placements`, what is sharded stays where it is, and the rest joins it.
+    """
+    named = _named_tensors(module_or_tensor, "shard")
+    placed = [(name, t) for name, t in named if isinstance(t, ShardedTensor)]
+    plain = [(name, t) for name, t in named if not isinstance(t, ShardedTensor)]
+    for name, tensor in plain:
+        _check_can_shard(name, tensor)
+    if placed and mesh is None and placements is None:
+        sharding = placed[0][1]._store.sharding.sharded
+    else:
+        mesh = placed[0][1]._store.sharding.mesh if placed and mesh is None else mesh
+        sharding = resolve(mesh, placements, named[0][1].device if named else torch.device("cpu"))
+        for _, tensor in placed:
+            _move(tensor, sharding)
+
+    if isinstance(module_or_tensor, nn.Module):
+        adopt_parameters(plain, sharding)
+        if plain and not placed:
+            _share_buffers(module_or_tensor, sharding)
+        name_parameters(module_or_tensor)
+    elif isinstance(module_or_tensor, nn.Parameter):
+        adopt_parameters(plain, sharding)
+    elif plain:
+        (result,) = _cut_first_ranks(plain, sharding)
+        store = result._store
+        if store.is_resident and store.is_materialized:  # it has taken over the plain memory
+            store.recut(store.sharding, store.cuts, store.local.clone())
+        return result.requires_grad_(module_or_tensor.requires_grad)
+    return module_or_tensor
+
+
+def materialize(module_or_tensor: T) -> T:
+    """Allocate and fill what `init(lazy=True)` put off. Nothing is sent between the ranks."""
+    for _, tensor in _named_tensors(module_or_tensor, "materialize"):
+        if isinstance(tensor, ShardedTensor) and tensor._store.sharding.index is not None:
+            tensor._store.materialize()
+    return module_or_tensor
+
+
+def name_parameters(module: nn.Module) -> None:
+    """Use the names of `module` in messages, unless they are the ends of longer ones."""
+    for name, parameter in module.named_parameters():
+        if isinstance(parameter, ShardedTensor) and not parameter._store.name.endswith(f".{name}"):
+            parameter._store.label = name
+
+
+def adopt_parameters(named: Named, sharding: Sharding) -> None:
+    """Turn plain parameters into sharded ones in place, one at a time."""
+    names = {id(parameter): name for name, parameter in named}
+    ties = []
+    for group in adopt.by_memory(parameter for _, parameter in named):
+        split = adopt.split_ties(group)
+        if split is None:
+            raise UnsupportedError(
+                f"{' and '.join(names[id(p)] for p in group)} overlap in memory without being the "
+                "same tensor, and would stop sharing it. Make them views of one sharded parameter."
+            )
+        ties += split
+    parts = _cut_first_ranks([(names[id(tied[0])], tied[0]) for tied in ties], sharding)
+    for tied, part in zip(ties, parts, strict=True):
+        for parameter in tied:
+            former = turn_sharded(parameter, part._store, part._window)
+        if not former.is_meta:
+            part._store.watch_former_alias(former)
+
+
+def _named_tensors(subject: object, caller: str) -> Named:
+    if isinstance(subject, nn.Module):
+        return list(subject.named_parameters())
+    if isinstance(subject, Tensor):
+        return [(f"a tensor of shape {tuple(subject.shape)}", subject)]
+    raise UsageError(f"{caller}() takes a module or a tensor, not {type(subject).__name__}.")
+
+
+def _check_can_shard(name: str, tensor: Tensor) -> None:
+    if nn.parameter.is_lazy(tensor):
+        raise UsageError(f"{name} has no shape yet. Run the module's first forward, then shard it.")
+    if not tensor.is_meta and not adopt.can_adopt(tensor):
+        raise UnsupportedError(
+            f"{name} is a {type(tensor).__name__} with layout {tensor.layout}, and only dense, plain "
+            "tensors can be sharded. For a DTensor, use ShardedTensor.from_dtensor()."
+        )
+    if not tensor.is_leaf:
+        raise UsageError(f"{name} is part of an autograd graph. Shard its `.detach()`.")
+
+
+def _move(tensor: ShardedTensor, sharding: Sharding) -> None:
+    for part in (tensor, tensor.grad if tensor.is_leaf else None):
+        if isinstance(part, ShardedTensor):
+            store, window = part._store, part._window
+            if store.whole is not None:
+                raise UsageError(f"{store.name} cannot move inside gathered(). Move it outside.")
+            if window.covers(store.numel, store.dtype):
+                target = sharding if window.shape else sharding.replicated
+                cuts = layout.row_cuts(window, target.shards)
+            else:
+                target, cuts = sharding, layout.chunk_bounds(store.numel, sharding.shards)
+            transfer.redistribute(store, target, cuts, "shard()")
+
+
+def _cut_first_ranks(named: Named, sharding: Sharding) -> Any:
+    """Yield this rank's part of each of the first rank's tensors. Equal ones are not sent."""
+    facts, serial = _compare(named, sharding), 0
+    if sharding.index is not None:
+        serial = sharding.channel().exchanges
+    for (name, plain), (window, device_type, is_same) in zip(named, facts, strict=True):
+        identity = hash((serial, digest.of_text(name)))
+        device = torch.device(device_type) if plain.is_meta else plain.device
+        if is_same:
+            part = cut(plain, sharding, device, identity)
+        else:
+            part = sharded(Storage.for_window(window, sharding, device, identity), window)
+            if sharding.index is not None:
+                _scatter(plain, window, part._store, name)
+        part._store.label = name
+        yield part
+
+
+def _scatter(plain: Tensor, window: Window, store: Storage, name: str) -> None:
+    sharding = store.sharding
+    with internals.outside_user_modes():
+        whole = gradients.flatten(plain, window) if sharding.rank == sharding.first_rank else None
+    trace.record("scatter", "shard()", name, window.nbytes)
+    transfer.scatter(
+        sharding.channel(), sharding.first_rank, whole, sharding, store.cuts, store.local
+    )
+
+
+def _compare(named: Named, sharding: Sharding) -> list[tuple[Window, str, bool]]:
+    """For each tensor: the first rank's layout and device, and whether all ranks have the same."""
+    own = []
+    with internals.outside_user_modes():
+        for name, tensor in named:
+            if not tensor.is_meta and tensor.untyped_storage() in placeholders:
+                settle(tensor.untyped_storage())
+            values = digest.of_values(tensor, exact=True) if len(sharding.ranks) > 1 else 0
+            window = layout.compact(Window.of(tensor), tensor.dtype)
+            text = f"{name} ({trace.format_shape(tensor.shape)}, {tensor.dtype})"
+            own.append((text, window, tensor.device.type, values))
+    if sharding.index is None or not named:
+        return [(window, device.replace("meta", "cpu"), False) for _, window, device, _ in own]
+    channel = sharding.channel()
+    facts = []
+    for row in itertools.zip_longest(*agree(channel, "shard", (), own), fillvalue=("nothing",)):
+        if len({entry[0] for entry in row}) > 1:
+            raise MismatchError(
+                f"The ranks are sharding different things.\n{by_rank(channel, [e[0] for e in row])}\n"
+                "Give shard() the same model on every rank of the mesh."
+            )
+        text, window, device, _ = row[channel.ranks.index(sharding.first_rank)]
+        if device == "meta":
+            raise UsageError(
+                f"{text} is on the meta device, and has no values to shard. Build the model under "
+                "shardtensor.init(lazy=True), or give it values on the first rank."
+            )
+        facts.append((window, device, len(set(row)) == 1))
+    return facts
+
+
+def _share_buffers(module: nn.Module, sharding: Sharding) -> None:
+    """Buffers stay plain, and take the first rank's values."""
+    named = [(name, b) for name, b in module.named_buffers() if adopt.can_adopt(b)]
+    if sharding.index is None:
+        return
+    for (name, buffer), (window, _, is_same) in zip(named, _compare(named, sharding), strict=True):
+        if not is_same:
+            store = Storage.for_window(window, sharding.replicated, buffer.device, 0)
+            _scatter(buffer, window, store, name)
+            with torch.no_grad():
+                buffer.copy_(store.view(window))
