@@ -23,6 +23,7 @@ from shardtensor.errors import (
     UsageError,
 )
 from shardtensor.tensor import ShardedTensor
+from shardtensor.training.wrap import no_sync, unwrap, wrap
 
 if TYPE_CHECKING:
     from shardtensor import hf as hf
@@ -46,10 +47,13 @@ __all__ = [
     "gathered",
     "init",
     "materialize",
+    "no_sync",
     "on_gather",
     "shard",
     "summary",
     "trace",
+    "unwrap",
+    "wrap",
 ]
 
 

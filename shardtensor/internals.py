@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+import torch.utils._pytree as pytree
 from torch import Tensor
 
 Op = torch._ops.OpOverload
@@ -14,6 +15,9 @@ T = TypeVar("T", bound=Tensor)
 # Contexts in which `__torch_function__` is skipped: for subclasses alone, or for modes as well.
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 without_torch_functions = torch._C.DisableTorchFunction
+
+# Nested containers, including those that libraries have registered, such as model outputs.
+flatten_tree, unflatten_tree = pytree.tree_flatten, pytree.tree_unflatten
 
 # The code of the frame that is on the stack for as long as a module is being called.
 MODULE_CALL = torch.nn.Module._call_impl.__code__
@@ -128,7 +132,8 @@ def is_transformed(tensor: Tensor) -> bool:
 
 def write_count(tensor: Tensor) -> int:
     """Autograd's count of the in-place writes to `tensor` and its views."""
-    return 0 if tensor.is_inference() else tensor._version
+    with without_torch_functions():
+        return 0 if tensor.is_inference() else tensor._version
 
 
 def schema(op: Op) -> torch.FunctionSchema:
@@ -174,6 +179,19 @@ def backward_id() -> int:
 def is_accumulating_gradient() -> bool:
     """Whether backward has reached a leaf, and runs its hooks or adds to its `.grad`."""
     return isinstance(torch._C._current_autograd_node(), torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined]
+
+
+def will_accumulate(leaf_node: Any) -> bool:
+    """Whether the running backward pass adds to a leaf's `.grad`, as `autograd.grad` does not."""
+    try:
+        return torch._C._will_engine_execute_node(leaf_node)  # type: ignore[attr-defined]
+    except RuntimeError:
+        return False
+
+
+def refresh_weight_list(module: torch.nn.RNNBase) -> None:
+    """Make a recurrent module's list of weights follow its attributes."""
+    module._update_flat_weights()
 
 
 def after_backward(callback: Any) -> None:

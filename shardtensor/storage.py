@@ -7,6 +7,7 @@ list; a write of the whole storage empties the list. A write is described in ter
 storage, so a storage that is still pending can be cut anew, or given to other ranks, for free.
 """
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import ClassVar, Protocol
 
@@ -237,6 +238,10 @@ class Storage:
         self.forget_values()
         self.version += 1
         self._digest = state
+
+    def unrecorded(self) -> Callable[[], None]:
+        """A function that takes the writes from now on out of the digest."""
+        return functools.partial(setattr, self, "_digest", self._digest)
 
     def fill_from(self, plain: Tensor, window: Window, *, share: bool = False) -> None:
         """Take the first values from this rank's copy of a plain tensor."""

@@ -142,7 +142,8 @@ class ShardedTensor(Tensor):
         values = read(self, "numpy()").requires_grad_(self.requires_grad)
         array = values.numpy(force=force)
         store = self._store
-        array.flags.writeable = store.whole is not None or len(store.sharding.ranks) == 1
+        if store.whole is None and len(store.sharding.ranks) > 1:
+            array.flags.writeable = False
         return array
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> "np.ndarray":

@@ -18,6 +18,7 @@ from shardtensor.dispatch import Args, Kwargs, step
 from shardtensor.ops import assign, gradients, loans
 from shardtensor.ops.fallback import write_back
 from shardtensor.ops.operands import overloads_named, replace, tensors_in
+from shardtensor.storage import Storage
 from shardtensor.tensor import ShardedTensor
 
 Function = Callable[..., Any]
@@ -61,27 +62,28 @@ def call(func: Function, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _uses_local_data(func: Function, args: Args, kwargs: Kwargs) -> bool:
-    if callsite.is_computing():
-        return func.__name__ not in _HIDDEN_WRITES or not _has_frozen_operand(args, kwargs)
-    if not torch.is_grad_enabled():
-        return False
+    """Whether a call is part of forward or backward, or mixes a weight with activations."""
     tensors = tensors_in(args, kwargs)
-    plain = [t for t in tensors if not isinstance(t, ShardedTensor)]
-    mixes = kwargs.get("sparse") or any(t.is_floating_point() and t.dim() for t in plain)
-    hidden = func.__name__ in _HIDDEN_WRITES and _has_frozen_operand(args, kwargs)
-    return bool(mixes) and not hidden and any(t.requires_grad for t in tensors)
+    weights = [t for t in tensors if isinstance(t, ShardedTensor)]
+    if func.__name__ in _HIDDEN_WRITES and not all(t.requires_grad for t in weights):
+        return False
+    if callsite.is_computing():
+        return True
+    if not (kwargs.get("sparse") or _activation_dtypes(tensors)):
+        return False
+    is_recorded = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+    return is_recorded or any(t._store.compute_dtype for t in weights)
 
 
-def _has_frozen_operand(args: Args, kwargs: Kwargs) -> bool:
-    return any(
-        isinstance(t, ShardedTensor) and not t.requires_grad for t in tensors_in(args, kwargs)
-    )
+def _activation_dtypes(tensors: list[Tensor]) -> set[torch.dtype]:
+    plain = (t for t in tensors if not isinstance(t, ShardedTensor))
+    return {t.dtype for t in plain if t.is_floating_point() and t.dim()}
 
 
 def _call_on_copies(func: Function, args: Args, kwargs: Kwargs) -> Any:
     name = f"torch.{func.__name__}"
     gradients.warn_of_plain_parameters()
-    borrowed: dict[Any, tuple[loans.Loan, Tensor, int]] = {}
+    borrowed: dict[Storage, tuple[loans.StorageLoan, Tensor, int]] = {}
     copies: dict[int, Tensor] = {}
 
     def gather(tensor: ShardedTensor) -> Tensor:
@@ -90,13 +92,20 @@ def _call_on_copies(func: Function, args: Args, kwargs: Kwargs) -> Any:
             loan, buffer = loans.borrow(store, name)
             borrowed[store] = loan, buffer, internals.write_count(buffer)
         if id(tensor) not in copies:
-            values = layout.lay(tensor._window, borrowed[store][1]).detach()
-            copies[id(tensor)] = gradients.stand_in(tensor, values)
+            loan, buffer, _ = borrowed[store]
+            loan.watch(tensor)
+            copy = gradients.stand_in(tensor, layout.lay(tensor._window, buffer).detach())
+            # A loss that is computed outside a mixed-precision forward meets its activations.
+            if store.compute_dtype and _activation_dtypes(tensors_in(args, kwargs)) == {
+                store.compute_dtype
+            }:
+                copy = copy.to(store.compute_dtype)
+            copies[id(tensor)] = copy
         return copies[id(tensor)]
 
-    args, kwargs = replace(ShardedTensor, gather, args, kwargs)
-    with loans.not_saving([loan for loan, _, _ in borrowed.values()]):
-        result = func(*args, **kwargs)
+    plain_args, plain_kwargs = replace(ShardedTensor, gather, args, kwargs)
+    with loans.not_saving():
+        result = func(*plain_args, **plain_kwargs)
     for store, (loan, buffer, writes) in borrowed.items():
         if internals.write_count(buffer) != writes:  # as by `embedding(max_norm=...)`
             with torch.no_grad():

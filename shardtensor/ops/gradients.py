@@ -93,11 +93,13 @@ def mark_reduced(store: Storage) -> None:
 
 def take_held_back(attributes: dict[str, Any]) -> Tensor | None:
     """The flat gradient that a parameter has accumulated under `no_sync()`, to reduce it now."""
-    parameter = attributes.pop("_held_back", None)
+    parameter, placeholder = attributes.pop("_held_back", (None, None))
     gradient = None if parameter is None else parameter.grad
     if not isinstance(gradient, ShardedTensor):
         return None
     whole, gradient._store.unreduced = gradient._store.unreduced, None
+    if whole is not None and gradient._store is placeholder:
+        parameter.grad = None  # as on the ranks that have not used the parameter
     return whole
 
 
@@ -121,15 +123,21 @@ def _on_gradient(attributes: dict[str, Any], gradient: Tensor | None) -> Tensor 
 def _hold_back(parameter: ShardedTensor, whole: Tensor) -> Tensor:
     """Keep a gradient on this rank until the next reduction, or until someone reads `.grad`."""
     store, window = parameter._store, parameter._window
+    _, placeholder = vars(parameter).get("_held_back", (None, None))
     if parameter.grad is None:
-        parameter.grad = allocate(store, window).zero_()
+        parameter.grad = zeros = allocate(store, window).zero_()
+        placeholder = zeros._store
+    elif placeholder is not None and placeholder.unreduced is None:
+        placeholder = None  # it has been read since, and holds a real sum
     total = parameter.grad
     if not isinstance(total, ShardedTensor):
         return _Average.apply(whole, store, window)
     flat, kept = flatten(whole, total._window), total._store
     kept.unreduced = flat.clone() if kept.unreduced is None else kept.unreduced.add_(flat)
     kept.arrival = functools.partial(_reduce_held_back, weakref.ref(kept))
-    vars(parameter)["_held_back"] = parameter
+    vars(parameter)["_held_back"] = parameter, placeholder
+    # Autograd must add something. That is no write to agree on: other ranks may not get here.
+    internals.after_backward(kept.unrecorded())
     return allocate(store, window).zero_()
 
 
