@@ -100,7 +100,8 @@ def adopt_parameters(named: Named, sharding: Sharding) -> None:
 
 def _named_tensors(subject: object, caller: str) -> Named:
     if isinstance(subject, nn.Module):
-        return list(subject.named_parameters())
+        named = subject.named_parameters()
+        return [(name, p) for name, p in named if not nn.parameter.is_lazy(p)]
     if isinstance(subject, Tensor):
         return [(f"a tensor of shape {tuple(subject.shape)}", subject)]
     raise UsageError(f"{caller}() takes a module or a tensor, not {type(subject).__name__}.")

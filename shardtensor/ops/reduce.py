@@ -15,6 +15,7 @@ from shardtensor.dispatch import Args, Kwargs, rule
 from shardtensor.internals import Op
 from shardtensor.layout import Box, Window
 from shardtensor.ops.operands import by_name, digest_of, is_aligned, name_of, part_of
+from shardtensor.storage import Storage
 from shardtensor.tensor import ShardedTensor
 
 aten = torch.ops.aten
@@ -195,6 +196,11 @@ def reduction_for(name: str, arguments: Kwargs, window: Window, dims: Dims) -> R
     """How to compute a reduction from its parts, or None if the fallback should."""
     dtype = arguments.get("dtype") or window.dtype
     if dtype.is_complex or window.dtype.is_complex:
+        return None
+    # The order of a sum changes its last bits, and what a constructor computes must have the
+    # bits of one process.
+    is_rounded = name in ("sum", "nansum", "mean") or name.startswith(("var", "std")) or "norm" in name
+    if Storage.building_on and is_rounded and dtype.is_floating_point:
         return None
     count = math.prod(window.shape[d] for d in dims)
     # Half-precision partial results would be rounded twice.
