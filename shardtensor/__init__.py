@@ -22,6 +22,7 @@ from shardtensor.errors import (
     UnsupportedError,
     UsageError,
 )
+from shardtensor.interop import load, save, to_fsdp2
 from shardtensor.tensor import ShardedTensor
 from shardtensor.training.wrap import no_sync, unwrap, wrap
 
@@ -46,11 +47,14 @@ __all__ = [
     "full_state_dict",
     "gathered",
     "init",
+    "load",
     "materialize",
     "no_sync",
     "on_gather",
+    "save",
     "shard",
     "summary",
+    "to_fsdp2",
     "trace",
     "unwrap",
     "wrap",

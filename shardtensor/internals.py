@@ -215,6 +215,13 @@ def allow_foreach(cls: type) -> None:
     for_clipping.append(cls)  # type: ignore[arg-type]
 
 
+def start_fake_process_group(ranks: int) -> None:
+    """Become rank 0 of a world in which no other process exists."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+
+
 def default_store() -> dist.Store:
     """The key-value store on which the default process group met."""
     return dist.distributed_c10d._get_default_store()

@@ -77,6 +77,11 @@ class Window:
     def nbytes(self) -> int:
         return self.numel * self.dtype.itemsize
 
+    @property
+    def is_row_major(self) -> bool:
+        """Whether the elements lie one after another, in the order of their indices."""
+        return self.dense and self.order == tuple(sorted(self.order))
+
     def covers(self, numel: int, dtype: torch.dtype) -> bool:
         """Whether this window is exactly a storage of `numel` elements of `dtype`."""
         plain = self.dtype == dtype and not (self.conj or self.neg)

@@ -23,6 +23,8 @@ from shardtensor.layout import Cuts, Piece, Window
 
 # A loop that writes row by row should not build an endless list.
 _MOST_PENDING = 256
+# A lazy storage fills its own part, rather than keep all of a larger source alive on every rank.
+_LARGEST_KEPT = 1 << 20
 
 
 class Write(Protocol):
@@ -58,6 +60,8 @@ class Storage:
     label: str | Callable[[], str] = "a sharded tensor"
     is_owned = False
     is_gradient = False
+    # Whether it stands for values in a file, and has not been given to a mesh yet.
+    is_unplaced = False
     # Whether it was left whole because a plain tensor shares its memory.
     has_plain_alias = False
     # Whether what is computed from this storage waits as well, rather than filling it.
@@ -119,7 +123,7 @@ class Storage:
     ) -> "Storage":
         """An unwritten storage on the same ranks, for something that is computed from this one."""
         storage = Storage(self.sharding, cuts, dtype, device, hash((self.identity, origin)))
-        storage.label = self.label
+        storage.label, storage.is_unplaced = self.label, self.is_unplaced
         storage.lazy = self.lazy and self._local is None
         return storage
 
@@ -150,10 +154,10 @@ class Storage:
         """Whether what is computed from this storage should wait, rather than fill it."""
         return self._local is None and (self.lazy or self.sharding.index is None)
 
-    @property
-    def keeps_sources(self) -> bool:
-        """Whether a write from a plain tensor should wait, and hold on to that tensor."""
-        return self._local is None and self.keep_sources
+    def can_keep(self, *sources: Tensor) -> bool:
+        """Whether a write from plain tensors should wait, and hold on to them."""
+        is_small = sum(source.nbytes for source in sources) <= _LARGEST_KEPT
+        return self._local is None and self.keep_sources and is_small
 
     @property
     def is_materialized(self) -> bool:
@@ -255,7 +259,7 @@ class Storage:
         ):
             self._local = plain.detach().as_strided((self.numel,), (1,))
             return
-        self.write(copying(plain, window), can_wait=self.keeps_sources)
+        self.write(copying(plain, window), can_wait=self.can_keep(plain))
 
     def watch_former_alias(self, plain: Tensor) -> None:
         """Raise on later reads if `plain` is written to, as one process would see that write."""

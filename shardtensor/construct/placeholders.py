@@ -57,6 +57,8 @@ class PlaceholderMode(TorchFunctionMode):
         self, func: Function, types: Any, args: Args = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if func is torch.empty_like:
+            return _track(func(*args, **kwargs), None, {})
         if func in _FILLS or func is torch.full or func is torch.normal:
             made = _make(func, args, kwargs)
             if made is not None:
@@ -107,22 +109,26 @@ def _make(func: Function, args: Args, kwargs: Kwargs) -> Tensor | None:
             return None
         args, fill = args[2:], functools.partial(Tensor.normal_, mean=args[0], std=args[1])
     tensor = torch.empty(*args, **options)
+    return _track(tensor, fill, draw) if fill is None or _can_be_owed(tensor) else None
+
+
+def _can_be_owed(tensor: Tensor, *, however_small: bool = False) -> bool:
     with internals.without_torch_functions():
-        if (
-            tensor.is_meta
-            or not tensor.numel()
-            or type(tensor) is not Tensor
-            or callsite.is_computing()
-        ):
-            return None
-        if fill is not None and not _is_worth_waiting(tensor):
-            return None
-        window = Window.of(tensor)
-        store = Storage.for_window(window, alone(), tensor.device, 0)
-        store.lazy = True
-        if fill is not None:
-            fill(sharded(store, window), **draw)
-        placeholders[tensor.untyped_storage()] = store
+        is_real = type(tensor) is Tensor and _has_memory(tensor) and not tensor.is_meta
+        is_wanted = is_real and tensor.numel() > 0 and (however_small or _is_worth_waiting(tensor))
+        return is_wanted and not callsite.is_computing()
+
+
+def _track(tensor: Tensor, fill: Function | None, draw: Kwargs) -> Tensor:
+    """Note what a new, unwritten tensor is owed. If that is nothing, its garbage is never read."""
+    if _can_be_owed(tensor, however_small=True):
+        with internals.without_torch_functions():
+            window = Window.of(tensor)
+            store = Storage.for_window(window, alone(), tensor.device, 0)
+            store.lazy = True
+            if fill is not None:
+                fill(sharded(store, window), **draw)
+            placeholders[tensor.untyped_storage()] = store
     return tensor
 
 

@@ -9,15 +9,14 @@ import torch
 from torch import nn
 
 from shardtensor import digest
-from shardtensor.comm.agreement import by_rank
-from shardtensor.comm.agreement import agree
+from shardtensor.comm.agreement import agree, by_rank
 from shardtensor.comm.sharding import Sharding
 from shardtensor.comm.trace import format_shape
-from shardtensor.construct import adopt
+from shardtensor.construct import adopt, conventions
 from shardtensor.errors import MismatchError
-from shardtensor.ops.assign import cut, turn_sharded
+from shardtensor.ops.assign import cut, cut_unplaced, turn_sharded
 from shardtensor.storage import Storage
-from shardtensor.tensor import ShardedTensor
+from shardtensor.tensor import ShardedTensor, rebind
 
 # Of the parameters that wait for an alias to go, this many are tried again at each registration.
 _RETRIED = 16
@@ -51,9 +50,11 @@ class Session:
         self.stores: weakref.WeakSet[Storage] = outer.stores if outer else weakref.WeakSet()
         # Parameters that were made under `init(enabled=False)`.
         self.exempt: dict[int, weakref.ref[nn.Parameter]] = outer.exempt if outer else {}
-        self._own_places: dict[int, Place] = {}
+        # Numbered in order of appearance, which is the same on all ranks. The order of later
+        # registrations need not be: `from_pretrained` walks through a set of names.
+        self._numbers: dict[Place, int] = {}
         self._waiting: dict[int, tuple[nn.Parameter, Place, str, int]] = {}
-        self._log: list[str] = []
+        self._log: dict[tuple[int, str], list[str]] = {}
         self._serial = 0 if sharding.index is None else sharding.channel().exchanges
 
     def on_module(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
@@ -71,9 +72,13 @@ class Session:
     def on_parameter(self, module: nn.Module, name: str, parameter: nn.Parameter) -> None:
         place = self._mark_new(module)
         shape = "lazy" if nn.parameter.is_lazy(parameter) else format_shape(parameter.shape)
-        self._log.append(f"{place.class_name}.{name} ({shape}, {parameter.dtype})")
-        identity = hash((self._serial, len(self._log), digest.of_text(self._log[-1])))
+        key = self._numbers[place], name
+        history = self._log.setdefault(key, [])
+        history.append(f"{place.class_name}.{name} ({shape}, {parameter.dtype})")
+        identity = hash((self._serial, key[0], len(history), digest.of_text(history[-1])))
         if isinstance(parameter, ShardedTensor):
+            if parameter._store.is_unplaced:
+                self._place_in_mesh(parameter, identity)
             if parameter._store not in self.stores:
                 parameter._store.twin = identity
                 self._label(parameter._store, place, name)
@@ -87,11 +92,10 @@ class Session:
 
     def finish(self) -> None:
         """Shard what is still plain, and check that the ranks have built the same."""
-        for number, place in enumerate(list(self._own_places.values())):
+        for place, number in list(self._numbers.items()):
             module = place.module()
-            for name, parameter in (
-                module.named_parameters(recurse=False) if module is not None else ()
-            ):
+            own = () if module is None else module.named_parameters(recurse=False)
+            for name, parameter in own:
                 if adopt.can_adopt(parameter) and not self._is_exempt(parameter):
                     identity = hash((self._serial, -number, digest.of_text(name)))
                     self._waiting.setdefault(id(parameter), (parameter, place, name, identity))
@@ -110,6 +114,8 @@ class Session:
         """Name each parameter as `named_parameters()` of its outermost module does."""
         named: set[Storage] = set()
         for root in self._roots():
+            conventions.refuse_quantised(root)
+            conventions.announce(root)
             for name, parameter in root.named_parameters():
                 if isinstance(parameter, ShardedTensor) and parameter._store not in named:
                     parameter._store.label = name
@@ -132,7 +138,7 @@ class Session:
     def _mark_new(self, module: nn.Module) -> Place:
         place = self._place(module)
         place.is_new = True
-        self._own_places[id(place)] = place
+        self._numbers.setdefault(place, len(self._numbers))
         return place
 
     def _is_exempt(self, parameter: nn.Parameter) -> bool:
@@ -150,11 +156,17 @@ class Session:
             turn_sharded(parameter, part._store, part._window)
             del self._waiting[id(parameter)]
 
+    def _place_in_mesh(self, parameter: ShardedTensor, identity: int) -> None:
+        part = cut_unplaced(parameter, self.sharding, self.device or parameter.device, identity)
+        rebind(parameter, part._store, part._window)
+        part._store.is_owned = True
+
     def _compare_with_other_ranks(self) -> None:
         channel, action = self.sharding.channel(), "finish init()"
-        if len(set(agree(channel, action, (), digest.of_text("\n".join(self._log))))) == 1:
+        log = [history[-1] for history in self._log.values()]
+        if len(set(agree(channel, action, (), digest.of_text("\n".join(log))))) == 1:
             return
-        logs = channel.exchange(self._log, lambda: action)
+        logs = channel.exchange(log, lambda: action)
         rows = itertools.zip_longest(*logs, fillvalue="no more parameters")
         number, sides = next((i, row) for i, row in enumerate(rows, 1) if len(set(row)) > 1)
         raise MismatchError(

@@ -11,7 +11,7 @@ from shardtensor import digest, internals, layout, transfer
 from shardtensor.comm import trace
 from shardtensor.comm.agreement import agree, by_rank
 from shardtensor.comm.sharding import Mesh, Sharding, resolve
-from shardtensor.construct import adopt
+from shardtensor.construct import adopt, conventions
 from shardtensor.errors import MismatchError, UnsupportedError, UsageError
 from shardtensor.layout import Window
 from shardtensor.ops import gradients
@@ -37,6 +37,8 @@ def shard(
     named = _named_tensors(module_or_tensor, "shard")
     placed = [(name, t) for name, t in named if isinstance(t, ShardedTensor)]
     plain = [(name, t) for name, t in named if not isinstance(t, ShardedTensor)]
+    if isinstance(module_or_tensor, nn.Module):
+        conventions.refuse_quantised(module_or_tensor)
     for name, tensor in plain:
         _check_can_shard(name, tensor)
     if placed and mesh is None and placements is None:
@@ -52,6 +54,7 @@ def shard(
         if plain and not placed:
             _share_buffers(module_or_tensor, sharding)
         name_parameters(module_or_tensor)
+        conventions.announce(module_or_tensor)
     elif isinstance(module_or_tensor, nn.Parameter):
         adopt_parameters(plain, sharding)
     elif plain:

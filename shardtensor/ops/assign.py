@@ -14,6 +14,7 @@ from shardtensor.errors import UnsupportedError
 from shardtensor.internals import Op
 from shardtensor.layout import Window
 from shardtensor.ops import gradients
+from shardtensor.ops.recipes import Joined, Recipe
 from shardtensor.storage import Storage, copying
 from shardtensor.tensor import ShardedTensor, read, rebind, sharded, sharded_class
 
@@ -47,6 +48,22 @@ def cut(plain: Tensor, sharding: Sharding, device: torch.device, identity: int) 
                 settle(plain.untyped_storage())
             store.fill_from(plain, window)
         return sharded(store, window)
+
+
+def cut_unplaced(
+    tensor: ShardedTensor, sharding: Sharding, device: torch.device, identity: int
+) -> ShardedTensor:
+    """This rank's part of a tensor whose values are still in a file. Only that part is read."""
+    with internals.outside_user_modes():
+        source, window = tensor._store, tensor._window
+        if source.is_materialized or not window.is_row_major or window.dtype != source.dtype:
+            return cut(read(tensor, "loading"), sharding, device, identity)
+        result = layout.compact(window, window.dtype)
+        store = Storage.for_window(result, sharding, device, identity)
+        store.lazy = Storage.keep_sources
+        store.restart_digest(hash((source.state, window.key)))
+        store.pending = [Joined([(Recipe.of(source), window.offset, window.numel)], 1)]
+        return sharded(store, result)
 
 
 def settle(memory: torch.UntypedStorage) -> None:
@@ -113,7 +130,8 @@ def _assign_while_gathered(target: ShardedTensor, source: Tensor) -> None:
 def take_ownership(parameter: ShardedTensor) -> None:
     """Cut the storage of a new parameter by rows, if it is only a result of some computation."""
     store, window = parameter._store, parameter._window
-    if not store.is_owned and store.whole is None and window.covers(store.numel, store.dtype):
+    is_loose = not (store.is_owned or store.is_unplaced) and store.whole is None
+    if is_loose and window.covers(store.numel, store.dtype):
         sharding = store.sharding if window.shape else store.sharding.replicated
         transfer.redistribute(
             store, sharding, layout.row_cuts(window, sharding.shards), "Parameter"

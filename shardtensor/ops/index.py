@@ -65,10 +65,10 @@ def write_at(op: Op, args: Args, kwargs: Kwargs) -> Any:
         here = (addresses >= start) & (addresses < start + len(buffer))
         buffer.index_put_((addresses[here] - start,), values[here], accumulate)
 
-    if store.keeps_sources:
+    if can_wait := store.can_keep(addresses, values):
         values = values.clone()
     store.record(op, window, history)
-    store.write(write, can_wait=store.keeps_sources)
+    store.write(write, can_wait=can_wait)
     return target
 
 

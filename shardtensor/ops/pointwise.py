@@ -87,7 +87,9 @@ def _write(op: Op, args: Args, kwargs: Kwargs, target: ShardedTensor) -> Any:
         store.write(derived)
         return target
 
-    can_wait = window.dtype == store.dtype and (not others or (store.keeps_sources and not sources))
+    can_wait = window.dtype == store.dtype and (
+        not others or (not sources and store.can_keep(*others))
+    )
 
     def prepare(operand: Tensor) -> Tensor | Window:
         if operand is target:

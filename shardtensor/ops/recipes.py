@@ -1,23 +1,30 @@
 """Elementwise results of storages that have no memory yet, computed when they are first read."""
 
+import math
 import weakref
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardtensor.dispatch import Args, Kwargs
+from shardtensor import layout
+from shardtensor.dispatch import Args, Kwargs, rule
 from shardtensor.internals import Op
 from shardtensor.layout import Window
 from shardtensor.ops import lanes
-from shardtensor.ops.operands import is_laid_out_as, replace
-from shardtensor.storage import Storage, Write
-from shardtensor.tensor import ShardedTensor
+from shardtensor.ops.operands import by_name, digest_of, is_laid_out_as, replace
+from shardtensor.storage import Storage, Write, replay
+from shardtensor.tensor import ShardedTensor, sharded
+
+aten = torch.ops.aten
 
 # Operands are computed this many elements at a time, which bounds the temporaries.
 _BLOCK = 1 << 20
 # Longer chains are computed at once, well before Python's recursion limit.
 _DEEPEST = 48
+# With more turns than this, reading the parts whole is quicker than reading their runs.
+_MOST_ROUNDS = 4096
 
 _latest: "weakref.WeakKeyDictionary[Storage, tuple[int, Recipe]]" = weakref.WeakKeyDictionary()
 
@@ -85,6 +92,52 @@ class Derived:
         result = lanes.run(self.op, args, kwargs, start, start + len(block), self.numel)
         if not self.in_place:
             block.copy_(result)
+
+
+class Joined:
+    """A pending write of a whole storage from runs of recipes, taken in turn `rounds` times."""
+
+    def __init__(self, parts: list[tuple[Recipe, int, int]], rounds: int) -> None:
+        # Each part is a recipe, the element that it starts at, and the length of one run.
+        self.parts, self.rounds = parts, rounds
+
+    def __call__(self, buffer: Tensor, start: int) -> None:
+        stop, width = start + len(buffer), max(sum(length for _, _, length in self.parts), 1)
+        for turn in range(start // width, min(-(-stop // width), self.rounds)):
+            at = turn * width
+            for recipe, offset, length in self.parts:
+                first, last = max(at, start), min(at + length, stop)
+                if first < last:
+                    run = buffer[first - start : last - start]
+                    replay(recipe.writes, run, offset + turn * length + first - at)
+                at += length
+
+
+@rule("fallback", aten.cat.default, aten.stack.default)
+def join_unread(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    """Loaders merge the tensors of a checkpoint, such as experts. That need not read them."""
+    tensors, dim = args[0], by_name(op, args, kwargs)["dim"]
+    if not all(
+        isinstance(t, ShardedTensor)
+        and t._store.is_unplaced
+        and t._store.is_deferred
+        and t._window.is_row_major
+        and t.dtype == t._store.dtype == tensors[0].dtype
+        and t.numel()
+        for t in tensors
+    ):
+        return NotImplemented
+    shape = op([torch.empty(t.shape, dtype=t.dtype, device="meta") for t in tensors], dim).shape
+    window = Window(shape, layout.dense_strides(shape, range(len(shape))), 0, tensors[0].dtype)
+    rounds = math.prod(shape[: dim % len(shape)])
+    if rounds > _MOST_ROUNDS:
+        return NotImplemented
+    first = tensors[0]._store
+    store = first.derive((0, window.numel), window.dtype, first.device, window.key)
+    store.record(op, window, digest_of([tensors, dim]), replaces=True)
+    runs = [(Recipe.of(t._store), t._window.offset, t.numel() // rounds) for t in tensors]
+    store.write(Joined(runs, rounds))
+    return sharded(store, window)
 
 
 def can_defer(operands: list[Tensor], window: Window) -> bool:

@@ -82,7 +82,7 @@ def item(op: Op, args: Args, kwargs: Kwargs) -> Any:
         return NotImplemented
     own = [op(tensor._store.view(piece.window)) for piece in tensor._store.pieces(tensor._window)]
     values = _exchange(op, 0, [tensor], own)
-    return NotImplemented if values is None else next(found[0] for found in values if found)
+    return next((found[0] for found in values or () if found), NotImplemented)
 
 
 @rule("reduce", aten.equal.default, aten.allclose.default)
@@ -137,7 +137,8 @@ def reduce_together(
         for tensor, _, reduction in jobs
     ]
     shares = _exchange(op, call, [tensor for tensor, _, _ in jobs], own)
-    if shares is None:
+    # Under the fake process group every rank echoes this one, which may hold nothing.
+    if shares is None or not all(map(any, zip(*shares, strict=True))):
         return None
     results = []
     for (tensor, dims, reduction), *by_rank in zip(jobs, *shares, strict=True):
@@ -199,7 +200,9 @@ def reduction_for(name: str, arguments: Kwargs, window: Window, dims: Dims) -> R
         return None
     # The order of a sum changes its last bits, and what a constructor computes must have the
     # bits of one process.
-    is_rounded = name in ("sum", "nansum", "mean") or name.startswith(("var", "std")) or "norm" in name
+    is_rounded = (
+        name in ("sum", "nansum", "mean") or name.startswith(("var", "std")) or "norm" in name
+    )
     if Storage.building_on and is_rounded and dtype.is_floating_point:
         return None
     count = math.prod(window.shape[d] for d in dims)

@@ -1,0 +1,72 @@
+"""The command line: `shardtensor check` and `shardtensor plan`."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from shardtensor import __version__
+from shardtensor.cli import check, plan
+from shardtensor.cli.models import DTYPES, ModelError
+
+_MODEL_HELP = (
+    "a Hugging Face model id or model type, a folder or config.json, or module:function or "
+    "file.py:function; no weights are downloaded"
+)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0 for success, 1 if `check` found a mismatch, and 2 for bad input."""
+    options = _parser().parse_args(argv)
+    try:
+        return options.command(options)
+    except ModelError as error:
+        if os.getenv("RANK", "0") == "0":
+            print(f"shardtensor: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="shardtensor", description="Build PyTorch models sharded."
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    checker = commands.add_parser(
+        "check",
+        help="build a model plain and sharded, and compare the two",
+        description="Build MODEL in one process and sharded, from one seed, and compare them bit "
+        "for bit. Exits with 0 if they match, 1 if they do not, and 2 if MODEL cannot be built.",
+    )
+    planner = commands.add_parser(
+        "plan",
+        help="show the memory that each rank would need",
+        description="Show the memory that each rank needs to train MODEL, and the initialisers "
+        "that would gather. Runs in one process and allocates no weights.",
+    )
+    for command, run in ((checker, check.run), (planner, plan.run)):
+        command.set_defaults(command=run)
+        command.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+        command.add_argument(
+            "--ranks",
+            type=_positive,
+            metavar="N",
+            required=command is planner,
+            help="the number of ranks" + " (default: 2, or torchrun's)" * (command is checker),
+        )
+        command.add_argument("--dtype", choices=DTYPES, default="float32", help="default: float32")
+        command.add_argument("--json", action="store_true", help="print the report as JSON")
+        command.add_argument(
+            "--trust-remote-code", action="store_true", help="run code that comes with the model"
+        )
+    checker.add_argument("--seed", type=int, default=0, help="default: 0")
+    checker.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="default: cpu")
+    return parser
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)

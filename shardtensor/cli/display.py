@@ -1,0 +1,115 @@
+"""Progress and reports for people. Names and paths are the user's, so none is read as markup."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from shardtensor.comm.trace import format_bytes
+
+Report = dict[str, Any]
+
+_MOST_LISTED = 20
+
+
+@contextlib.contextmanager
+def progress() -> Iterator[Callable[[str], None]]:
+    """Yield a function that shows the current stage on stderr, with a spinner on a terminal."""
+    console = _console(stderr=True)
+    if not console.is_terminal:
+        # A failure to read MODEL is then the only line.
+        yield lambda text: None if text.startswith(("Starting", "Reading")) else console.print(text)
+        return
+    with console.status("") as status:
+        yield lambda text: status.update(Text(text))
+
+
+def check_report(report: Report) -> None:
+    console = _console()
+    if "error" in report:
+        console.print(report["error"])
+        console.print(
+            f"MISMATCH: {report['model']} builds in one process, but not sharded.", style="bold red"
+        )
+        return
+    _heading(console, report)
+    table = _table("", "parameters", "peak memory", "build time")
+    rows = [
+        ("one process", report["one_process"]),
+        *((f"rank {r['rank']}", r) for r in report["per_rank"]),
+    ]
+    for name, cost in rows:
+        peak = "unknown" if cost["peak_bytes"] is None else format_bytes(cost["peak_bytes"])
+        table.add_row(name, format_bytes(cost["parameter_bytes"]), peak, f"{cost['seconds']:.2f} s")
+    console.print(table, "")
+    for kind in ("parameters", "buffers"):
+        identical, different = report[kind]["identical"], report[kind]["different"]
+        console.print(f"{kind.capitalize()}: {identical} identical, {len(different)} different")
+        _list(console, [f"{entry['name']}: {entry['reason']}" for entry in different])
+    console.print(
+        f"Generator: {'the same' if report['generator_matches'] else 'a different'} state"
+    )
+    _gathers(console, report)
+    if report["match"]:
+        console.print(
+            "MATCH: the sharded model has the single-process weights, bit for bit.",
+            style="bold green",
+        )
+    else:
+        console.print(
+            "MISMATCH: the sharded model differs from the single-process one.", style="bold red"
+        )
+
+
+def plan_report(report: Report) -> None:
+    console = _console()
+    _heading(console, report)
+    table = _table(f"on each rank, in {report['dtype']}", "memory")
+    names = {
+        "adam_state": "Adam state",
+        "largest_gather": f"largest gather ({report['largest_unit']})",
+    }
+    for key, size in report["bytes_per_rank"].items():
+        table.add_row(Text(names.get(key, key)), format_bytes(size))
+    console.print(table, "")
+    console.print("Not counted: activations, a prefetched unit, and one unit's whole gradients.")
+    _gathers(console, report)
+
+
+def _console(stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def _heading(console: Console, report: Report) -> None:
+    ranks = f"{report['ranks']} rank{'s' * (report['ranks'] > 1)}"
+    console.print(
+        f"{report['model']}: {report['class']}, {report['elements']:,} parameters, {ranks}\n"
+    )
+
+
+def _table(first: str, *others: str) -> Table:
+    table = Table(first, box=box.SIMPLE_HEAD, show_edge=False)
+    for heading in others:
+        table.add_column(heading, justify="right")
+    return table
+
+
+def _gathers(console: Console, report: Report) -> None:
+    gathers = report["gathers"]
+    console.print(f"Gathers during construction: {sum(g['count'] for g in gathers) or 'none'}")
+    for g in gathers:
+        times = f", {g['count']} times" * (g["count"] > 1)
+        console.print(
+            f"  {g['op']} needs {g['name']} ({format_bytes(g['nbytes'])}{times})\n    at {g['line']}"
+        )
+
+
+def _list(console: Console, lines: list[str]) -> None:
+    for line in lines[:_MOST_LISTED]:
+        console.print(f"  {line}")
+    if len(lines) > _MOST_LISTED:
+        console.print(f"  and {len(lines) - _MOST_LISTED} more, which --json lists")

@@ -1,0 +1,50 @@
+"""The attributes by which transformers and shardtensor recognise each other's models."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from shardtensor.errors import UnsupportedError
+from shardtensor.tensor import ShardedTensor
+
+
+class NeedsAllRanks:
+    """True while a forward pass of the model that has this parameter needs every rank."""
+
+    def __init__(self, parameter: Tensor) -> None:
+        self.parameter = parameter
+
+    def __bool__(self) -> bool:
+        # The compiler reads the same attribute, and would take the model for one of FSDP's.
+        if torch.compiler.is_compiling() or not isinstance(self.parameter, ShardedTensor):
+            return False
+        store = self.parameter._store
+        is_everyone = dist.is_initialized() and len(store.sharding.ranks) == dist.get_world_size()
+        return is_everyone and not store.is_resident
+
+
+def announce(model: nn.Module) -> None:
+    """Make `generate` keep stepping on ranks that have finished, until all have."""
+    for module in model.modules():
+        if hasattr(type(module), "generate"):
+            cut = [p for p in module.parameters() if isinstance(p, ShardedTensor) and p.shape]
+            if cut:
+                # The smallest, since it stays alive here even if the model drops it.
+                smallest = min(cut, key=lambda parameter: parameter._window.numel)
+                vars(module)["_is_fsdp_managed_module"] = NeedsAllRanks(smallest)
+
+
+def retract(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(vars(module).get("_is_fsdp_managed_module"), NeedsAllRanks):
+            del vars(module)["_is_fsdp_managed_module"]
+
+
+def refuse_quantised(model: nn.Module) -> None:
+    for module in model.modules():
+        if (quantizer := vars(module).get("hf_quantizer")) is not None:
+            raise UnsupportedError(
+                f"This {type(module).__name__} is quantised ({type(quantizer).__name__}), and "
+                "quantised kernels need a weight's own memory. Load it without quantization_config, "
+                "or leave it unsharded with shardtensor.init(enabled=False)."
+            )

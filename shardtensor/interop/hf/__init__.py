@@ -1,0 +1,1 @@
+"""Hugging Face transformers. The public names are in `shardtensor.hf`."""

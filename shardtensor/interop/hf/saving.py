@@ -1,0 +1,287 @@
+"""`save_pretrained`, in which no rank ever holds more than one tensor of the model."""
+
+import contextlib
+import copy
+import json
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.dynamic_module_utils import custom_object_save
+from transformers.utils.hub import convert_file_size_to_int
+
+from shardtensor import layout
+from shardtensor.construct.gathered import whole_copy
+from shardtensor.errors import UsageError
+from shardtensor.interop import together
+from shardtensor.interop.hf import tensor_files
+from shardtensor.tensor import ShardedTensor
+
+_STAGING = ".staging"
+_INTACT = "Any earlier model there is intact."
+
+State = dict[str, Tensor]
+
+
+def save_pretrained(
+    model: nn.Module,
+    path: str | os.PathLike[str],
+    *,
+    dtype: torch.dtype | None = None,
+    **options: Any,
+) -> None:
+    """Write a folder that plain transformers, or PEFT, loads. All ranks call this; rank 0 writes.
+
+    `dtype` casts floating tensors on the way. The `options` for a transformers model are
+    `max_shard_size`, `variant` and `save_original_format`. Of a PEFT model the adapter is saved,
+    with the options of its own `save_pretrained`.
+    """
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise UsageError(f"dtype is {dtype!r}. Use a floating dtype, such as torch.bfloat16.")
+    if not hasattr(model, "save_pretrained"):
+        raise UsageError(
+            f"{type(model).__name__} is not a transformers or PEFT model. Use shardtensor.save()."
+        )
+    has_adapters = getattr(model, "_hf_peft_config_loaded", False)
+    if isinstance(model, transformers.PreTrainedModel) and not has_adapters:
+        _save_model(model, Path(path), dtype, **options)
+    else:
+        _save_adapters(model, Path(path), dtype, options)
+
+
+def save_weights(state: State, folder: Path) -> None:
+    """Write any state dict as `model.safetensors`."""
+    with _replacing(folder, stale=None) as (staging, attempt):
+        _stream(staging / "model.safetensors", state, None, lambda part: part, attempt)
+
+
+def _save_model(
+    model: Any,
+    folder: Path,
+    dtype: torch.dtype | None,
+    max_shard_size: int | str = "5GB",
+    variant: str | None = None,
+    save_original_format: bool = True,
+    safe_serialization: bool = True,
+    **unknown: Any,
+) -> None:
+    if unknown or not safe_serialization:
+        raise UsageError(
+            f"shardtensor.hf.save_pretrained() does not take {next(iter(unknown), 'safe_serialization=False')}. "
+            "It writes safetensors to a local folder, and takes dtype, max_shard_size, variant and "
+            "save_original_format."
+        )
+    state = _without_ties(model)
+    convert = _converter(model, state) if save_original_format else lambda part: part
+    files = _split(_blanks(state, dtype), convert_file_size_to_int(max_shard_size))
+    tag = f".{variant}" if variant else ""
+    numbers = (
+        [f"-{i + 1:05}-of-{len(files):05}" for i in range(len(files))] if len(files) > 1 else [""]
+    )
+    stale = rf"model{re.escape(tag)}(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index{re.escape(tag)}\.json"
+    with _replacing(folder, stale) as (staging, attempt):
+        weight_map, size = {}, 0
+        for number, keys in zip(numbers, files, strict=True):
+            name = f"model{tag}{number}.safetensors"
+            written = _stream(
+                staging / name, {key: state[key] for key in keys}, dtype, convert, attempt
+            )
+            weight_map.update(dict.fromkeys(written, name))
+            size += sum(tensor.nbytes for tensor in written.values())
+        if len(files) > 1:
+            totals = {"total_parameters": model.num_parameters(), "total_size": size}
+            text = json.dumps(
+                {"metadata": totals, "weight_map": weight_map}, indent=2, sort_keys=True
+            )
+            attempt((staging / f"model.safetensors.index{tag}.json").write_text, text + "\n")
+        attempt(_save_configs, model, staging, dtype)
+
+
+def _save_configs(model: Any, folder: Path, dtype: torch.dtype | None) -> None:
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    config.dtype = dtype or model.dtype
+    for name in config.sub_configs if dtype else ():
+        if (part := getattr(config, name, None)) is not None:
+            part.dtype = dtype
+    if model.is_remote_code():
+        custom_object_save(model, folder, config=config)
+    config.save_pretrained(folder)
+    if model.can_generate():
+        model.generation_config.save_pretrained(folder)
+
+
+def _save_adapters(
+    model: Any, folder: Path, dtype: torch.dtype | None, options: dict[str, Any]
+) -> None:
+    from peft import get_peft_model_state_dict
+
+    state = model.state_dict()
+    embeddings = options.get("save_embedding_layers", "auto")
+    wanted = {
+        tensor._store
+        for adapter in options.get("selected_adapters") or model.peft_config
+        for tensor in get_peft_model_state_dict(
+            model, dict(state), adapter, save_embedding_layers=embeddings
+        ).values()
+        if isinstance(tensor, ShardedTensor)
+    }
+    with _replacing(folder, stale=None) as (staging, attempt):
+        for key, tensor in state.items():
+            if isinstance(tensor, ShardedTensor) and tensor._store in wanted:
+                state[key] = _on_first_rank(tensor, dtype)
+        attempt(model.save_pretrained, os.fspath(staging), state_dict=state, **options)
+
+
+def _without_ties(model: Any) -> State:
+    state = model.state_dict()
+    for copy_name, source in getattr(model, "all_tied_weights_keys", {}).items():
+        if copy_name in state and source in state and state[copy_name].is_set_to(state[source]):
+            del state[copy_name]
+    for name in getattr(model, "_keys_to_ignore_on_save", None) or ():
+        state.pop(name, None)
+    return state
+
+
+def _blanks(state: State, dtype: torch.dtype | None) -> State:
+    return {
+        key: torch.empty(
+            t.shape, dtype=dtype if dtype and t.is_floating_point() else t.dtype, device="meta"
+        )
+        for key, t in state.items()
+    }
+
+
+def _converter(model: Any, state: State) -> Callable[[State], State]:
+    """What gives one tensor the names and layout of the original checkpoints.
+
+    If that would need several tensors at once, the model's own layout is kept; it loads as well.
+    """
+    blanks = _blanks(state, None)
+
+    def convert(part: State) -> State:
+        return revert_weight_conversion(model, dict(part))
+
+    def outline(part: State) -> dict[str, torch.Size]:
+        return {key: tensor.shape for key, tensor in part.items()}
+
+    expected = outline(convert(blanks))
+    is_renamed = expected != outline(blanks)
+    with contextlib.suppress(Exception):
+        parts = (convert({key: blank}) for key, blank in blanks.items())
+        if is_renamed and {key: t.shape for part in parts for key, t in part.items()} == expected:
+            return convert
+    return lambda part: part
+
+
+def _split(blanks: State, limit: int) -> list[list[str]]:
+    files: list[list[str]] = [[]]
+    size = 0
+    for key, blank in blanks.items():
+        if files[-1] and size + blank.nbytes > limit:
+            files.append([])
+            size = 0
+        files[-1].append(key)
+        size += blank.nbytes
+    return files
+
+
+def _stream(
+    file: Path,
+    state: State,
+    dtype: torch.dtype | None,
+    convert: Callable[[State], State],
+    attempt: Callable[..., Any],
+) -> State:
+    """Write one file, and return blanks of what is in it."""
+    blanks = _blanks(state, dtype)
+    # Wide dtypes first, so that every tensor is aligned in the file.
+    order = sorted(state, key=lambda key: -blanks[key].itemsize)
+    written = {name: t for key in order for name, t in convert({key: blanks[key]}).items()}
+
+    def append(key: str, whole: Tensor) -> None:
+        for tensor in convert({key: whole}).values():
+            tensor_files.write_tensor(stream, tensor)
+
+    def close() -> None:
+        with stream:
+            stream.flush()
+            os.fsync(stream.fileno())
+
+    stream = attempt(open, file, "wb")
+    try:
+        attempt(tensor_files.write_header, stream, written)
+        for key in order:
+            attempt(append, key, _on_first_rank(state[key], dtype))
+        attempt(close)
+    finally:
+        if stream is not None:
+            with contextlib.suppress(OSError):
+                stream.close()
+    return written
+
+
+def _on_first_rank(tensor: Tensor, dtype: torch.dtype | None) -> Any:
+    if dtype is not None and tensor.is_floating_point():
+        tensor = tensor.to(dtype)
+    if not isinstance(tensor, ShardedTensor):
+        return tensor
+    whole = whole_copy(tensor._store, "save_pretrained()", 0)
+    return layout.lay(tensor._window, whole) if together.rank() == 0 else None
+
+
+@contextlib.contextmanager
+def _replacing(folder: Path, stale: str | None) -> Iterator[tuple[Path, Callable[..., Any]]]:
+    """Yield a staging folder, whose files move to `folder` if all goes well, and `attempt`.
+
+    `attempt(function, *args)` calls the function on rank 0 alone. It keeps an error for the end,
+    since the other ranks are still sending.
+    """
+    action, staging, errors = f"save to {folder}", folder / _STAGING, []
+
+    def attempt(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs) if together.rank() == 0 and not errors else None
+        except Exception as error:
+            errors.append(error)
+
+    with together.on_all_ranks(action, _INTACT):
+        if together.rank() == 0:
+            shutil.rmtree(staging, ignore_errors=True)
+            staging.mkdir(parents=True)
+    try:
+        yield staging, attempt
+        attempt(_move_in, staging, folder, stale)
+        with together.on_all_ranks(action, _INTACT):
+            if errors:
+                raise errors[0]
+    finally:
+        if together.rank() == 0:
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+def _move_in(staging: Path, folder: Path, stale: str | None) -> None:
+    new = sorted(
+        (f.relative_to(staging) for f in staging.rglob("*") if f.is_file()),
+        key=lambda f: f.suffix == ".json",
+    )
+    # Old weights go first: a crash in between then leaves no model, and never a mixture of two.
+    for file in folder.iterdir():
+        if (
+            stale
+            and re.fullmatch(stale, file.name)
+            and (Path(file.name) not in new or "-of-" in file.name)
+        ):
+            file.unlink()
+    for file in new:
+        (folder / file).parent.mkdir(exist_ok=True)
+        os.replace(staging / file, folder / file)
+    shutil.rmtree(staging)
+    together.sync_folder(folder)

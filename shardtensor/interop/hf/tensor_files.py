@@ -1,0 +1,121 @@
+"""Safetensors files, read by byte ranges and written a tensor at a time.
+
+The format is eight bytes of header length, a JSON header, and the tensors' bytes. The safetensors
+package maps whole files, and writes from a complete dictionary, and either would cost a rank more
+than its share of memory.
+"""
+
+import functools
+import json
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import BinaryIO
+
+import torch
+from torch import Tensor
+
+from shardtensor import digest, layout
+from shardtensor.comm.sharding import alone
+from shardtensor.errors import CheckpointError
+from shardtensor.layout import Window
+from shardtensor.storage import Storage, Write, copying
+from shardtensor.tensor import ShardedTensor, sharded
+
+# fmt: off
+_DTYPES = {
+    "BOOL": torch.bool, "U8": torch.uint8, "I8": torch.int8, "U16": torch.uint16, "I16": torch.int16,
+    "U32": torch.uint32, "I32": torch.int32, "U64": torch.uint64, "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F16": torch.float16,
+    "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64, "C64": torch.complex64,
+}
+# fmt: on
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_LENGTH_BYTES = 8
+
+
+def unread_tensors(file: Path) -> dict[str, ShardedTensor]:
+    """The tensors of a file, as storages whose one pending write reads the range that is wanted."""
+    try:
+        return _from_safetensors(file) if file.suffix == ".safetensors" else _from_pickle(file)
+    except CheckpointError:
+        raise
+    except Exception as error:
+        raise CheckpointError(
+            f"{file} is not a readable file of weights. Fetch or save it again."
+        ) from error
+
+
+def write_header(file: BinaryIO, tensors: Mapping[str, Tensor]) -> None:
+    """Begin a file in which the bytes of tensors like these follow, in this order."""
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    at = 0
+    for name, tensor in tensors.items():
+        span = [at, at := at + tensor.nbytes]
+        header[name] = {
+            "dtype": _NAMES[tensor.dtype],
+            "shape": list(tensor.shape),
+            "data_offsets": span,
+        }
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % _LENGTH_BYTES)
+    file.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
+
+
+def write_tensor(file: BinaryIO, tensor: Tensor) -> None:
+    file.write(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+
+
+def _from_safetensors(file: Path) -> dict[str, ShardedTensor]:
+    size, tensors = file.stat().st_size, {}
+    with open(file, "rb") as stream:
+        length = int.from_bytes(stream.read(_LENGTH_BYTES), "little")
+        header = json.loads(stream.read(min(length, size)))
+    header.pop("__metadata__", None)
+    for name, entry in header.items():
+        dtype, shape = _DTYPES[entry["dtype"]], entry["shape"]
+        start, stop = (_LENGTH_BYTES + length + at for at in entry["data_offsets"])
+        if stop > size or stop - start != math.prod(shape) * dtype.itemsize:
+            raise CheckpointError(
+                f"{file} is truncated or damaged at {name}. Fetch or save it again."
+            )
+        window = Window(shape, layout.dense_strides(shape, range(len(shape))), 0, dtype)
+        tensors[name] = _unread(
+            name, window, functools.partial(_read_range, file.absolute(), start)
+        )
+    return tensors
+
+
+def _from_pickle(file: Path) -> dict[str, ShardedTensor]:
+    import zipfile
+
+    state = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+    windows = {
+        name: layout.compact(Window.of(tensor), tensor.dtype) for name, tensor in state.items()
+    }
+    return {
+        name: _unread(name, window, copying(state[name], window))
+        for name, window in windows.items()
+    }
+
+
+def _unread(name: str, window: Window, write: Write) -> ShardedTensor:
+    store = Storage.for_window(window, alone(), torch.device("cpu"), digest.of_text(name))
+    store.label, store.lazy, store.is_unplaced = name, True, True
+    store.restart_digest(store.identity)
+    store.write(write)
+    return sharded(store, window)
+
+
+def _read_range(file: Path, offset: int, buffer: Tensor, start: int) -> None:
+    host = buffer if buffer.is_cpu else torch.empty_like(buffer, device="cpu")
+    if host.numel():
+        with open(file, "rb") as stream:
+            stream.seek(offset + start * buffer.itemsize, os.SEEK_SET)
+            if stream.readinto(host.view(torch.uint8).numpy().data) != host.nbytes:
+                raise CheckpointError(
+                    f"{file} has changed while it was being loaded. Load it again."
+                )
+    if host is not buffer:
+        buffer.copy_(host)

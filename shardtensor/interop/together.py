@@ -1,0 +1,62 @@
+"""Steps with files that must succeed on every rank, or fail on every rank."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch.distributed as dist
+
+from shardtensor.comm.agreement import agree
+from shardtensor.comm.channel import channel_of
+from shardtensor.errors import CheckpointError, ShardError
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def meet(action: str, payload: object = None) -> list:
+    """Wait for the whole world, and return each rank's `payload`."""
+    if world_size() == 1:
+        return [payload]
+    return agree(channel_of(tuple(range(world_size()))), action, (), payload)
+
+
+@contextlib.contextmanager
+def on_all_ranks(action: str, consequence: str) -> Iterator[None]:
+    """Run a step that does not communicate. If it fails on any rank, all raise."""
+    failure: Exception | None = None
+    try:
+        yield
+    except Exception as error:
+        failure = error
+    reasons = meet(action, None if failure is None else describe(failure))
+    for failed, reason in enumerate(reasons):
+        if reason is not None:
+            where = "" if len(set(reasons)) == 1 else f" on rank {failed}"
+            raise CheckpointError(f"Could not {action}{where}: {reason} {consequence}") from failure
+
+
+def describe(error: BaseException) -> str:
+    """An error in one sentence. Torch reports a full disk only in the context of another error."""
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, OSError | ShardError):
+        cause = cause.__cause__ or cause.__context__
+    shown = cause or error
+    text = str(shown) if isinstance(shown, ShardError) else f"{type(shown).__name__}: {shown}"
+    return text.rstrip(".") + "."
+
+
+def sync_folder(folder: Path) -> None:
+    """Make the renames in a folder survive a power cut, where the platform can."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
