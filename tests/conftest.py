@@ -1,0 +1,34 @@
+import os
+
+import hypothesis
+import pytest
+import ranks
+
+os.environ.setdefault("SHARDTENSOR_TIMEOUT", "120")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="all of torch's operator suite, and long property tests")
+
+
+def pytest_configure(config):
+    is_thorough = config.getoption("--thorough")
+    hypothesis.settings.register_profile(
+        "ranks",
+        max_examples=1500 if is_thorough else 60,
+        derandomize=not is_thorough,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    hypothesis.settings.load_profile("ranks")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--thorough"):
+        for item in items:
+            item.add_marker(pytest.mark.timeout(3600))
+
+
+def pytest_sessionfinish():
+    ranks.close_worlds()

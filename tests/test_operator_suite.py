@@ -1,0 +1,27 @@
+"""Torch's own samples for every operator: a fixed slice, or all of them with `--thorough`."""
+
+import re
+from pathlib import Path
+
+import operator_suite
+import pytest
+import ranks
+
+_DOCS = Path(__file__).parents[1] / "docs" / "operators.md"
+_PARTS = 8
+
+
+@pytest.mark.parametrize("part", range(_PARTS))
+@pytest.mark.parametrize("size", [2, 3])
+def test_operators_are_right_or_refuse(size, part, request):
+    is_thorough = request.config.getoption("--thorough")
+    names = ranks.run(size, operator_suite.names)[0][part::_PARTS]
+    names = names if is_thorough else names[size::8]
+    wrong, refused = [], []
+    for name in names:
+        for problems, variants in ranks.run(size, operator_suite.check, name, 1000 if is_thorough else 4):
+            wrong += problems[:2]
+            refused += [name] if variants else []
+    assert not wrong, "\n".join(dict.fromkeys(wrong))
+    listed = re.findall(r"`([\w.]+)`", _DOCS.read_text().partition("## What is refused")[2])
+    assert set(refused) <= set(listed)

@@ -1,0 +1,115 @@
+"""A sharded model or tensor beside its dense twin."""
+
+import contextlib
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import shardtensor
+from shardtensor import ShardedTensor
+
+
+def whole(tensor):
+    tensor = tensor.detach()
+    return tensor.full_tensor() if isinstance(tensor, ShardedTensor) else tensor
+
+
+def assert_same_bits(got, want):
+    got, want = whole(got), whole(want)
+    assert (got.shape, got.dtype) == (want.shape, want.dtype)
+    got_bytes, want_bytes = (
+        t.resolve_conj().resolve_neg().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
+        for t in (got, want)
+    )
+    assert torch.equal(got_bytes, want_bytes), f"{got} is not {want}"
+
+
+def assert_close(got, want, **tolerances):
+    torch.testing.assert_close(whole(got), whole(want), **tolerances)
+
+
+def assert_same_state(model, dense, compare=assert_same_bits, **tolerances):
+    got, want = model.state_dict(), dense.state_dict()
+    assert list(got) == list(want)
+    for name in want:
+        compare(got[name], want[name], **tolerances)
+
+
+def build_twins(build, **options):
+    """Build sharded and dense from one seed. The generator must end in the same state."""
+    torch.manual_seed(0)
+    dense = build()
+    state = torch.get_rng_state()
+    torch.manual_seed(0)
+    with shardtensor.init(**options):
+        model = build()
+    assert torch.equal(torch.get_rng_state(), state)
+    return model, dense
+
+
+def tensor_twins(*shape, dtype=torch.float32):
+    dense = torch.testing.make_tensor(shape, dtype=dtype, device="cpu")
+    return shardtensor.shard(dense), dense
+
+
+@contextlib.contextmanager
+def no_gather():
+    with shardtensor.trace() as record:
+        yield
+    assert [event for event in record.events if event.kind == "gather"] == []
+
+
+def assert_cut(model):
+    """Every parameter is sharded, and its parts add up to one copy."""
+    for name, parameter in model.named_parameters():
+        assert isinstance(parameter, ShardedTensor), name
+        if parameter.dim():
+            held = torch.tensor(parameter.to_local().numel())
+            dist.all_reduce(held)
+            assert held == parameter.numel(), name
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 7), nn.Tanh(), nn.Linear(7, 3))
+
+
+def batch(rank, step=0, width=5):
+    """Each rank's batch has its own size."""
+    generator = torch.Generator().manual_seed(100 * step + rank)
+    return torch.randn(2 + rank, width, generator=generator)
+
+
+def backward_twins(model, dense, loss_of):
+    """Each rank runs its own loss; the dense twin runs the mean of all the ranks' losses."""
+    size = dist.get_world_size()
+    loss_of(model, dist.get_rank()).backward()
+    (sum(loss_of(dense, rank) for rank in range(size)) / size).backward()
+
+
+def assert_same_gradients(model, dense, **tolerances):
+    for (name, got), want in zip(model.named_parameters(), dense.parameters(), strict=True):
+        assert (got.grad is None) == (want.grad is None), name
+        if want.grad is not None:
+            assert isinstance(got.grad, ShardedTensor), name
+            assert_close(got.grad, want.grad.to_dense(), **tolerances)
+
+
+def tiny_config(kind, **overrides):
+    import transformers
+
+    llama = {
+        "hidden_size": 16,
+        "intermediate_size": 22,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+    }
+    sizes = {
+        "gpt2": {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 64, "bos_token_id": 1, "eos_token_id": 2},
+        "llama": llama,
+        "mixtral": {**llama, "num_local_experts": 5},
+        "bert": {key: value for key, value in llama.items() if key != "num_key_value_heads"},
+        "t5": {"d_model": 16, "d_ff": 22, "d_kv": 8, "num_layers": 2, "num_heads": 2},
+    }
+    return transformers.AutoConfig.for_model(kind, **{"vocab_size": 101, **sizes[kind], **overrides})
