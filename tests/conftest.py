@@ -8,7 +8,11 @@ os.environ.setdefault("SHARDTENSOR_TIMEOUT", "120")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--thorough", action="store_true", help="all of torch's operator suite, and long property tests")
+    parser.addoption(
+        "--thorough",
+        action="store_true",
+        help="all of torch's operator suite, and long property tests",
+    )
 
 
 def pytest_configure(config):

@@ -50,7 +50,10 @@ def _variants(op):
     def with_out(prepare, first, *args, **kwargs):
         plain_first, plain_args, plain_kwargs = tree_map(_plain, (first, args, kwargs))
         shapes = op.op(plain_first, *plain_args, **plain_kwargs)
-        out = tree_map(lambda t: prepare(torch.zeros_like(t)), tuple(shapes) if isinstance(shapes, tuple) else shapes)
+        out = tree_map(
+            lambda t: prepare(torch.zeros_like(t)),
+            tuple(shapes) if isinstance(shapes, tuple) else shapes,
+        )
         torch.manual_seed(1)
         op.op(first, *args, **kwargs, out=out)
         return out
@@ -78,7 +81,9 @@ def _copy(value):
         return value
     if value.layout != torch.strided:
         return value.clone()
-    return _storage_of(value).clone().as_strided(value.shape, value.stride(), value.storage_offset())
+    return (
+        _storage_of(value).clone().as_strided(value.shape, value.stride(), value.storage_offset())
+    )
 
 
 def _shard(value):
@@ -86,7 +91,9 @@ def _shard(value):
         return _copy(value)
     if value.is_contiguous() and value.untyped_storage().nbytes() == value.nbytes:
         return shardtensor.shard(value.detach()).as_strided(value.shape, value.stride())
-    return shardtensor.shard(_storage_of(value)).as_strided(value.shape, value.stride(), value.storage_offset())
+    return shardtensor.shard(_storage_of(value)).as_strided(
+        value.shape, value.stride(), value.storage_offset()
+    )
 
 
 def _storage_of(tensor):

@@ -18,7 +18,9 @@ import torch
 import torch.distributed as dist
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "pytest", "shardtensor"])
+_context.set_forkserver_preload(
+    ["torch._dynamo", "torch.distributed.fsdp", "pytest", "shardtensor"]
+)
 _worlds = {}
 
 
@@ -69,7 +71,9 @@ def run(size, function, *args, **kwargs):
     outcomes = _worlds[size].outcomes(function, *args, patience=2, **kwargs)
     if any(status != "ok" for status, _ in outcomes):
         _worlds.pop(size).close()  # its ranks may be out of step
-        reports = {value or status: rank for rank, (status, value) in enumerate(outcomes) if status != "ok"}
+        reports = {
+            value or status: rank for rank, (status, value) in enumerate(outcomes) if status != "ok"
+        }
         raise RankFailure("\n".join(f"rank {rank}: {report}" for report, rank in reports.items()))
     return [value for _, value in outcomes]
 
@@ -100,7 +104,9 @@ def on_ranks(*sizes):
 
 
 def _serve(rank, size, folder, pipe):
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
+    os.environ.update(
+        RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size)
+    )
     os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1", TQDM_DISABLE="1")
     torch.set_num_threads(1)
     address, limit = Path(folder, "store").as_uri(), timedelta(seconds=120)

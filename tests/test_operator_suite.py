@@ -19,7 +19,9 @@ def test_operators_are_right_or_refuse(size, part, request):
     names = names if is_thorough else names[size::8]
     wrong, refused = [], []
     for name in names:
-        for problems, variants in ranks.run(size, operator_suite.check, name, 1000 if is_thorough else 4):
+        for problems, variants in ranks.run(
+            size, operator_suite.check, name, 1000 if is_thorough else 4
+        ):
             wrong += problems[:2]
             refused += [name] if variants else []
     assert not wrong, "\n".join(dict.fromkeys(wrong))

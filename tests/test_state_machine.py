@@ -84,7 +84,11 @@ def take_step(name, first, second, target, number):
     is_write = name not in list(STEPS)[:12]
     if is_write and not _sharded[first]._window.nested and 0 not in a.stride():
         return
-    if name in ("add", "copy") and a.untyped_storage() is b.untyped_storage() and not (a.is_contiguous() and b.is_contiguous()):
+    if (
+        name in ("add", "copy")
+        and a.untyped_storage() is b.untyped_storage()
+        and not (a.is_contiguous() and b.is_contiguous())
+    ):
         return
     (want, want_state), (got, got_state) = attempt(_dense), attempt(_sharded)
     if isinstance(got, Exception) and not isinstance(want, Exception):
@@ -112,7 +116,13 @@ def test_random_programs(size):
         def build(self, shapes, lazy):
             ranks.run(size, begin, shapes, lazy)
 
-        @rule(name=st.sampled_from(list(STEPS)), first=slot, second=slot, target_slot=slot, number=st.integers(0, 5))
+        @rule(
+            name=st.sampled_from(list(STEPS)),
+            first=slot,
+            second=slot,
+            target_slot=slot,
+            number=st.integers(0, 5),
+        )
         def step(self, name, first, second, target_slot, number):
             ranks.run(size, take_step, name, first, second, target_slot, number)
 

@@ -19,7 +19,11 @@ def assert_same_bits(got, want):
     got, want = whole(got), whole(want)
     assert (got.shape, got.dtype) == (want.shape, want.dtype)
     got_bytes, want_bytes = (
-        t.resolve_conj().resolve_neg().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
+        t.resolve_conj()
+        .resolve_neg()
+        .flatten()
+        .clone(memory_format=torch.contiguous_format)
+        .view(torch.uint8)
         for t in (got, want)
     )
     assert torch.equal(got_bytes, want_bytes), f"{got} is not {want}"
@@ -106,10 +110,19 @@ def tiny_config(kind, **overrides):
         "num_key_value_heads": 2,
     }
     sizes = {
-        "gpt2": {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 64, "bos_token_id": 1, "eos_token_id": 2},
+        "gpt2": {
+            "n_embd": 16,
+            "n_layer": 2,
+            "n_head": 2,
+            "n_positions": 64,
+            "bos_token_id": 1,
+            "eos_token_id": 2,
+        },
         "llama": llama,
         "mixtral": {**llama, "num_local_experts": 5},
         "bert": {key: value for key, value in llama.items() if key != "num_key_value_heads"},
         "t5": {"d_model": 16, "d_ff": 22, "d_kv": 8, "num_layers": 2, "num_heads": 2},
     }
-    return transformers.AutoConfig.for_model(kind, **{"vocab_size": 101, **sizes[kind], **overrides})
+    return transformers.AutoConfig.for_model(
+        kind, **{"vocab_size": 101, **sizes[kind], **overrides}
+    )

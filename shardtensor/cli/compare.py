@@ -60,7 +60,8 @@ def check(options: argparse.Namespace, show: Callable[[str], None]) -> Report:
         with (
             shardtensor.on_gather("allow"),
             shardtensor.trace() as record,
-            measured(device) as cost,shardtensor.init(device=device)
+            measured(device) as cost,
+            shardtensor.init(device=device),
         ):
             model = build()
         states = [generator.get_state() for generator in generators_for(device)]

@@ -14,12 +14,12 @@ from torch import Tensor
 
 from shardtensor import digest, internals, layout
 from shardtensor.comm import callsite
-from shardtensor.dispatch import Args, Kwargs, step
+from shardtensor.dispatch import Args, Kwargs, step, table
 from shardtensor.ops import assign, gradients, loans
 from shardtensor.ops.fallback import write_back
-from shardtensor.ops.operands import overloads_named, replace, tensors_in
+from shardtensor.ops.operands import overloads_named, replace, tensors_in, written_names
 from shardtensor.storage import Storage
-from shardtensor.tensor import ShardedTensor
+from shardtensor.tensor import ShardedTensor, read
 
 Function = Callable[..., Any]
 
@@ -53,7 +53,10 @@ def reads_values(func: Function) -> bool:
 def call(func: Function, args: Args, kwargs: Kwargs) -> Any:
     if func in _SPECIAL:
         return _SPECIAL[func](func, *args, **kwargs)
-    if reads_values(func) and "out" not in kwargs and _uses_local_data(func, args, kwargs):
+    if kwargs.get("out") is not None:
+        if not _writes_out_locally(func):
+            return _call_with_plain_out(func, args, kwargs)
+    elif reads_values(func) and _uses_local_data(func, args, kwargs):
         return _call_on_copies(func, args, kwargs)
     result = func(*args, **kwargs)
     if kwargs and kwargs.get("requires_grad") and isinstance(result, ShardedTensor):
@@ -115,6 +118,39 @@ def _call_on_copies(func: Function, args: Args, kwargs: Kwargs) -> Any:
     return result
 
 
+@functools.lru_cache(maxsize=1024)
+def _writes_out_locally(func: Function) -> bool:
+    overloads = overloads_named(getattr(func, "__name__", ""))
+    return any(table[op].kind == "local" and "out" in written_names(op) for op in overloads)
+
+
+def _call_with_plain_out(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    """Many `out=` kernels resize or rebind their output behind the dispatcher's back."""
+    originals: dict[int, tuple[Tensor, ShardedTensor]] = {}
+
+    def plain(out: ShardedTensor) -> Tensor:
+        window = layout.compact(out._window, out.dtype)
+        values = layout.lay(window, out._store.allocate(window.numel, out.dtype)).detach()
+        originals[id(values)] = values, out
+        return values
+
+    _, outputs = replace(ShardedTensor, plain, (), {"out": kwargs["out"]})
+    result = func(*args, **{**kwargs, **outputs})
+    for values, out in originals.values():
+        (out if out.shape == values.shape else out.resize_(values.shape)).copy_(values)
+    if isinstance(result, Tensor):
+        return originals[id(result)][1] if id(result) in originals else result
+    if isinstance(result, tuple):
+        return type(result)([originals[id(t)][1] if id(t) in originals else t for t in result])
+    return result
+
+
+def _split_at(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """`tensor_split` reads the memory of its indices without asking the dispatcher."""
+    args, kwargs = replace(ShardedTensor, lambda t: read(t, "torch.tensor_split"), args, kwargs)
+    return func(input, *args, **kwargs)
+
+
 def _set_data(func: Function, target: Tensor, source: Any) -> None:
     if isinstance(target, ShardedTensor) and isinstance(source, Tensor):
         assign.set_data(target, source)
@@ -132,4 +168,6 @@ _SPECIAL: dict[Any, Function] = {
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
     Tensor.requires_grad.__set__: _set_requires_grad,  # type: ignore[attr-defined]
     Tensor.requires_grad_: _set_requires_grad,
+    Tensor.tensor_split: _split_at,
+    torch.tensor_split: _split_at,
 }

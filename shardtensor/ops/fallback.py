@@ -22,7 +22,8 @@ from shardtensor.tensor import ShardedTensor
 @rule("composite", where=internals.is_composite)
 def decompose(op: Op, args: Args, kwargs: Kwargs) -> Any:
     """Under `inference_mode` these arrive whole. Their parts may be views, so they are split."""
-    return internals.decompose(op, args, kwargs)
+    with internals.resolving_lazy_bits():
+        return internals.decompose(op, args, kwargs)
 
 
 @dispatch.fallback

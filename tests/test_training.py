@@ -1,0 +1,340 @@
+"""Training follows a dense twin that sees every rank's batch, wrapped or not."""
+
+import contextlib
+import copy
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from ranks import on_ranks
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, Shard
+from torch.utils.checkpoint import checkpoint
+from twins import (
+    assert_close,
+    assert_same_gradients,
+    assert_same_state,
+    backward_twins,
+    batch,
+    build_twins,
+    mlp,
+)
+
+import shardtensor
+from shardtensor import ShardedTensor
+
+both_ways = pytest.mark.parametrize("wrapped", [False, True])
+
+OPTIMIZERS = [
+    *(
+        (name, {})
+        for name in ("Adadelta", "Adafactor", "Adagrad", "Adamax", "ASGD", "Muon", "NAdam")
+    ),
+    *((name, {}) for name in ("RAdam", "RMSprop", "Rprop")),
+    *((name, {"foreach": True}) for name in ("Adadelta", "Adafactor", "Adagrad", "Adamax", "ASGD")),
+    *((name, {"foreach": True}) for name in ("NAdam", "RAdam", "RMSprop", "Rprop")),
+    *(
+        (name, how)
+        for name in ("SGD", "Adam", "AdamW")
+        for how in ({}, {"foreach": True}, {"fused": True})
+    ),
+]
+
+
+def twins(wrapped, build=mlp, **options):
+    model, dense = build_twins(build, **options)
+    return shardtensor.wrap(model) if wrapped else model, dense
+
+
+def loss(model, rank, step=0):
+    return model(batch(rank, step)).square().mean()
+
+
+@pytest.mark.parametrize(("name", "options"), OPTIMIZERS, ids=str)
+@on_ranks(3)
+def test_every_optimizer_follows_the_dense_one(name, options):
+    model, dense = twins(False)
+    options = {**options, "momentum": 0.9} if name == "SGD" else options
+    optimizers = [
+        getattr(torch.optim, name)(
+            [p for p in m.parameters() if name != "Muon" or p.dim() == 2], lr=0.01, **options
+        )
+        for m in (model, dense)
+    ]
+    for step in range(3):
+        backward_twins(model, dense, lambda m, rank, step=step: loss(m, rank, step))
+        with shardtensor.trace() as record:
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad(set_to_none=step == 0)
+        assert not record.events or name not in ("SGD", "Adam", "AdamW")
+    assert_same_state(model, dense, assert_close, atol=1e-3 if name == "Muon" else 1e-5, rtol=0)
+    for state in optimizers[0].state[model[0].weight].values():
+        assert isinstance(state, ShardedTensor) == (state.shape == (7, 5))
+
+
+@both_ways
+@on_ranks(1, 2)
+def test_accumulation_clipping_and_unfreezing(wrapped):
+    model, dense = twins(wrapped)
+    for is_frozen in (True, False, False):
+        for twin in (model, dense):
+            twin[2].requires_grad_(not is_frozen)
+        backward_twins(model, dense, loss)
+        assert_same_gradients(model, dense)
+    assert_close(*(nn.utils.clip_grad_norm_(twin.parameters(), 0.1) for twin in (model, dense)))
+    assert_same_gradients(model, dense)
+
+
+@both_ways
+@on_ranks(2)
+def test_all_ranks_skip_a_step_if_one_shard_is_infinite(wrapped):
+    model, dense = twins(wrapped)
+    optimizer, scaler = torch.optim.SGD(model.parameters(), lr=1), torch.amp.GradScaler("cpu")
+    scaler.scale(loss(model, dist.get_rank())).backward()
+    model[0].weight.grad[0, 0] = torch.inf
+    scaler.step(optimizer)
+    scaler.update()
+    assert scaler.get_scale() == 2**15
+    assert_same_state(model, dense)
+
+
+class Project(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x @ weight.t()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, weight = ctx.saved_tensors
+        return gradient @ weight, gradient.t() @ x
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.norm = nn.Linear(5, 5), nn.LayerNorm(5)
+        self.gain = nn.Parameter(torch.tensor(0.5))
+        self.reentrant = None
+
+    def body(self, x):
+        return x + self.gain * self.norm(Project.apply(self.inner(x).tanh(), self.inner.weight))
+
+    def forward(self, x):
+        return (
+            self.body(x)
+            if self.reentrant is None
+            else checkpoint(self.body, x, use_reentrant=self.reentrant)
+        )
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tokens = nn.Embedding(11, 5, sparse=True)
+        self.blocks = nn.ModuleList(Block() for _ in range(3))
+        self.blocks[2].norm.weight = self.blocks[0].norm.weight
+        self.head = nn.Linear(5, 11, bias=False)
+        self.head.weight = self.tokens.weight
+        self.reentrant = None
+
+    def forward(self, rank, with_head=True):
+        x = self.tokens(torch.arange(2 + rank) + rank)
+        for block in self.blocks:
+            x = (
+                block(x)
+                if self.reentrant is None
+                else checkpoint(block, x, use_reentrant=self.reentrant)
+            )
+        return self.head(x) if with_head else x
+
+
+def penalised(model, rank):
+    x = batch(rank).requires_grad_()
+    (slope,) = torch.autograd.grad(model.blocks[1](x).square().sum(), x, create_graph=True)
+    return slope.square().mean()
+
+
+LOSSES = {
+    "plain": lambda m, rank: m(rank).square().mean(),
+    "head outside forward": lambda m, rank: (m(rank, False) @ m.head.weight.t()).square().mean(),
+    "submodules": lambda m, rank: m.blocks[1].inner(m.blocks[0](batch(rank))).square().mean(),
+    "two forwards": lambda m, rank: m(rank).square().mean() * m(rank + 1).mean(),
+    "weight decay": lambda m, rank: m(rank).mean() + sum(p.square().sum() for p in m.parameters()),
+    "output written to": lambda m, rank: m(rank).mul_(2).square().mean(),
+    "gradient penalty": penalised,
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+@both_ways
+@on_ranks(2)
+def test_ways_to_use_a_model(wrapped, name):
+    model, dense = twins(wrapped, Net)
+    for _ in range(2):  # the second pass prefetches
+        backward_twins(model, dense, LOSSES[name])
+        assert_same_gradients(model, dense, atol=1e-4, rtol=1e-4)
+    assert isinstance(model.blocks[0].inner.weight, ShardedTensor)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("where", ["around", "inside"])
+@both_ways
+@on_ranks(2)
+def test_activation_checkpointing(wrapped, where, reentrant):
+    model, dense = twins(wrapped, Net)
+    for module in [model] if where == "around" else model.blocks:
+        module.reentrant = reentrant
+    for _ in range(2):
+        backward_twins(model, dense, LOSSES["plain"])
+    assert_same_gradients(model, dense, atol=1e-4, rtol=1e-4)
+    assert isinstance(model.blocks[0].inner.weight, ShardedTensor)
+
+
+@both_ways
+@on_ranks(2)
+def test_gradients_of_gradients(wrapped):
+    def curvature(model, total):
+        slopes = torch.autograd.grad(total, list(model.parameters()), create_graph=True)
+        sum(slope.square().sum() for slope in slopes).backward()
+        return slopes
+
+    model, dense = twins(wrapped)
+    got = curvature(model, loss(model, dist.get_rank()))
+    want = curvature(dense, (loss(dense, 0) + loss(dense, 1)) / 2)
+    assert_close(got[0], want[0])
+    assert_same_gradients(model, dense)
+
+
+@both_ways
+@on_ranks(2)
+def test_no_sync_sends_gradients_once(wrapped):
+    model, dense = twins(wrapped)
+    for _ in range(2):
+        with shardtensor.trace() as record:
+            for step in range(3):
+                with shardtensor.no_sync(model) if step < 2 else contextlib.nullcontext():
+                    backward_twins(model, dense, lambda m, rank, step=step: loss(m, rank, step))
+            assert_same_gradients(model, dense)
+        assert sum(event.kind == "reduce" for event in record.events) == 6
+
+
+@both_ways
+@on_ranks(2)
+def test_gradients_that_were_held_back_can_be_read_or_dropped(wrapped):
+    model, dense = twins(wrapped)
+    for ending in ("read", True, False):
+        with shardtensor.no_sync(model):
+            backward_twins(model, dense, loss)
+        if ending != "read":
+            model.zero_grad(ending)
+            dense.zero_grad(ending)
+            backward_twins(model, dense, loss)
+        assert_same_gradients(model, dense)
+
+
+@both_ways
+@on_ranks(2)
+def test_a_deep_copy_is_a_moving_average(wrapped):
+    model, dense = twins(wrapped)
+    outputs = []
+    for twin in (model, dense):
+        average = torch.optim.swa_utils.AveragedModel(
+            twin, multi_avg_fn=torch.optim.swa_utils.get_ema_multi_avg_fn(0.5)
+        )
+        for _ in range(3):
+            twin[0].weight.data.add_(0.1)
+            average.update_parameters(twin)
+        outputs.append(copy.deepcopy(average)(batch(0)))
+    assert_close(*outputs)
+
+
+@both_ways
+@on_ranks(2)
+def test_forwards_inside_gathered_need_no_other_rank(wrapped):
+    model, dense = twins(wrapped, Net)
+    with shardtensor.gathered(model), shardtensor.trace() as record, torch.no_grad():
+        for _ in range(3 * dist.get_rank()):
+            assert_close(model(1), dense(1))
+    assert not record.events
+
+
+@both_ways
+@on_ranks(2)
+def test_gathered_weights_are_not_kept_for_backward(wrapped):
+    model, _ = twins(wrapped, lambda: nn.Sequential(*(nn.Linear(5, 5) for _ in range(3))))
+    total = model(batch(0).requires_grad_()).sum()
+    with shardtensor.trace() as record:
+        total.backward()
+    assert {e.name for e in record.events if e.kind == "gather"} >= {
+        "0.weight",
+        "1.weight",
+        "2.weight",
+    }
+
+
+@both_ways
+@on_ranks(2)
+def test_a_write_between_forward_and_backward_raises_as_in_torch(wrapped):
+    model, _ = twins(wrapped)
+    total = loss(model, 0)
+    with torch.no_grad():
+        model[2].weight.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        total.backward()
+    del total
+    assert isinstance(model[2].weight, ShardedTensor)
+
+
+@pytest.mark.parametrize(
+    "placements", [[Replicate(), Shard(0)], [Shard(0), Replicate()], [Replicate()] * 2], ids=str
+)
+@both_ways
+@on_ranks(4)
+def test_replicated_and_two_dimensional_meshes(wrapped, placements):
+    model, dense = twins(wrapped, Net, mesh=init_device_mesh("cpu", (2, 2)), placements=placements)
+    for _ in range(2):
+        backward_twins(model, dense, LOSSES["plain"])
+        for twin in (model, dense):
+            torch.optim.SGD(twin.parameters(), lr=0.001).step()
+    assert_same_state(model, dense, assert_close)
+
+
+@both_ways
+@on_ranks(2)
+def test_autocast(wrapped):
+    model, dense = twins(wrapped)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_close(model(batch(0)), dense(batch(0)))
+        backward_twins(model, dense, lambda m, rank: m(batch(rank)).float().square().mean())
+    assert_same_gradients(model, dense, atol=1e-2, rtol=1e-2)
+
+
+@on_ranks(2)
+def test_a_plain_parameter_is_reported_until_it_is_adopted():
+    model, dense = twins(False)
+    dense.append(nn.Linear(3, 2))
+    model.append(copy.deepcopy(dense[-1]))
+    model[-1].weight.data.add_(dist.get_rank())
+    with pytest.warns(UserWarning, match=r"5\.weight is a plain trainable parameter"):
+        model(batch(0))
+    backward_twins(shardtensor.wrap(model), dense, loss)
+    assert_same_gradients(model, dense)
+
+
+@pytest.mark.parametrize("as_views", [False, True])
+@on_ranks(2)
+def test_ddp_around_a_sharded_model_is_right(as_views):
+    model, dense = twins(False)
+    replicated = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=as_views)
+    optimizers = [torch.optim.Adam(twin.parameters()) for twin in (model, dense)]
+    for _ in range(3):
+        backward_twins(replicated, dense, loss)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_same_state(model, dense, assert_close)

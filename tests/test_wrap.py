@@ -1,0 +1,180 @@
+"""What is particular to `wrap()`."""
+
+import contextlib
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import on_ranks
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
+from twins import (
+    assert_close,
+    assert_same_gradients,
+    assert_same_state,
+    backward_twins,
+    batch,
+    build_twins,
+    mlp,
+)
+
+import shardtensor
+from shardtensor import ShardedTensor
+
+
+def loss(model, rank):
+    return model(batch(rank)).float().square().mean()
+
+
+@on_ranks(2)
+def test_weights_are_plain_inside_forward_and_nothing_changes_outside():
+    model, dense = build_twins(mlp)
+    parameters, seen = dict(model.named_parameters()), []
+    model[2].register_forward_pre_hook(lambda module, _: seen.append(type(module.weight)))
+    shardtensor.wrap(model)(batch(0))
+    with pytest.raises(RuntimeError, match="shapes"):
+        model(torch.ones(2))
+    assert all(model.get_parameter(name) is parameter for name, parameter in parameters.items())
+    assert_same_state(model, dense)
+    shardtensor.unwrap(model)(batch(0))
+    assert seen == [torch.Tensor, ShardedTensor]
+    assert set(vars(model[0])) == set(vars(dense[0]))
+
+
+@pytest.mark.parametrize("reshard", [False, True])
+@on_ranks(2)
+def test_each_unit_is_gathered_once_or_twice_and_ahead_of_its_use(reshard):
+    model, _ = build_twins(mlp)
+    shardtensor.wrap(model, reshard_after_forward=reshard)
+    loss(model, 0).backward()
+    before_first = []
+    model[0].register_forward_pre_hook(
+        lambda *_: before_first.extend(e.name for e in record.events)
+    )
+    with shardtensor.trace() as record:
+        loss(model, 0).backward()
+    assert before_first == ["0.weight", "0.bias", "2.weight", "2.bias"]
+    assert sum(event.kind == "gather" for event in record.events) == 6 * (1 + reshard)
+
+
+@on_ranks(2)
+def test_units_can_be_modules_names_classes_or_a_function():
+    model, dense = build_twins(mlp)
+    for units in ([model[0]], ["2"], nn.Linear, lambda module: module is model[4], []):
+        backward_twins(shardtensor.wrap(model, units=units), dense, loss)
+    assert_same_gradients(model, dense)
+    for options in ({"units": [nn.Linear(1, 1)]}, {"units": 3}, {"precision": torch.bfloat16}):
+        with pytest.raises(shardtensor.UsageError):
+            shardtensor.wrap(model, **options)
+
+
+@on_ranks(2)
+def test_parametrizations_and_recurrent_layers():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first = nn.utils.parametrizations.weight_norm(nn.Linear(5, 4))
+            self.lstm = nn.LSTM(4, 3)
+
+        def forward(self, x):
+            return self.lstm(self.first(x))[0]
+
+    model, dense = build_twins(Model)
+    shardtensor.wrap(model, units=["first", "lstm"])
+    for _ in range(2):
+        backward_twins(model, dense, loss)
+    assert_same_gradients(model, dense)
+    assert all(isinstance(weight, ShardedTensor) for weight in model.lstm._flat_weights)
+
+
+@on_ranks(3)
+def test_mixed_precision_computes_in_bfloat16_and_keeps_float32_shards():
+    model, dense = build_twins(lambda: mlp().append(nn.BatchNorm1d(3).eval()))
+    shardtensor.wrap(model, precision=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+    output = model(batch(0))
+    assert output.dtype == (output @ model[4].weight).dtype == torch.bfloat16
+    backward_twins(model, dense, loss)
+    assert_same_gradients(model, dense, atol=1e-2, rtol=5e-2)
+    assert_same_state(model, dense)
+    torch.optim.AdamW(model.parameters()).step()
+
+
+class Routed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(nn.Linear(5, 5) for _ in range(3))
+
+    def forward(self, x):
+        """Rank 0 takes expert 0, rank 1 expert 1 and rank 2 none. Nobody takes expert 2."""
+        return self.experts[len(x) - 2](x) if len(x) < 4 else x
+
+
+@on_ranks(3)
+def test_ranks_take_different_branches_inside_a_unit():
+    model, dense = build_twins(lambda: nn.Sequential(Routed(), Routed(), nn.Linear(5, 1)))
+    shardtensor.wrap(model)
+    for step in range(4):
+        with shardtensor.no_sync(model) if step % 2 == 0 else contextlib.nullcontext():
+            backward_twins(model, dense, loss)
+    assert model[0].experts[2].weight.grad is None
+    assert_same_gradients(model, dense)
+
+
+@on_ranks(2)
+def test_skipping_a_unit_is_an_error_and_its_remedy_works():
+    model, dense = build_twins(Routed)
+    shardtensor.wrap(model, units=model.experts)
+    with pytest.raises(shardtensor.MismatchError, match=r"(?s)experts\.0.*experts\.1.*units="):
+        loss(model, dist.get_rank())
+    backward_twins(shardtensor.wrap(model, units=[model]), dense, loss)
+    assert_same_gradients(model, dense)
+
+
+class Writes(nn.Linear):
+    def forward(self, x):
+        self.weight.data.mul_(0.5)
+        self.bias.data = self.bias.data + 1
+        return super().forward(x)
+
+
+@on_ranks(2)
+def test_writes_in_forward_are_kept():
+    model, dense = build_twins(lambda: nn.Sequential(Writes(5, 5), Writes(5, 5)))
+    shardtensor.wrap(model)
+    for _ in range(3):
+        assert_close(model(batch(0)), dense(batch(0)))
+    assert_same_state(model, dense)
+
+
+@on_ranks(2)
+def test_writes_in_forward_that_depend_on_the_batch_are_an_error():
+    model, _ = build_twins(mlp)
+    model[0].register_forward_pre_hook(
+        lambda m, args: m.bias.data.fill_(len(args[0])) is None or None
+    )
+    with pytest.raises(shardtensor.DivergenceError, match=r"0\.bias"):
+        shardtensor.wrap(model)(batch(dist.get_rank()))
+
+
+@pytest.mark.parametrize("how", ["method", "function"])
+@on_ranks(2)
+def test_a_compiled_block(how):
+    model, dense = build_twins(
+        lambda: nn.Sequential(*(nn.Sequential(nn.Linear(5, 5), nn.Tanh()) for _ in range(2)))
+    )
+    shardtensor.wrap(model)
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    torch.compiler.reset()
+    if how == "method":
+        model[1].compile(backend=backend)
+    else:
+        model[1] = torch.compile(model[1], backend=backend)
+    for _ in range(3):
+        backward_twins(model, dense, loss)
+    assert len(graphs) == 1
+    assert_same_gradients(model, dense)
