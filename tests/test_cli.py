@@ -1,0 +1,127 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from twins import tiny_config
+
+from shardtensor.cli import main, models
+
+_MODELS = """
+import torch, shardtensor
+
+def gathers():
+    print("[red]noise")
+    layer = torch.nn.Linear(5, 5)
+    layer.weight.data.tril_()
+    return torch.nn.ModuleDict({"[bold]x": layer})
+
+def differs():
+    layer = torch.nn.Linear(5, 5)
+    if isinstance(layer.bias, shardtensor.ShardedTensor):
+        layer.bias.data[0] += 0.5
+    return layer
+
+def fails():
+    raise ValueError("no such size")
+
+def nothing():
+    pass
+"""
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    (tmp_path / "toys.py").write_text(_MODELS)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    return tmp_path
+
+
+def command(*arguments, launcher=()):
+    line = [sys.executable, *launcher, "-m", "shardtensor", *arguments]
+    return subprocess.run(line, capture_output=True, text=True, timeout=200)
+
+
+def test_check_reports_a_match_and_each_gather(folder):
+    done = command("check", "toys.py:gathers", "--ranks", "3")
+    assert done.returncode == 0, done.stderr
+    for part in (
+        "2 identical, 0 different",
+        "rank 2",
+        "toys.py:7: layer.weight.data.tril_()",
+        "MATCH",
+    ):
+        assert part in done.stdout
+    assert "noise" not in done.stdout
+
+
+def test_check_under_torchrun_reports_a_mismatch_as_json(folder):
+    torchrun = [
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
+    done = command("check", "toys:differs", "--json", launcher=torchrun)
+    report = json.loads(done.stdout)
+    assert (done.returncode, report["match"]) == (1, False)
+    ((different),) = report["parameters"]["different"]
+    assert (different["name"], different["count"]) == ("bias", 1)
+    assert different["max_difference"] == pytest.approx(0.5)
+
+
+def test_a_model_that_cannot_be_built_gets_one_sentence(folder):
+    done = command("check", "toys.py:fails")
+    assert (done.returncode, done.stdout) == (2, "")
+    assert (
+        done.stderr.splitlines()[-1]
+        == "shardtensor: could not build toys.py:fails (ValueError: no such size)."
+    )
+    assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("absent.py:build", "no file"),
+        ("absent:build", "could not import"),
+        ("toys.py:absent", "no function"),
+        ("toys.py", "name the function"),
+        ("toys.py:nothing", "returned NoneType"),
+        ("absent.json", "no file or folder"),
+        (".", "no config.json"),
+        ("broken.json", "not a JSON file"),
+        ("unknown.json", "does not know"),
+        ("remote.json", "--trust-remote-code"),
+    ],
+)
+def test_bad_models(name, reason, folder):
+    (folder / "broken.json").write_text("{")
+    (folder / "unknown.json").write_text('{"model_type": "abacus"}')
+    (folder / "remote.json").write_text('{"model_type": "abacus", "auto_map": {}}')
+    with pytest.raises(models.ModelError, match=reason):
+        models.find_builder(name, trust_remote_code=False)()
+
+
+def test_plan_counts_a_70b_model_without_building_it(folder, capsys):
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
+    heads = {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 128}
+    tiny_config("llama", vocab_size=32000, **sizes, **heads).save_pretrained(folder)
+    assert main(["plan", ".", "--ranks", "64", "--dtype", "bfloat16", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["elements"] == 68_976_648_192
+    memory = report["bytes_per_rank"]
+    assert (
+        memory["parameters"]
+        == memory["gradients"]
+        == memory["adam_state"] // 2
+        == 68_976_648_192 * 2 // 64
+    )
+    assert (report["largest_unit"], report["gathers"]) == ("model.layers.0", [])
+
+
+def test_plan_lists_the_initialisers_that_gather(folder, capsys):
+    assert main(["plan", "toys.py:gathers", "--ranks", "512"]) == 0
+    assert "aten.tril_.default needs Linear.weight (100 B)" in capsys.readouterr().out

@@ -1,0 +1,119 @@
+"""Each use of torch's private API still does what its name says."""
+
+import pytest
+import torch
+from torch import nn
+
+from shardtensor import internals
+
+aten = torch.ops.aten
+
+
+class Wrapper(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        return "intercepted"
+
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+        with internals.resolving_lazy_bits():
+            return torch.tensor([1j]).conj() * 1
+
+
+def wrapper(*shape, dtype=torch.float32):
+    return internals.make_wrapper(
+        Wrapper, shape, torch.empty(shape).stride(), 0, dtype, torch.device("cpu")
+    )
+
+
+def test_wrappers():
+    tensor = wrapper(2, 3)
+    assert tensor.dim() == "intercepted"
+    with internals.without_subclass_functions():
+        assert tensor.sum() == -1j
+        internals.copy_metadata(tensor, wrapper(4, dtype=torch.complex64))
+        internals.set_lazy_bits(tensor, conj=True, neg=False)
+        assert (tensor.shape, tensor.dtype, tensor.is_conj()) == ((4,), torch.complex64, True)
+
+
+def test_outside_user_modes():
+    with torch.inference_mode(), torch.device("meta"), internals.outside_user_modes():
+        tensor = torch.ones(1)
+    assert not (tensor.is_meta or tensor.is_inference())
+
+
+def test_swapping_keeps_hooks():
+    first, second, calls = nn.Parameter(torch.ones(1)), torch.zeros(2, requires_grad=True), []
+    first.register_hook(lambda _: calls.append("old"))
+    first.register_post_accumulate_grad_hook(lambda _: calls.append("after"))
+    with internals.keeping_hooks(first):
+        internals.swap_implementations(first, second)
+        first.register_hook(lambda _: calls.append("new"))
+    first.sum().backward()
+    assert (first.shape, calls) == ((2,), ["new", "old", "after"])
+
+
+def test_counts():
+    tensor = torch.ones(2)
+    assert (internals.references_in_torch(tensor), internals.tensors_on_memory_of(tensor)) == (0, 1)
+    view = tensor[0].zero_()
+    assert (internals.references_in_torch(tensor), internals.tensors_on_memory_of(view)) == (1, 2)
+    assert internals.write_count(tensor) == 1
+    assert torch.vmap(lambda x: x * internals.is_transformed(x))(tensor).tolist() == [0, 1]
+
+
+def test_operators():
+    assert aten.add_.Tensor in internals.aten_operators()
+    assert internals.schema(aten.add_.Tensor).arguments[0].alias_info.is_write
+    assert internals.is_composite(aten.reshape.default)
+    assert not internals.is_composite(aten.view.default)
+    assert internals.decompose(aten.square.default, (torch.tensor(3),), {}) == 9
+    assert internals.run_generic_kernel(aten.ones_like.default, (torch.tensor(3),), {}) == 1
+
+
+@pytest.mark.parametrize("accumulates", [False, True])
+def test_where_backward_is(accumulates):
+    leaf, seen = torch.ones(1, requires_grad=True), {}
+    middle = leaf * 2
+
+    def in_the_middle(_):
+        seen["middle"] = internals.in_backward(), internals.is_accumulating_gradient()
+        seen["will"] = internals.will_accumulate(middle.grad_fn.next_functions[0][0])
+        internals.after_backward(lambda: seen.update(after=leaf.grad is not None))
+
+    middle.register_hook(in_the_middle)
+    leaf.register_hook(lambda _: seen.update(leaf=internals.is_accumulating_gradient()))
+    middle.sum().backward() if accumulates else torch.autograd.grad(middle.sum(), leaf)
+    assert seen == {
+        "middle": (True, False),
+        "will": accumulates,
+        "leaf": accumulates,
+        "after": accumulates,
+    }
+    assert not internals.in_backward()
+
+
+def test_saved_tensor_hooks():
+    assert internals.can_hook_saved_tensors()
+    with torch.autograd.graph.save_on_cpu():
+        assert not internals.can_hook_saved_tensors()
+
+
+def test_modules():
+    from shardtensor.comm import callsite
+
+    lstm, seen = nn.LSTM(1, 1), []
+    lstm.register_forward_pre_hook(lambda *_: seen.append(callsite.module_call().f_locals["self"]))
+    lstm(torch.ones(1, 1))
+    assert seen == [lstm]
+    vars(lstm)["weight_ih_l0"] = replacement = torch.ones(4, 1)
+    internals.refresh_weight_list(lstm)
+    assert lstm._flat_weights[0] is replacement
+
+
+def test_optimizers_take_their_foreach_path():
+    from torch.optim.optimizer import _foreach_supported_types
+
+    from shardtensor import ShardedTensor
+
+    assert ShardedTensor in _foreach_supported_types
