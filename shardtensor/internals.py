@@ -92,13 +92,15 @@ def keeping_hooks(tensor: Tensor) -> Iterator[None]:
     if before is not None:
         before.clear()
     tensor._backward_hooks = None
-    yield
-    with without_torch_functions():
-        if before is not None:
-            before.update({**(tensor._backward_hooks or {}), **saved})
-            tensor._backward_hooks = before
-        if after is not None:
-            tensor._post_accumulate_grad_hooks = after
+    try:
+        yield
+    finally:
+        with without_torch_functions():
+            if before is not None:
+                before.update({**(tensor._backward_hooks or {}), **saved})
+                tensor._backward_hooks = before
+            if after is not None:
+                tensor._post_accumulate_grad_hooks = after
 
 
 def before_data_is_set(callback: Callable[[Tensor, Tensor], None]) -> torch.library.Library:
@@ -181,10 +183,14 @@ def is_accumulating_gradient() -> bool:
     return isinstance(torch._C._current_autograd_node(), torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined]
 
 
-def will_accumulate(leaf_node: Any) -> bool:
-    """Whether the running backward pass adds to a leaf's `.grad`, as `autograd.grad` does not."""
+def will_accumulate(leaf_node: Any = None) -> bool:
+    """Whether the running backward pass adds to a leaf's `.grad`, as `autograd.grad` does not.
+
+    By default, the leaf is the one whose hooks are running.
+    """
     try:
-        return torch._C._will_engine_execute_node(leaf_node)  # type: ignore[attr-defined]
+        node = leaf_node or torch._C._current_autograd_node()  # type: ignore[attr-defined]
+        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
     except RuntimeError:
         return False
 

@@ -102,7 +102,7 @@ class Storage:
         local: Tensor | None = None,
     ) -> None:
         self.dtype = dtype
-        self.device = device
+        self.device = device if device.type != "cpu" else torch.device("cpu")  # not "cpu:0"
         self.identity = identity
         self.pending: list[Write] = []
         self.recut(sharding, cuts, local)

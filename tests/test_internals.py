@@ -87,7 +87,7 @@ def test_where_backward_is(accumulates):
     assert seen == {
         "middle": (True, False),
         "will": accumulates,
-        "leaf": accumulates,
+        "leaf": True,
         "after": accumulates,
     }
     assert not internals.in_backward()

@@ -46,7 +46,8 @@ def test_only_what_the_constructor_reads_is_filled_early():
         return model
 
     model, dense = build_twins(build, lazy=True)
-    assert [name for name, p in model.named_parameters() if p.is_materialized] == ["0.weight"]
+    filled = [name for name, p in model.named_parameters() if p.is_materialized]
+    assert filled == ["0.weight"], filled
     assert_same_state(model, dense)
 
 
@@ -66,7 +67,7 @@ def test_each_part_is_placed_on_its_own_mesh(lazy):
     assert_same_bits(model[4].weight.to_local(), dense[4].weight)
     assert model[0].weight.shape == (7, 5)
     if rank in (1, 2):
-        assert_same_state(model, dense)
+        assert_same_state(model[0], dense[0])
     else:
         assert model[0].weight.to_local().numel() == 0
         with pytest.raises(

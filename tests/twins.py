@@ -119,7 +119,7 @@ def tiny_config(kind, **overrides):
             "eos_token_id": 2,
         },
         "llama": llama,
-        "mixtral": {**llama, "num_local_experts": 5},
+        "mixtral": {**llama, "intermediate_size": 24, "num_local_experts": 5},
         "bert": {key: value for key, value in llama.items() if key != "num_key_value_heads"},
         "t5": {"d_model": 16, "d_ff": 22, "d_kv": 8, "num_layers": 2, "num_heads": 2},
     }

@@ -58,7 +58,7 @@ def keep_whole(group: list[Parameter], sharding: Sharding, identity: int) -> Non
         memory = group[0].untyped_storage()
         if memory in placeholders:
             settle(memory)
-        flat = group[0].new_empty(0).set_(memory)
+        flat = group[0].data.new_empty(0).set_(memory)
         everything, copies = Window.of(flat), sharding.replicated
         store = Storage(copies, layout.row_cuts(everything, 1), flat.dtype, flat.device, identity)
         store.fill_from(flat, everything, share=True)

@@ -150,7 +150,7 @@ class Session:
 
     def _cut(self, tied: list[nn.Parameter]) -> None:
         first, place, name, identity = self._waiting[id(tied[0])]
-        part = cut(first, self.sharding, self.device or first.device, identity)
+        part = cut(first.data, self.sharding, self.device or first.device, identity)
         self._label(part._store, place, name)
         for parameter in tied:
             turn_sharded(parameter, part._store, part._window)

@@ -93,7 +93,7 @@ def adopt_parameters(named: Named, sharding: Sharding) -> None:
                 "same tensor, and would stop sharing it. Make them views of one sharded parameter."
             )
         ties += split
-    parts = _cut_first_ranks([(names[id(tied[0])], tied[0]) for tied in ties], sharding)
+    parts = _cut_first_ranks([(names[id(tied[0])], tied[0].data) for tied in ties], sharding)
     for tied, part in zip(ties, parts, strict=True):
         for parameter in tied:
             former = turn_sharded(parameter, part._store, part._window)

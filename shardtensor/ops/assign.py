@@ -1,5 +1,6 @@
 """Giving a tensor another storage: `.data = x`, `set_`, and turning a plain tensor sharded."""
 
+import threading
 import weakref
 from typing import Any
 
@@ -24,6 +25,9 @@ aten = torch.ops.aten
 placeholders: "weakref.WeakKeyDictionary[torch.UntypedStorage, Storage]" = (
     weakref.WeakKeyDictionary()
 )
+
+
+_in_use = threading.local()
 
 
 def cut(plain: Tensor, sharding: Sharding, device: torch.device, identity: int) -> ShardedTensor:
@@ -150,7 +154,13 @@ def turn_sharded(tensor: Tensor, store: Storage, window: Window) -> Tensor:
             tensor.grad,
         )
         with internals.keeping_hooks(tensor):
-            internals.swap_implementations(tensor, former)
+            try:
+                internals.swap_implementations(tensor, former)
+            except RuntimeError as error:
+                raise UnsupportedError(
+                    f"{store.name} cannot be sharded while a profiler or autocast holds on to it. "
+                    "Shard it before its first use in that block, or after the block."
+                ) from error
             tensor.__class__, former.__class__ = cls, Tensor
             vars(tensor).update(vars(former), _is_param=is_parameter)
             vars(former).clear()
@@ -201,7 +211,8 @@ def _share_with_plain(target: Tensor, source: Tensor) -> None:
             raise RuntimeError(
                 "A tensor that requires gradients must be floating point or complex."
             )
-    turn_sharded(target, source._store, source._window)
+    # Torch goes on to use the former implementation, through a pointer that does not own it.
+    _in_use.former = turn_sharded(target, source._store, source._window)
 
 
 _registration = internals.before_data_is_set(_share_with_plain)

@@ -112,7 +112,8 @@ def _on_gradient(attributes: dict[str, Any], gradient: Tensor | None) -> Tensor 
             f"A custom backward gave {store.name} a sparse gradient. Return `.to_dense()` from it."
         )
     with internals.without_torch_functions():
-        if internals.is_accumulating_gradient():
+        is_involved = id(attributes) in unsynced or "_held_back" in attributes
+        if is_involved and internals.will_accumulate():
             if id(attributes) in unsynced:
                 return _hold_back(unsynced[id(attributes)], gradient)
             if (earlier := take_held_back(attributes)) is not None:

@@ -28,13 +28,22 @@ def replace(
     kind: type | tuple[type, ...], function: Callable[[Any], Any], args: Args, kwargs: Kwargs
 ) -> tuple[Args, Kwargs]:
     """Apply `function` to the arguments of this `kind`, also inside lists."""
+    return (
+        _replaced(kind, function, args),
+        {name: _replaced(kind, function, [value])[0] for name, value in kwargs.items()},
+    )
 
-    def visit(value: Any) -> Any:
+
+def _replaced(kind: Any, function: Callable[[Any], Any], values: Any) -> Any:
+    # Not a closure: one that calls itself is a cycle, and would keep gathered buffers alive.
+    result = []
+    for value in values:
         if isinstance(value, kind):
-            return function(value)
-        return type(value)(map(visit, value)) if type(value) in (list, tuple) else value
-
-    return tuple(map(visit, args)), {name: visit(value) for name, value in kwargs.items()}
+            value = function(value)
+        elif type(value) in (list, tuple):
+            value = _replaced(kind, function, value)
+        result.append(value)
+    return type(values)(result)
 
 
 def by_name(op: Op, args: Args, kwargs: Kwargs) -> Kwargs:

@@ -50,7 +50,9 @@ class Reduction(NamedTuple):
 def reduce(op: Op, args: Args, kwargs: Kwargs) -> Any:
     tensor, arguments = args[0], by_name(op, args, kwargs)
     window = tensor._window
-    dims = _dims(arguments.get("dim"), window)
+    dim = arguments.get("dim")
+    # An empty list means every dimension, except to `any` and `all`.
+    dims = _dims(None if dim == [] and name_of(op) not in ("any", "all") else dim, window)
     if dims is None or not is_worth_reducing(tensor):
         return NotImplemented
     reduction = reduction_for(name_of(op), arguments, window, dims)
