@@ -41,8 +41,15 @@ def of_values(tensor: Tensor, *, exact: bool = False) -> int:
     return zlib.crc32(raw.numpy().data, of_name(tensor.dtype))
 
 
+def of_number(value: float) -> int:
+    # Python hashes numbers alike in every process, except for NaN, and gives -1 the hash of -2.
+    return hash((value, value == -1)) if value == value else 0
+
+
 def of_argument(value: object) -> int:
     """The digest of an operator's argument that is not a sharded tensor."""
+    if isinstance(value, (float, int)):
+        return of_number(value)
     if isinstance(value, Tensor):
         # Reading a number off a GPU would stall it in every optimizer step.
         return of_values(value) if value.is_cpu or value.dim() else 0

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.utils._pytree as pytree
 from torch import Tensor
+from torch.autograd import forward_ad
 
 Op = torch._ops.OpOverload
 T = TypeVar("T", bound=Tensor)
@@ -136,6 +137,15 @@ def write_count(tensor: Tensor) -> int:
     """Autograd's count of the in-place writes to `tensor` and its views."""
     with without_torch_functions():
         return 0 if tensor.is_inference() else tensor._version
+
+
+def count_write(tensor: Tensor) -> None:
+    torch._C._increment_version((tensor,))
+
+
+def is_dispatch_observed() -> bool:
+    """Whether a dispatch mode or forward-mode autograd expects to see every operator."""
+    return bool(torch._C._len_torch_dispatch_stack()) or forward_ad._current_level >= 0
 
 
 def schema(op: Op) -> torch.FunctionSchema:

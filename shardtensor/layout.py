@@ -25,8 +25,8 @@ class Window:
     """Where a tensor's elements lie in its storage, and how to read them. Immutable."""
 
     __slots__ = (
-        "conj", "dense", "dtype", "end", "key", "neg", "nested", "numel", "offset", "order",
-        "shape", "stride",
+        "conj", "dense", "dtype", "end", "is_simple", "key", "neg", "nested", "numel", "offset",
+        "order", "shape", "stride",
     )  # fmt: skip
 
     def __init__(
@@ -58,6 +58,7 @@ class Window:
         # Each step of a dimension clears all the inner ones, so no element is visited twice.
         self.nested = nested or not self.numel
         self.dense = self.nested and self.end - offset == self.numel
+        self.is_simple = bool(self.dense and shape and not (offset or dtype.is_complex or neg))
         # The same number in every process, which Python's hash of a dtype is not.
         self.key = hash((self.shape, self.stride, offset, _dtype_key(dtype), conj, neg))
 

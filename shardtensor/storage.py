@@ -9,6 +9,7 @@ storage, so a storage that is still pending can be cut anew, or given to other r
 
 import functools
 from collections.abc import Callable, Iterable
+from types import CodeType
 from typing import ClassVar, Protocol
 
 import torch
@@ -25,6 +26,8 @@ from shardtensor.layout import Cuts, Piece, Window
 _MOST_PENDING = 256
 # A lazy storage fills its own part, rather than keep all of a larger source alive on every rank.
 _LARGEST_KEPT = 1 << 20
+# Torch accepts both, and gives a tensor's device as the first.
+_CPU, _FIRST_CPU = torch.device("cpu"), torch.device("cpu", 0)
 
 
 class Write(Protocol):
@@ -84,7 +87,7 @@ class Storage:
     overwrites = 0
 
     _digest = 0
-    _last_write: tuple[object, callsite.Site] | None = None
+    _last_write: tuple[object, tuple[CodeType, int]] | None = None
     # The digest of the first values, and how many of them may be left. It is dropped once they
     # are all overwritten, since they may have been uninitialised memory.
     _first_values = 0
@@ -102,7 +105,7 @@ class Storage:
         local: Tensor | None = None,
     ) -> None:
         self.dtype = dtype
-        self.device = device if device.type != "cpu" else torch.device("cpu")  # not "cpu:0"
+        self.device = _CPU if device == _FIRST_CPU else device
         self.identity = identity
         self.pending: list[Write] = []
         self.recut(sharding, cuts, local)
@@ -119,10 +122,15 @@ class Storage:
         return Storage(sharding, cuts, window.dtype, device, identity)
 
     def derive(
-        self, cuts: Cuts, dtype: torch.dtype, device: torch.device, origin: int
+        self,
+        cuts: Cuts,
+        dtype: torch.dtype,
+        device: torch.device,
+        origin: int,
+        local: Tensor | None = None,
     ) -> "Storage":
-        """An unwritten storage on the same ranks, for something that is computed from this one."""
-        storage = Storage(self.sharding, cuts, dtype, device, hash((self.identity, origin)))
+        """A storage on the same ranks, for something that is computed from this one."""
+        storage = Storage(self.sharding, cuts, dtype, device, hash((self.identity, origin)), local)
         storage.label, storage.is_unplaced = self.label, self.is_unplaced
         storage.lazy = self.lazy and self._local is None
         return storage
@@ -178,6 +186,11 @@ class Storage:
             self.pending = []
         return self._local
 
+    @property
+    def settled(self) -> Tensor | None:
+        """The local buffer, if it is there and nothing else needs attention first."""
+        return self._local if self.whole is self._witness is self.arrival is None else None
+
     def materialize(self) -> Tensor:
         return self.local
 
@@ -223,11 +236,11 @@ class Storage:
     def record(self, op: object, window: Window, operands: int, *, replaces: bool = False) -> None:
         """Add a write to the digest. It `replaces` if it does not depend on the old values."""
         self.version += 1
-        self._last_write = op, callsite.user_site()
-        if replaces:
+        self._last_write = op, callsite.user_position(4)
+        if replaces and window.numel == self.numel and window.covers(self.numel, self.dtype):
+            self.forget_values()
+        elif replaces:
             self._first_values_left -= window.numel
-            if window.covers(self.numel, self.dtype):
-                self.forget_values()
         self._digest = hash((self._digest, digest.of_name(op), window.key, operands))
 
     def forget_values(self) -> None:
@@ -250,7 +263,7 @@ class Storage:
     def fill_from(self, plain: Tensor, window: Window, *, share: bool = False) -> None:
         """Take the first values from this rank's copy of a plain tensor."""
         self._first_values, self._first_values_left = digest.of_values(plain), window.numel
-        self._last_write = "taking its first values", callsite.user_site()
+        self._last_write = "taking its first values", callsite.user_position()
         if (
             self.is_resident
             and (share or not self.keep_sources)
@@ -296,7 +309,7 @@ class Storage:
     def describe_writes(self) -> str:
         if self._last_write is None:
             return "no write"
-        op, site = self._last_write
+        op, site = self._last_write[0], callsite.Site(*self._last_write[1])
         return (
             f"{self.version} write(s), digest {self.state & 0xFFFFFF:06x}; last {op}\n    at {site}"
         )

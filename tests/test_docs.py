@@ -30,7 +30,9 @@ def run_page(page, folder):
         exec(compile(block, page.name, "exec"), names)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks_of(page)], ids=lambda page: page.name
+)
 def test_a_pages_code_runs_on_two_ranks(page, tmp_path):
     for status, report in ranks.run_doomed(2, run_page, page, tmp_path):
         assert status == "ok", report
@@ -43,11 +45,18 @@ def test_links_lead_somewhere_and_every_public_name_is_documented():
     text = "".join(page.read_text() for page in PAGES)
     assert [name for name in shardtensor.__all__ if name not in text] == []
     headings = re.findall(r"^## (\w+)", (ROOT / "docs" / "errors.md").read_text(), re.MULTILINE)
-    assert set(headings) == {name for name, _ in inspect.getmembers(errors, inspect.isclass)} - {"ShardError"}
+    assert set(headings) == {name for name, _ in inspect.getmembers(errors, inspect.isclass)} - {
+        "ShardError"
+    }
 
 
 def torchrun(size, script, *arguments):
-    launcher = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={size}"]
+    launcher = [
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        f"--nproc-per-node={size}",
+    ]
     line = [sys.executable, "-m", *launcher, ROOT / "docs" / "examples" / script, *arguments]
     done = subprocess.run(line, capture_output=True, text=True, timeout=280)
     assert done.returncode == 0, done.stderr
@@ -70,9 +79,13 @@ def test_the_whole_job_runs_on_a_tiny_model(tmp_path):
     import transformers
 
     letters = tokenizers.models.BPE({chr(code): code - 32 for code in range(32, 127)}, [])
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(letters), eos_token="~")
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(letters), eos_token="~"
+    )
     tokenizer.save_pretrained(tmp_path)
-    transformers.AutoModelForCausalLM.from_config(tiny_config("llama", vocab_size=95)).save_pretrained(tmp_path)
+    transformers.AutoModelForCausalLM.from_config(
+        tiny_config("llama", vocab_size=95)
+    ).save_pretrained(tmp_path)
     job = ("fine_tune.py", tmp_path / "out", "--model", tmp_path, "--steps", "3")
     assert "step 1 on 2 ranks" in torchrun(2, *job, "--stop-after", "2")
     resumed = torchrun(3, *job)

@@ -41,7 +41,7 @@ def test_only_what_the_constructor_reads_is_filled_early():
         model.scale = model[0].weight.sum().item()
         model.token = nn.Parameter(torch.randn(5, 3) * 0.02)
         model.steps = nn.Parameter(torch.arange(6.0))
-        nn.init.trunc_normal_(model[2].weight)
+        nn.init.trunc_normal_(model[2].weight, std=0.02)
         model[4].weight.data[1] = torch.arange(7.0)
         return model
 

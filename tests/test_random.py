@@ -143,11 +143,8 @@ def test_a_rank_draws_only_its_share_of_the_last_draw():
     model, dense = build_twins(build)  # also runs the self-checks
     with torch.profiler.profile(record_shapes=True) as profile, shardtensor.init():
         build()
-    innermost = [e for e in profile.events() if not e.cpu_children and e.input_shapes]
-    drawn = sum(
-        torch.Size(e.input_shapes[0]).numel()
-        for e in innermost
-        if e.name in ("aten::normal_", "aten::uniform_")
-    )
-    assert 512 * 512 <= drawn < 1.01 * 512 * 512
+    draws = [e for e in profile.events() if e.name in ("aten::normal_", "aten::uniform_")]
+    real = [e for e in draws if "PythonSubclass" not in [child.name for child in e.cpu_children]]
+    drawn = sum(torch.Size(e.input_shapes[0]).numel() for e in real)
+    assert 512 * 512 <= drawn < 1.01 * 512 * 512, drawn
     assert_same_state(model, dense)

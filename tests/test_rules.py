@@ -1,5 +1,6 @@
 """Each fast rule gives the dense value, and gathers nothing."""
 
+import contextlib
 import copy
 import io
 import pickle
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 from ranks import on_ranks
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from twins import (
     assert_close,
     assert_same_bits,
@@ -105,6 +107,24 @@ def test_an_uneven_cut_does_not_change_the_last_bit():
         tensor, dense = tensor_twins(31, 37, dtype=dtype)
         for function in (torch.sigmoid, lambda t: t.abs().pow(0.37), lambda t: t.add(t, alpha=0.3)):
             assert_same_bits(function(tensor), function(dense))
+
+
+@on_ranks(2)
+def test_the_shortcut_and_the_dispatcher_agree():
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            return op(*args, **(kwargs or {}))
+
+    def program(a, b):
+        a.fill_(3).mul_(b).add_(b, alpha=0.5).sub_(2).div_(-1).lerp_(b, 0.25).abs_().sqrt_()
+        c = torch.add(a, b).clone().addcmul_(a, b, value=2).neg() * 1.5
+        return b.zero_().copy_(c.addcdiv(c, a) / a - 1)
+
+    (a, dense_a), (b, dense_b) = tensor_twins(4, 64), tensor_twins(4, 64)
+    with Watching() if dist.get_rank() else contextlib.nullcontext():
+        program(a, b)
+    assert_same_bits(b, program(dense_a, dense_b))
+    assert a._version == 8
 
 
 @on_ranks(2)

@@ -16,7 +16,15 @@ _LIBRARY_FOLDERS = (
     os.path.dirname(internals.__file__) + os.sep,
 )
 _STANDARD_LIBRARY = os.path.dirname(contextlib.__file__)
-_is_library: dict[str, bool] = {}
+
+
+class _IsLibrary(dict[str, bool]):
+    def __missing__(self, file: str) -> bool:
+        self[file] = file.startswith(_LIBRARY_FOLDERS) or os.path.dirname(file) == _STANDARD_LIBRARY
+        return self[file]
+
+
+_is_library = _IsLibrary()
 
 
 class Site(NamedTuple):
@@ -38,16 +46,18 @@ class Site(NamedTuple):
 
 def user_site() -> Site:
     """The innermost caller outside torch, shardtensor and the standard library."""
-    frame = sys._getframe(1)
-    while True:
-        file = frame.f_code.co_filename
-        skip = _is_library.get(file)
-        if skip is None:
-            skip = file.startswith(_LIBRARY_FOLDERS) or os.path.dirname(file) == _STANDARD_LIBRARY
-            _is_library[file] = skip
-        if not skip or frame.f_back is None:
-            return Site(frame.f_code, frame.f_lasti)
+    return Site(*user_position())
+
+
+def user_position(depth: int = 1) -> tuple[CodeType, int]:
+    """The fields of `user_site()`. Frames within `depth` of this one are known to be ours."""
+    try:
+        frame = sys._getframe(depth)
+    except ValueError:  # a thread of the autograd engine has a short stack
+        frame = sys._getframe()
+    while _is_library[(code := frame.f_code).co_filename] and frame.f_back is not None:
         frame = frame.f_back
+    return code, frame.f_lasti
 
 
 def module_call(*, outermost: bool = False) -> FrameType | None:

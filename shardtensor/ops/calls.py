@@ -15,7 +15,7 @@ from torch import Tensor
 from shardtensor import digest, internals, layout
 from shardtensor.comm import callsite
 from shardtensor.dispatch import Args, Kwargs, step, table
-from shardtensor.ops import assign, gradients, loans
+from shardtensor.ops import assign, gradients, loans, shortcut
 from shardtensor.ops.fallback import write_back
 from shardtensor.ops.operands import overloads_named, replace, tensors_in, written_names
 from shardtensor.storage import Storage
@@ -51,9 +51,13 @@ def reads_values(func: Function) -> bool:
 
 @step
 def call(func: Function, args: Args, kwargs: Kwargs) -> Any:
-    if func in _SPECIAL:
+    if func in shortcut.SHORTCUTS:
+        result = shortcut.take(func, args, kwargs)
+        if result is not NotImplemented:
+            return result
+    elif func in _SPECIAL:
         return _SPECIAL[func](func, *args, **kwargs)
-    if kwargs.get("out") is not None:
+    if kwargs and kwargs.get("out") is not None:
         if not _writes_out_locally(func):
             return _call_with_plain_out(func, args, kwargs)
     elif reads_values(func) and _uses_local_data(func, args, kwargs):

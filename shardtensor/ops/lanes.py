@@ -5,8 +5,6 @@ from its vector loop. A shard ends at another place than the whole tensor, so it
 computed again, each in the position that it has in a vector of the whole.
 """
 
-import functools
-
 import torch
 from torch import Tensor
 
@@ -19,19 +17,18 @@ LANES = 128
 
 # fmt: off
 _EXACT = {
-    "abs", "add", "clamp", "clamp_max", "clamp_min", "copy", "eq", "fill", "ge", "gt", "le", "lt",
-    "masked_fill", "mul", "ne", "neg", "sub", "where", "zero",
+    "abs", "add", "clamp", "clamp_max", "clamp_min", "copy", "div", "eq", "fill", "ge", "gt", "le",
+    "lt", "masked_fill", "mul", "ne", "neg", "sub", "where", "zero",
 }
 # fmt: on
 
 
 def run(op: Op, args: Args, kwargs: Kwargs, first: int, last: int, total: int) -> Tensor:
     """Run `op` on flat operands that are the elements `first:last` of `total`."""
-    is_even = first % LANES == 0 and (last % LANES == 0 or last == total)
-    if is_even or first == last:
+    if is_even(first, last, total) or first == last:
         return op(*args, **kwargs)
     lead = next(t for t in tensors_in(args, kwargs) if t.dim())
-    if not lead.is_cpu or (_rounds_once(op) and not kwargs and not lead.is_complex()):
+    if not lead.is_cpu or (rounds_once(name_of(op)) and not kwargs and not lead.is_complex()):
         return op(*args, **kwargs)
 
     edge = max(first, last - LANES)
@@ -44,6 +41,10 @@ def run(op: Op, args: Args, kwargs: Kwargs, first: int, last: int, total: int) -
     return result
 
 
-@functools.cache
-def _rounds_once(op: Op) -> bool:
-    return name_of(op).rstrip("_") in _EXACT
+def is_even(first: int, last: int, total: int) -> bool:
+    return first % LANES == 0 and (last % LANES == 0 or last == total)
+
+
+def rounds_once(name: str) -> bool:
+    """Whether an operator's result is exact or correctly rounded, and so the same in any loop."""
+    return name.rstrip("_") in _EXACT

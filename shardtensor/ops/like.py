@@ -107,8 +107,12 @@ def _allocate(like: ShardedTensor, options: Kwargs) -> ShardedTensor | None:
         cuts = layout.compact_cuts(window, cuts)
     else:
         cuts = layout.row_cuts(result, source.sharding.shards)
-    origin = hash((digest.of_name("like"), window.key, result.key))
+    origin = origin_of(window, result)
     return sharded(source.derive(cuts, result.dtype, device, origin), result)
+
+
+def origin_of(window: Window, result: Window) -> int:
+    return hash((digest.of_name("like"), window.key, result.key))
 
 
 @functools.lru_cache(maxsize=8192)

@@ -64,6 +64,7 @@ def written_names(op: Op) -> tuple[str, ...]:
     return tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write)
 
 
+@functools.cache
 def name_of(op: Op) -> str:
     return op.overloadpacket.__name__
 
@@ -76,7 +77,7 @@ def overloads_named(name: str) -> list[Op]:
 
 def digest_of(values: Sequence[Any], skip: object = None) -> int:
     """The digest of some arguments. A sharded one counts by its history, a plain one by value."""
-    total = 0
+    parts = []
     for value in values:
         if value is skip:
             part = 0
@@ -90,8 +91,8 @@ def digest_of(values: Sequence[Any], skip: object = None) -> int:
             part = digest_of(value, skip)
         else:
             part = digest.of_argument(value)
-        total = hash((total, part))
-    return total
+        parts.append(part)
+    return hash(tuple(parts))
 
 
 def is_aligned(operand: ShardedTensor, lead: ShardedTensor, lead_cuts: Cuts) -> bool:

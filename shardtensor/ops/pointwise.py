@@ -83,7 +83,7 @@ def _write(op: Op, args: Args, kwargs: Kwargs, target: ShardedTensor) -> Any:
     is_all = not store.is_materialized and window.covers(store.numel, store.dtype)
     if sources and is_all and recipes.can_defer(others, window):
         derived = recipes.Derived(op, args, kwargs, store.numel, target)
-        store.record(op, window, history, replaces=replaces)
+        store.record(name_of(op), window, history, replaces=replaces)
         store.write(derived)
         return target
 
@@ -104,7 +104,7 @@ def _write(op: Op, args: Args, kwargs: Kwargs, target: ShardedTensor) -> Any:
             return read(operand, op).resolve_conj().resolve_neg()
 
     args, kwargs = replace(Tensor, prepare, args, kwargs)
-    store.record(op, window, history, replaces=replaces)
+    store.record(name_of(op), window, history, replaces=replaces)
     store.write(functools.partial(_apply, op, args, kwargs, window), can_wait=can_wait)
     return target
 
@@ -164,9 +164,9 @@ def _compute(op: Op, args: Args, kwargs: Kwargs) -> Any:
     source, window = lead._store, lead._window
     dtype = rehearse(op, args, kwargs)
     result = layout.compact(window, dtype)
-    origin = hash((digest.of_name(op), window.key))
+    origin = hash((digest.of_name(name_of(op)), window.key))
     store = source.derive(layout.compact_cuts(window, cuts), dtype, source.device, origin)
-    store.record(op, result, digest_of([*args, *kwargs.values()]), replaces=True)
+    store.record(name_of(op), result, digest_of([*args, *kwargs.values()]), replaces=True)
     if recipes.can_defer(tensors, window):
         store.write(recipes.Derived(op, args, kwargs, store.numel, None))
         return sharded(store, result)

@@ -38,7 +38,7 @@ def view(op: Op, args: Args, kwargs: Kwargs) -> Any:
         with torch.inference_mode(False):
             return view(op, args, kwargs)
     store, windows = base._store, _after(op, base, args, kwargs)
-    if isinstance(windows, Window):
+    if type(windows) is Window:
         return sharded(store, windows)
     return [sharded(store, window) for window in windows]
 
