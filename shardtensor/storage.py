@@ -15,7 +15,7 @@ from typing import ClassVar, Protocol
 import torch
 from torch import Tensor
 
-from shardtensor import digest, internals, layout
+from shardtensor import digest, internals, layout, pages
 from shardtensor.comm import callsite
 from shardtensor.comm.sharding import Sharding
 from shardtensor.comm.trace import format_bytes
@@ -181,7 +181,7 @@ class Storage:
         if self.arrival is not None:
             self.arrival()
         if self._local is None:
-            buffer = self.allocate(self.stop - self.start)
+            buffer = self.allocate(self.stop - self.start, populate=True)
             self._local = replay(self.pending, buffer, self.start)
             self.pending = []
         return self._local
@@ -204,9 +204,13 @@ class Storage:
     def resident(self) -> Tensor:
         return self.local if self.whole is None else self.whole
 
-    def allocate(self, numel: int, dtype: torch.dtype | None = None) -> Tensor:
+    def allocate(
+        self, numel: int, dtype: torch.dtype | None = None, *, populate: bool = False
+    ) -> Tensor:
+        """New memory on this storage's device. Pass `populate` if all of it will be written."""
         with internals.outside_user_modes():
-            return torch.empty(numel, dtype=dtype or self.dtype, device=self.device)
+            buffer = torch.empty(numel, dtype=dtype or self.dtype, device=self.device)
+            return pages.populate(buffer) if populate else buffer
 
     def cuts_for(self, window: Window) -> Cuts | None:
         """The cuts in the elements of `window`, or None if local rules cannot work on it."""

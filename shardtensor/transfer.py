@@ -60,7 +60,9 @@ def fetch(
 
     extent = [*wanted, *(layout.cover(window, storage.dtype) for window in span if window.numel)]
     start = min((window.offset for window in extent), default=0) // _ALIGNMENT * _ALIGNMENT
-    buffer = storage.allocate(max((window.end for window in extent), default=0) - start)
+    buffer = storage.allocate(
+        max((window.end for window in extent), default=0) - start, populate=wanted == [everything]
+    )
     if not windows:
         return buffer, start
     local = storage.local

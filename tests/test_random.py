@@ -140,9 +140,10 @@ def test_a_rank_draws_only_its_share_of_the_last_draw():
         layer.token = nn.Parameter(torch.randn(512, 512) * 0.02)
         return layer
 
-    model, dense = build_twins(build)  # also runs the self-checks
+    _, dense = build_twins(build)  # also runs the self-checks
+    torch.manual_seed(0)
     with torch.profiler.profile(record_shapes=True) as profile, shardtensor.init():
-        build()
+        model = build()
     draws = [e for e in profile.events() if e.name in ("aten::normal_", "aten::uniform_")]
     real = [e for e in draws if "PythonSubclass" not in [child.name for child in e.cpu_children]]
     drawn = sum(torch.Size(e.input_shapes[0]).numel() for e in real)

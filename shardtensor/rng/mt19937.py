@@ -7,16 +7,20 @@ generators". Every bit of the output obeys the recurrence given by the character
 """
 
 import functools
+import re
 import threading
 
 import numpy as np
 import torch
-from numpy.lib.stride_tricks import sliding_window_view
 
 _BLOCK = 624
 _DEGREE = 19937
-_BYTES = -(-_DEGREE // 8)
-_RUN = _BLOCK + 8
+# `g` is cut into words of this many bits, each of which starts at a set bit.
+_WIDTH = 9
+_VALUES = 1 << (_WIDTH - 1)
+_RUN = _BLOCK + _WIDTH - 1
+# So many sums stay in the processor's cache.
+_BAND = 64
 # Jumps are rounded down to this many blocks, so that similar distances share a polynomial.
 _STRIDE = 16
 # Below this many blocks it is quicker to draw the words and drop them.
@@ -67,44 +71,45 @@ def _jump(block: np.ndarray, blocks: int) -> np.ndarray:
     if not hasattr(_scratch, "twister"):
         # Reused, since a fresh megabyte for each jump fragments the heap.
         _scratch.twister = np.random.MT19937(0)
-        _scratch.sums = np.empty((256, _RUN), np.uint32)
+        _scratch.sums = np.empty((_VALUES, _RUN), np.uint32)
     twister, sums = _scratch.twister, _scratch.sums
     twister.state = {"bit_generator": "MT19937", "state": {"key": block.tolist(), "pos": _BLOCK}}
-    outputs = twister.random_raw(8 * _BYTES + _RUN).astype(np.uint32)
-    runs = sliding_window_view(outputs, _RUN)[::8]
+    outputs = twister.random_raw(_DEGREE + _RUN).astype(np.uint32)
+    runs = np.ndarray((_DEGREE, _RUN), np.uint32, outputs, strides=(outputs.itemsize,) * 2)
 
-    # Add up the runs whose bytes of `g` are equal, then apply each bit of that byte once.
-    rounds, rows_by_value = _schedule(blocks)
+    # Add up the runs whose words of `g` are equal, then apply each bit of that word once.
+    steps, rows_by_value = _schedule(blocks)
     sums.fill(0)
-    for members in rounds:
-        sums[: len(members)] ^= runs[members]
+    for first, members in steps:
+        band = sums[first : first + len(members)]
+        band ^= runs[members]
     by_value = sums[rows_by_value]
     result = np.zeros(_BLOCK, np.uint32)
-    for bit in reversed(range(8)):
+    for bit in reversed(range(_WIDTH - 1)):
         with_bit = by_value[1 << bit : 2 << bit]
-        result ^= np.bitwise_xor.reduce(with_bit, axis=0)[bit : bit + _BLOCK]
+        result ^= np.bitwise_xor.reduce(with_bit, axis=0)[bit + 1 : bit + 1 + _BLOCK]
         by_value[: 1 << bit] ^= with_bit
-    return _untemper(result)
+    return _untemper(result ^ by_value[0, :_BLOCK])
 
 
 @functools.lru_cache(maxsize=512)
-def _schedule(blocks: int) -> tuple[list[np.ndarray], np.ndarray]:
-    """Plan the sums of `_jump` as a few rounds, each adding one run to the first rows.
+def _schedule(blocks: int) -> tuple[list[tuple[int, np.ndarray]], np.ndarray]:
+    """Plan the sums of `_jump` as steps that each add one run to each of some adjacent rows.
 
-    There is a row for each byte value, the most frequent first. Also returns the row of each value.
+    There is a row for each value of a word without its lowest bit, the most frequent first. Also
+    returns the row of each value.
     """
-    g = _power_of_x(_BLOCK * (blocks - 1))
-    values = np.frombuffer(g.to_bytes(_BYTES, "little"), np.uint8)
-    counts = np.bincount(values, minlength=256)
-    firsts = np.cumsum(counts) - counts
-    counts[0] = 0
-    frequent_first = np.argsort(-counts, kind="stable")
-    places = np.argsort(values, kind="stable")
-    rounds = [
-        places[firsts[frequent_first[: np.count_nonzero(counts > i)]] + i]
-        for i in range(counts.max())
-    ]
-    return rounds, np.argsort(frequent_first)
+    bits = format(_power_of_x(_BLOCK * (blocks - 1)), "b")[::-1]
+    places: list[list[int]] = [[] for _ in range(_VALUES)]
+    for word in re.finditer(f"1.{{,{_WIDTH - 1}}}", bits):
+        places[int(word[0][::-1], 2) >> 1].append(word.start())
+    frequent_first = sorted(range(_VALUES), key=lambda value: -len(places[value]))
+    steps = []
+    for first in range(0, _VALUES, _BAND):
+        band = [places[value] for value in frequent_first[first : first + _BAND]]
+        for turn in range(len(band[0])):
+            steps.append((first, np.array([row[turn] for row in band if turn < len(row)])))
+    return steps, np.argsort(frequent_first)
 
 
 def _power_of_x(exponent: int) -> int:

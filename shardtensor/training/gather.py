@@ -137,12 +137,12 @@ class Schedule:
         """Reuse host memory, which is slow to get fresh. An accelerator's allocator does so itself."""
         first = bundle.stores[0]
         if bundle.is_root or first.device.type != "cpu":
-            return first.allocate(bundle.nbytes, torch.uint8)
+            return first.allocate(bundle.nbytes, torch.uint8, populate=True)
         for memory in self._pool:
             if len(memory) == bundle.nbytes and internals.tensors_on_memory_of(memory) == 1:
                 break
         else:
-            memory = first.allocate(bundle.nbytes, torch.uint8)
+            memory = first.allocate(bundle.nbytes, torch.uint8, populate=True)
             self._pool = [*self._pool[1 - _POOL_SIZE :], memory]
         with internals.outside_user_modes():
             return memory.detach()
