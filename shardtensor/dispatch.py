@@ -1,4 +1,4 @@
-"""The table from operators to rules. `ops/` fills it, and `ShardedTensor` looks handlers up in it."""
+"""The table from operators to rules. `ops/` fills it, and `ShardedTensor` reads it."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar

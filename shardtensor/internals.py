@@ -43,17 +43,17 @@ def make_wrapper(
     device: torch.device,
 ) -> T:
     """A tensor with this metadata and no memory."""
-    tensor = Tensor._make_wrapper_subclass(cls, shape, stride, offset, None, dtype, device=device)  # type: ignore[arg-type]
+    tensor = Tensor._make_wrapper_subclass(cls, shape, stride, offset, None, dtype, device=device)
     # C++ code that asks for its memory, such as `to_dlpack`, must not be handed a null pointer.
-    torch._C._set_throw_on_mutable_data_ptr(tensor)  # type: ignore[attr-defined]
-    return tensor  # type: ignore[return-value]
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
 
 
 @contextlib.contextmanager
 def resolving_lazy_bits() -> Iterator[None]:
     """Honour conjugated and negated views, which `__torch_dispatch__` otherwise ignores."""
-    keep, keys = torch._C._SetExcludeDispatchKeyGuard, torch._C.DispatchKey  # type: ignore[attr-defined]
-    with keep(keys.Conjugate, False), keep(keys.Negative, False), keep(keys.ZeroTensor, False):  # type: ignore[attr-defined]
+    keep, keys = torch._C._SetExcludeDispatchKeyGuard, torch._C.DispatchKey
+    with keep(keys.Conjugate, False), keep(keys.Negative, False), keep(keys.ZeroTensor, False):
         yield
 
 
@@ -77,7 +77,7 @@ def swap_implementations(first: Tensor, second: Tensor) -> None:
 
     Unlike `torch.utils.swap_tensors`, this works while weak references are alive, as in `nn.LSTM`.
     """
-    torch._C._swap_tensor_impl(first, second)  # type: ignore[attr-defined]
+    torch._C._swap_tensor_impl(first, second)
 
 
 def references_in_torch(tensor: Tensor) -> int:
@@ -199,8 +199,8 @@ def will_accumulate(leaf_node: Any = None) -> bool:
     By default, the leaf is the one whose hooks are running.
     """
     try:
-        node = leaf_node or torch._C._current_autograd_node()  # type: ignore[attr-defined]
-        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+        node = leaf_node or torch._C._current_autograd_node()
+        return torch._C._will_engine_execute_node(node)
     except RuntimeError:
         return False
 
@@ -222,13 +222,13 @@ def can_hook_saved_tensors() -> bool:
     return allowed and not autograd._top_saved_tensors_default_hooks(False)
 
 
-def allow_foreach(cls: type) -> None:
+def allow_foreach(cls: Any) -> None:
     """Let optimizers and gradient clipping choose their `foreach` path for `cls`."""
     from torch.optim.optimizer import _foreach_supported_types as for_optimizers
     from torch.utils._foreach_utils import _foreach_supported_types as for_clipping
 
     for_optimizers.append(cls)
-    for_clipping.append(cls)  # type: ignore[arg-type]
+    for_clipping.append(cls)
 
 
 def start_fake_process_group(ranks: int) -> None:

@@ -297,7 +297,7 @@ def lay(window: Window, buffer: torch.Tensor, start: int = 0) -> torch.Tensor:
     else:
         offset = window.offset + shift * buffer.itemsize // window.dtype.itemsize
         view = buffer.new_empty(0, dtype=window.dtype)
-        view.set_(buffer.untyped_storage(), offset, window.shape, window.stride)  # type: ignore[call-overload]
+        view.set_(buffer.untyped_storage(), offset, window.shape, window.stride)
     if window.neg:
         view = torch.ops.aten._neg_view(view)
     return view.conj() if window.conj else view

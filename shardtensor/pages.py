@@ -13,7 +13,7 @@ _madvise = ctypes.CDLL(None).madvise if sys.platform == "linux" else None
 
 
 def populate(buffer: Tensor) -> Tensor:
-    """Prepare a buffer that is about to be written in full. It is only a hint, and may be ignored."""
+    """Prepare a buffer that is about to be written in full. The kernel may ignore this."""
     if _madvise is not None and buffer.is_cpu and buffer.nbytes >= _SMALLEST_BYTES:
         address = buffer.data_ptr()
         start = address - address % mmap.PAGESIZE

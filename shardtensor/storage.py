@@ -165,7 +165,9 @@ class Storage:
     def can_keep(self, *sources: Tensor) -> bool:
         """Whether a write from plain tensors should wait, and hold on to them."""
         is_small = sum(source.nbytes for source in sources) <= _LARGEST_KEPT
-        return self._local is None and self.keep_sources and is_small
+        # A rank outside the mesh may have to compute what a constructor reads.
+        is_wanted = self.keep_sources or (self.sharding.index is None and bool(self.building_on))
+        return self._local is None and is_wanted and is_small
 
     @property
     def is_materialized(self) -> bool:
@@ -253,6 +255,8 @@ class Storage:
         self._witness = self.unreduced = None
         self.divergence_reported = False
         self.pending = []
+        if self.sharding.index is None:
+            self._local = None
 
     def restart_digest(self, state: int) -> None:
         """Go on from values that the ranks are known to agree on."""

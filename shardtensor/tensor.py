@@ -118,7 +118,7 @@ class ShardedTensor(Tensor):
 
     @staticmethod
     def from_dtensor(dtensor: "DTensor") -> "ShardedTensor":
-        """A sharded tensor on the memory of a DTensor that is placed `Shard(0)` or `Replicate()`."""
+        """A sharded tensor on the memory of a DTensor placed as `Shard(0)` or `Replicate()`."""
         return steps["from_dtensor"](dtensor)
 
     # What `torch.distributed.checkpoint` asks of a sharded tensor
@@ -155,7 +155,7 @@ class ShardedTensor(Tensor):
             return object.__format__(self, spec)
         return format(read(self, "format()").item(), spec)
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return steps["describe"](self)
 
     def data_ptr(self) -> int:
@@ -216,7 +216,8 @@ class ShardedTensor(Tensor):
                 result = layout.lay(window, memo[key]).detach()
         if is_param:
             result = Parameter(result, self.requires_grad)
-            result.__class__ = type(self) if store.whole is None else plain_class(self)
+            cls: Any = type(self) if store.whole is None else plain_class(self)
+            result.__class__ = cls
         else:
             result.requires_grad_(self.requires_grad)
             result.grad = copy.deepcopy(self.grad, memo)

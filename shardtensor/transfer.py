@@ -232,5 +232,5 @@ def redistribute(storage: Storage, sharding: Sharding, cuts: layout.Cuts, op: ob
         trace.record("scatter", op, storage.name, storage.numel * storage.dtype.itemsize)
         transport.swap(channel, sends, receives)()
     states = channel.exchange(storage.state, lambda: f"move {storage.describe()}")
-    storage.recut(sharding, cuts, local)
     storage.restart_digest(states[everyone.index(old.first_rank)])
+    storage.recut(sharding, cuts, local)

@@ -1,4 +1,4 @@
-"""The arithmetic of Philox slices, on any machine; and the CUDA path itself, where there is a GPU."""
+"""The arithmetic of Philox slices, on any machine; and the CUDA path, where there is a GPU."""
 
 import pytest
 import ranks
@@ -60,7 +60,7 @@ def test_the_launches_for_a_slice_give_its_elements(blocks, per_thread, max_byte
     first = data.draw(st.integers(0, numel - 1))
     last = data.draw(st.integers(first + 1, numel))
     parts = [
-        launch(geometry, own.offset, own.count)[max(first - own.first, 0) : stop - own.first]
+        launch(geometry, own.offset, own.numel)[max(first - own.first, 0) : stop - own.first]
         for own, stop in geometry.launches(numel, first, last)
     ]
     assert torch.equal(torch.cat(parts), expected[first:last])

@@ -107,7 +107,7 @@ def test_a_new_head_gets_the_single_process_values(tmp_path):
 
 @on_ranks(2)
 def test_what_cannot_be_loaded_is_refused_by_name(tmp_path):
-    with pytest.raises(shardtensor.CheckpointError, match="no model.safetensors"):
+    with pytest.raises(shardtensor.CheckpointError, match=r"no model\.safetensors"):
         shardtensor.hf.from_pretrained(Causal, tmp_path)
     dist.barrier()
     publish(tmp_path)

@@ -1,3 +1,5 @@
+import itertools
+
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -37,6 +39,4 @@ def test_rows_are_cut_as_torch_chunk_cuts_them(rows, shards):
     tensor = torch.empty(rows, 3)
     cuts = layout.row_cuts(Window.of(tensor), shards)
     sizes = [chunk.numel() for chunk in tensor.chunk(shards)]
-    assert [b - a for a, b in zip(cuts, cuts[1:], strict=False)] == sizes + [0] * (
-        shards - len(sizes)
-    )
+    assert [b - a for a, b in itertools.pairwise(cuts)] == sizes + [0] * (shards - len(sizes))

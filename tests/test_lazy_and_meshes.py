@@ -82,6 +82,8 @@ def test_pipeline_stages_get_their_single_process_weights():
     def stage():
         layer = nn.Linear(9, 9)
         nn.init.trunc_normal_(layer.weight, a=-1, b=1)  # draws until it likes what it reads
+        layer.token = nn.Parameter(torch.zeros(1, 9))
+        nn.init.trunc_normal_(layer.token.data.add_(1), a=-1, b=1)
         return layer
 
     meshes = [DeviceMesh("cpu", [0, 1]), DeviceMesh("cpu", [2])]

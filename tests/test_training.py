@@ -2,12 +2,10 @@
 
 import contextlib
 import copy
-import weakref
 
 import pytest
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from ranks import on_ranks
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh

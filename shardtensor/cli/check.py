@@ -20,7 +20,9 @@ from shardtensor.cli.models import ModelError, output_to_stderr
 def run(options: argparse.Namespace) -> int:
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         report = _as_one_rank(options)
-        if os.environ["RANK"] != "0" and "error" not in report:
+        if os.environ["RANK"] != "0":
+            if "error" in report:
+                print(report["error"].splitlines()[0], file=sys.stderr)
             return 0  # the launcher would stop rank 0 in mid-sentence; its code is the verdict
     else:
         with display.progress() as show:

@@ -104,7 +104,8 @@ def _gathers(console: Console, report: Report) -> None:
     for g in gathers:
         times = f", {g['count']} times" * (g["count"] > 1)
         console.print(
-            f"  {g['op']} needs {g['name']} ({format_bytes(g['nbytes'])}{times})\n    at {g['line']}"
+            f"  {g['op']} needs {g['name']} ({format_bytes(g['nbytes'])}{times})\n"
+            f"    at {g['line']}"
         )
 
 

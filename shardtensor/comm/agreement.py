@@ -67,7 +67,8 @@ def agree(
     if any(message[0] != intent for message in messages):
         sides = channel.exchange(f"came to {purpose()}\n    at {callsite.user_site()}", purpose)
         raise MismatchError(
-            f"The ranks are doing different things.\n{by_rank(channel, sides)}\n{_SAME_ORDER_REMEDY}"
+            f"The ranks are doing different things.\n{by_rank(channel, sides)}\n"
+            f"{_SAME_ORDER_REMEDY}"
         )
     if any(message[1] != state for message in messages):
         states = channel.exchange([subject.state for subject in written], purpose)

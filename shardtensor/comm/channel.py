@@ -101,7 +101,7 @@ class Channel:
         ]
 
     def gloo(self, name: str, purpose: Purpose) -> dist.ProcessGroupGloo:
-        """One of this channel's gloo groups. Data has its own, so messages never queue behind it."""
+        """A gloo group of this channel. Data has its own, so messages never queue behind it."""
         if name not in self._groups:
             store = dist.PrefixStore(f"{self._prefix}/{name}", internals.default_store())
             store.set(f"here/{self.index}", "")

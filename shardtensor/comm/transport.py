@@ -112,8 +112,7 @@ def _padded_all_gather(channel: Channel, parts: list[list[Tensor]]) -> Finish:
     widths = [max(map(len, shards)) for shards in parts]
     table = parts[0][0].new_empty(len(channel.ranks), sum(widths))
     cells = _cells(channel, table, parts, widths)
-    mine = [cells[channel.index], [shards[channel.index] for shards in parts]]
-    torch._foreach_copy_(*mine)
+    torch._foreach_copy_(cells[channel.index], [shards[channel.index] for shards in parts])
     own_row = table[_group_rank(channel, channel.index)]
     group = channel.accelerator_group
     work = dist.all_gather_into_tensor(table.view(-1), own_row, group, async_op=True)

@@ -45,6 +45,6 @@ def refuse_quantised(model: nn.Module) -> None:
         if (quantizer := vars(module).get("hf_quantizer")) is not None:
             raise UnsupportedError(
                 f"This {type(module).__name__} is quantised ({type(quantizer).__name__}), and "
-                "quantised kernels need a weight's own memory. Load it without quantization_config, "
+                "quantised kernels need a weight's own memory. Drop quantization_config, "
                 "or leave it unsharded with shardtensor.init(enabled=False)."
             )

@@ -144,29 +144,27 @@ def _whole(stores: list[Storage], modifier_rank: int | None) -> Iterator[None]:
     wholes = [store.allocate(store.numel) for store in new]
     if new:
         transfer.start_gather(new, wholes, "gathered()")()
-    before = [(store.modifier_rank, store.state, store.version) for store in stores]
+    outer_modifiers = [store.modifier_rank for store in stores]
+    old_states = {store: store.state for store in new}
     for store, whole in zip(new, wholes, strict=True):
         store.whole = whole
     for store in stores:
         store.modifier_rank = modifier_rank
 
     def leave(can_communicate: bool) -> None:
-        checksums = None
+        checksums = {}
         try:
             if can_communicate:
-                checksums = _reconcile(stores, modifier_rank)
+                checksums = dict(zip(stores, _reconcile(stores, modifier_rank), strict=True))
         finally:
-            for i, (store, (outer_modifier, state, version)) in enumerate(
-                zip(stores, before, strict=True)
-            ):
+            for store, outer_modifier in zip(stores, outer_modifiers, strict=True):
                 store.modifier_rank = outer_modifier
-                if store in new:
-                    _release(
-                        store,
-                        state if checksums is None else checksums[i],
-                        version,
-                        checksums is not None,
-                    )
+            for store, old_state in old_states.items():
+                part, store.whole = store.local, None
+                if checksums:
+                    with internals.outside_user_modes():
+                        store.local.copy_(part)
+                store.restart_digest(checksums.get(store, old_state))
 
     try:
         yield
@@ -190,7 +188,7 @@ def _reconcile(stores: list[Storage], modifier_rank: int | None) -> list[int]:
         if modifier_rank is None:
             sides = by_rank(channel, [f"checksum {checksum:08x}" for checksum in seen])
             raise DivergenceError(
-                f"Inside gathered(), the ranks have written different things to {store.describe()}, "
+                f"Inside gathered(), the ranks wrote different things to {store.describe()}, "
                 f"so all writes of the block were undone.\n{sides}\n{DIVERGENCE_REMEDY}"
             )
         trace.record("scatter", "gathered()", store.name, store.resident.nbytes)
@@ -200,18 +198,3 @@ def _reconcile(stores: list[Storage], modifier_rank: int | None) -> list[int]:
         # The modifier may have drawn alone, and the rest of the model is drawn by all.
         follow(channel, modifier_rank, generators_for(stores[0].device), "leave gathered()")
     return checksums[0 if modifier_rank is None else channel.ranks.index(modifier_rank)]
-
-
-def _release(store: Storage, state: int, version: int, keeps_writes: bool) -> None:
-    part = store.local
-    store.whole = None
-    with internals.outside_user_modes():
-        is_changed = keeps_writes and not torch.equal(
-            part.view(torch.uint8), store.local.view(torch.uint8)
-        )
-        if is_changed:
-            store.local.copy_(part)
-    # A graph from before the block stays valid if nothing was written.
-    is_written = is_changed or store.version != version
-    store.restart_digest(state)
-    store.version -= not is_written

@@ -41,8 +41,8 @@ _FILLS: dict[Function, Function | None] = {
 # fmt: off
 _METADATA = {
     "__get__", "__hash__", "__len__", "__set__", "detach", "dim", "element_size", "is_complex",
-    "is_contiguous", "is_floating_point", "ndimension", "nelement", "numel", "requires_grad_", "size",
-    "storage_offset", "stride",
+    "is_contiguous", "is_floating_point", "ndimension", "nelement", "numel", "requires_grad_",
+    "size", "storage_offset", "stride",
 }
 # Python functions that can wait, and have no ATen operator of the same name to say so.
 _CAN_WAIT = {
@@ -89,7 +89,7 @@ def _has_memory(tensor: Tensor) -> bool:
 
 
 def _is_worth_waiting(tensor: Tensor) -> bool:
-    return Storage.keep_sources or tensor.untyped_storage().nbytes() >= _LARGE_BYTES
+    return tensor.untyped_storage().nbytes() >= _LARGE_BYTES
 
 
 def _make(func: Function, args: Args, kwargs: Kwargs) -> Tensor | None:
@@ -102,12 +102,14 @@ def _make(func: Function, args: Args, kwargs: Kwargs) -> Tensor | None:
     if func is torch.full:
         if len(args) != 2:
             return None
-        options["dtype"] = torch.full((), args[1], dtype=options.get("dtype")).dtype
-        args, fill = args[:1], functools.partial(Tensor.fill_, value=args[1])
+        shape, value = args
+        options["dtype"] = torch.full((), value, dtype=options.get("dtype")).dtype
+        args, fill = (shape,), functools.partial(Tensor.fill_, value=value)
     elif func is torch.normal:
         if len(args) < 2:
             return None
-        args, fill = args[2:], functools.partial(Tensor.normal_, mean=args[0], std=args[1])
+        mean, std, *size = args
+        args, fill = tuple(size), functools.partial(Tensor.normal_, mean=mean, std=std)
     tensor = torch.empty(*args, **options)
     return _track(tensor, fill, draw) if fill is None or _can_be_owed(tensor) else None
 

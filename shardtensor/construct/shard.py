@@ -115,8 +115,8 @@ def _check_can_shard(name: str, tensor: Tensor) -> None:
         raise UsageError(f"{name} has no shape yet. Run the module's first forward, then shard it.")
     if not tensor.is_meta and not adopt.can_adopt(tensor):
         raise UnsupportedError(
-            f"{name} is a {type(tensor).__name__} with layout {tensor.layout}, and only dense, plain "
-            "tensors can be sharded. For a DTensor, use ShardedTensor.from_dtensor()."
+            f"{name} is a {type(tensor).__name__} with layout {tensor.layout}, and only dense, "
+            "plain tensors can be sharded. For a DTensor, use ShardedTensor.from_dtensor()."
         )
     if not tensor.is_leaf:
         raise UsageError(f"{name} is part of an autograd graph. Shard its `.detach()`.")
@@ -150,6 +150,7 @@ def _cut_first_ranks(named: Named, sharding: Sharding) -> Any:
             part = sharded(Storage.for_window(window, sharding, device, identity), window)
             if sharding.index is not None:
                 _scatter(plain, window, part._store, name)
+            part._store.materialize()
         part._store.label = name
         yield part
 
@@ -181,8 +182,9 @@ def _compare(named: Named, sharding: Sharding) -> list[tuple[Window, str, bool]]
     facts = []
     for row in itertools.zip_longest(*agree(channel, "shard", (), own), fillvalue=("nothing",)):
         if len({entry[0] for entry in row}) > 1:
+            sides = by_rank(channel, [entry[0] for entry in row])
             raise MismatchError(
-                f"The ranks are sharding different things.\n{by_rank(channel, [e[0] for e in row])}\n"
+                f"The ranks are sharding different things.\n{sides}\n"
                 "Give shard() the same model on every rank of the mesh."
             )
         text, window, device, _ = row[channel.ranks.index(sharding.first_rank)]

@@ -176,8 +176,8 @@ def _match_model(saved: Any, weights: dict[str, Any], strict: bool) -> dict[str,
                 shape = saved.shape(key)
                 raise CheckpointError(
                     f"{name} has shape {tuple(value.shape)} in the model and "
-                    f"{shape if shape is None else tuple(shape)} in the checkpoint. Build the model "
-                    "as it was saved."
+                    f"{shape if shape is None else tuple(shape)} in the checkpoint. Build the "
+                    "model as it was saved."
                 )
     unexpected = saved.unclaimed(prefix, set(keys.values()))
     if not keys or (strict and (missing or unexpected)):

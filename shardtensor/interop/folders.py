@@ -55,7 +55,8 @@ def write(state: dict[str, Any], folder: Path) -> None:
 
 
 def _commit(metadata: Any, staging: Path, folder: Path) -> None:
-    mark, names = uuid.uuid4().hex[:8], {}
+    mark = uuid.uuid4().hex[:8]
+    names: dict[str, str] = {}
     for index, place in metadata.storage_data.items():
         name = names.setdefault(
             place.relative_path, f"{Path(place.relative_path).stem}.{mark}.distcp"
@@ -195,7 +196,8 @@ class Saved:
         return _with_lists(tree.get(""))
 
     def check_files(self, keys: Iterable[str]) -> None:
-        wanted, needed = set(keys), defaultdict(int)
+        wanted = set(keys)
+        needed: dict[str, int] = defaultdict(int)
         for index, place in self._metadata.storage_data.items():
             if index.fqn in wanted:
                 needed[place.relative_path] = max(

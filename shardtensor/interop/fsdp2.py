@@ -36,7 +36,7 @@ def to_fsdp2(module: M, *, units: planning.Choice = None, **options: Any) -> M:
     ignored = {id(parameter) for parameter in options.pop("ignored_params", None) or ()}
     _check_parameters(module, ignored)
     shard(module, options.pop("mesh", None))
-    originals = {
+    originals: dict[planning.Slot, Any] = {
         planning.Slot(owner, name): parameter
         for owner in module.modules()
         for name, parameter in owner._parameters.items()
@@ -49,6 +49,7 @@ def to_fsdp2(module: M, *, units: planning.Choice = None, **options: Any) -> M:
     if ignored:
         options["ignored_params"] = {p for p in originals.values() if id(p) in ignored}
     blocks = _without_shared_parameters(module, chosen)
+    blocks.append(module)
 
     # FSDP2 plans on meta parameters, and then takes the real shards from a state dict.
     stand_ins = {
@@ -58,7 +59,7 @@ def to_fsdp2(module: M, *, units: planning.Choice = None, **options: Any) -> M:
     for (owner, name), parameter in managed.items():
         owner._parameters[name] = stand_ins[id(parameter)]
     try:
-        for block in (*blocks, module):
+        for block in blocks:
             fully_shard(block, **options)
     except Exception:
         for (owner, name), parameter in managed.items():
@@ -96,8 +97,8 @@ def _check_parameters(module: nn.Module, ignored: set[int]) -> None:
     for name, parameter in module.named_parameters():
         if id(parameter) not in ignored and (not parameter.dim() or not parameter.is_contiguous()):
             raise UnsupportedError(
-                f"FSDP2 takes neither scalar nor non-contiguous parameters, and {name} is one. Pass "
-                "it in ignored_params, or train with shardtensor.wrap()."
+                f"FSDP2 takes neither scalar nor non-contiguous parameters, and {name} is one. "
+                "Pass it in ignored_params, or train with shardtensor.wrap()."
             )
 
 

@@ -72,6 +72,7 @@ def write_back(
     store: Storage, window: Window, buffer: Tensor, start: int, op: object, change: int
 ) -> None:
     """Keep this rank's part of a write that was made to `window` in a gathered buffer."""
+    store.materialize()  # outside the mesh too: its pending writes no longer tell its values
     if not store.is_resident:
         for piece in store.pieces(layout.cover(window, store.dtype)):
             store.view(piece.window).copy_(layout.lay(piece.window, buffer, start))

@@ -126,7 +126,8 @@ def _hold_back(parameter: ShardedTensor, whole: Tensor) -> Tensor:
     store, window = parameter._store, parameter._window
     _, placeholder = vars(parameter).get("_held_back", (None, None))
     if parameter.grad is None:
-        parameter.grad = zeros = allocate(store, window).zero_()
+        parameter.grad = zeros = allocate(store, window)
+        zeros.zero_()
         placeholder = zeros._store
     elif placeholder is not None and placeholder.unreduced is None:
         placeholder = None  # it has been read since, and holds a real sum
@@ -159,7 +160,9 @@ def _average(whole: Tensor, store: Storage, window: Window) -> ShardedTensor:
     result = allocate(store, window)
     target = result._store
     target.sharding.require_member(store.name)
-    agree(target.sharding.channel(), "average", [target], written=())
+    # Replicas are never gathered, so this is where a difference between them comes to light.
+    replicas = [store] if store.is_resident and store.whole is None else []
+    agree(target.sharding.channel(), "average", [target], written=replicas)
     mark_reduced(target)
     transfer.start_average([target], [flatten(whole, result._window)], "backward")()
     return result

@@ -38,7 +38,7 @@ Select = Callable[[Tensor], Tensor]
     aten.put_.default,
 )
 def write_at(op: Op, args: Args, kwargs: Kwargs) -> Any:
-    """Apply the matching read to the addresses of the elements, and write to those that are here."""
+    """Apply the matching read to the elements' addresses, and write to those that are here."""
     target = args[0]
     if not isinstance(target, ShardedTensor):
         return NotImplemented

@@ -192,7 +192,7 @@ def _compute(op: Op, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _choose_lead(op: Op, tensors: list[Tensor]) -> tuple[ShardedTensor, Cuts] | None:
-    """The operand whose owners can compute the result, and its cuts, if the result stays sharded."""
+    """The operand whose owners can compute the result, and its cuts, if it stays sharded."""
     operands = [t for t in tensors if isinstance(t, ShardedTensor)]
     # `torch.where(mask, w, 0.0)` turns its number into a tensor on the way here.
     if len(operands) < len(tensors) and (
@@ -218,7 +218,7 @@ def _choose_lead(op: Op, tensors: list[Tensor]) -> tuple[ShardedTensor, Cuts] | 
     for operand in operands:
         store = operand._store
         is_here = store.sharding.shards == 1 and store.sharding.ranks == lead._store.sharding.ranks
-        if operand is not lead and not is_aligned(operand, lead, cuts):
-            if not is_here or store.cuts_for(operand._window) is None:
-                return None
+        is_here = is_here and store.cuts_for(operand._window) is not None
+        if not (operand is lead or is_here or is_aligned(operand, lead, cuts)):
+            return None
     return lead, cuts

@@ -10,7 +10,7 @@ from shardtensor import layout
 from shardtensor.dispatch import Args, Kwargs, rule
 from shardtensor.internals import Op
 from shardtensor.layout import Window
-from shardtensor.ops.operands import digest_of
+from shardtensor.ops.operands import by_name, digest_of
 from shardtensor.ops.streams import shared_stream
 from shardtensor.rng import Draw
 from shardtensor.rng.kernel import Kernel
@@ -33,8 +33,8 @@ def draw(op: Op, args: Args, kwargs: Kwargs) -> Any:
     if store.cuts_for(window) is None or window.dtype != store.dtype:
         return NotImplemented
     if window.dtype.is_complex and op is aten.normal_.default:
-        mean, std = (*parameters, *(0.0, 1.0)[len(parameters) :])
-        torch.view_as_real(tensor).normal_(mean, std / 2**0.5, **kwargs)
+        given = by_name(op, args, kwargs)
+        torch.view_as_real(tensor).normal_(given["mean"], given["std"] / 2**0.5, **kwargs)
         return tensor
     if window.dtype.is_complex:
         return NotImplemented

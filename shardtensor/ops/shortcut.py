@@ -50,7 +50,8 @@ def take(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     if (kwargs or not is_exact) and not lanes.is_even(store.start, store.stop, store.numel):
         return NotImplemented
 
-    parts, history, records = [], [], torch.is_grad_enabled()
+    parts: list[Tensor | float] = []
+    history, records = [], torch.is_grad_enabled()
     for value in args:
         if isinstance(value, ShardedTensor):
             other = value._store

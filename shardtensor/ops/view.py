@@ -98,7 +98,7 @@ def _after(op: Op, tensor: ShardedTensor, args: Args, kwargs: Kwargs) -> Any:
 def _on_meta(op: Op, window: Window, nbytes: int, /, *args: Any, **kwargs: Any) -> Any:
     memory = torch.UntypedStorage(nbytes, device="meta")
     meta = torch.empty(0, dtype=window.dtype, device="meta")
-    meta.set_(memory, window.offset, window.shape, window.stride)  # type: ignore[call-overload]
+    meta.set_(memory, window.offset, window.shape, window.stride)
     internals.set_lazy_bits(meta, window.conj, window.neg)
     result = op(meta, *args, **kwargs)
     return Window.of(result) if isinstance(result, Tensor) else tuple(map(Window.of, result))

@@ -21,11 +21,11 @@ PROBE_SIZES = (171, 3_000_003)
 
 
 class Launch(NamedTuple):
-    """Draw `count` elements at Philox offset `offset`: they are those from `first` on."""
+    """Draw `numel` elements at Philox offset `offset`: they are those from `first` on."""
 
     offset: int
     first: int
-    count: int
+    numel: int
 
 
 @dataclass(frozen=True)
@@ -64,16 +64,16 @@ class Geometry:
 
     def total_increment(self, numel: int) -> int:
         last = self.parts(numel)[-1]
-        return last.offset + self.increment(last.count)
+        return last.offset + self.increment(last.numel)
 
     def launches(self, numel: int, first: int, last: int) -> Iterator[tuple[Launch, int]]:
         """Launches that hold the elements `first:last`, each with the end of its valid part."""
         for part in self.parts(numel):
-            start, stop = max(first - part.first, 0), min(last - part.first, part.count)
+            start, stop = max(first - part.first, 0), min(last - part.first, part.numel)
             if start < stop:
-                size = self.pass_size(part.count)
+                size = self.pass_size(part.numel)
                 passes = start // size
-                same_grid = min(part.count, _BLOCK * self.max_blocks)
+                same_grid = min(part.numel, _BLOCK * self.max_blocks)
                 count = max(stop - passes * size, same_grid)
                 offset = part.offset + _OFFSET_PER_PASS * passes
                 yield Launch(offset, part.first + passes * size, count), part.first + stop
@@ -85,7 +85,7 @@ def fill(kernel: Kernel, state: Tensor, numel: int, out: Tensor, first: int) -> 
     base = generator.get_offset()
     for launch, stop in _geometry(kernel).launches(numel, first, first + len(out)):
         generator.set_offset(base + launch.offset)
-        values = kernel.sample(launch.count, generator)
+        values = kernel.sample(launch.numel, generator)
         start = max(first, launch.first)
         out[start - first : stop - first] = values[start - launch.first : stop - launch.first]
 

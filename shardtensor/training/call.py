@@ -19,6 +19,7 @@ from torch import Tensor
 from shardtensor import digest, internals, layout
 from shardtensor.layout import Window
 from shardtensor.ops import loans
+from shardtensor.ops.assign import set_data
 from shardtensor.ops.operands import tensors_in
 from shardtensor.storage import Storage
 from shardtensor.tensor import ShardedTensor
@@ -35,7 +36,7 @@ class Call:
         self.bundle = Bundle([parameter._store for parameter in self.parameters], unit.is_root)
         self.buffer: Tensor | None = None
         self.token: Tensor | None = None
-        self.began = self.ended = 0
+        self.began = self.ended = self.openings = 0
         # The shadows of backward: leaves, which collect gradients from reentrant checkpoints.
         self.leaves: dict[int, Tensor] = {}
         self._take_down: Any = None
@@ -101,6 +102,7 @@ class Call:
         if self.buffer is None and self.bundle.stores:
             self.buffer = schedule.gather(self.unit, self.bundle, "backward")
         schedule.reopened.append(self)
+        self.openings += 1
         with internals.without_torch_functions():
             self.leaves = self._make_shadows()[1]
             for parameter in self.parameters:
@@ -130,7 +132,7 @@ class Call:
 
     def _lend(self) -> list[loans.Loan]:
         shared = None if self.buffer is None else _UnitLoan(self, self.buffer)
-        held = []
+        held: list[loans.Loan] = []
         for parameter in self.parameters:
             store = parameter._store
             held.append(
@@ -148,13 +150,19 @@ class Call:
         marks: dict[int, tuple[int, int]],
         held: list[loans.Loan],
     ) -> None:
-        """Carry what forward wrote to its shadows over to the parameters."""
+        """Carry what forward wrote to its shadows over to the parameters.
+
+        `held` is here only so that the loans last until forward ends.
+        """
         with internals.outside_user_modes():
             for parameter in self.parameters:
                 store, shadow = parameter._store, shadows[id(parameter)]
                 address, writes = marks[id(parameter)]
                 if shadow.data_ptr() != address:  # `self.weight.data = ...`
-                    parameter.copy_(shadow.detach())
+                    if (shadow.shape, shadow.dtype) == (parameter.shape, wholes[store].dtype):
+                        parameter.data.copy_(shadow.detach())
+                    else:
+                        set_data(parameter, shadow.detach())
                     continue
                 is_changed = _copy_changes(store, wholes[store])
                 if internals.write_count(shadow) != writes:
@@ -225,11 +233,13 @@ def _end_with_backward(schedule: Schedule) -> None:
 
 
 class _Closing:
+    """Closes a call when it is called or dropped, unless a later backward has reopened it."""
+
     def __init__(self, call: Call) -> None:
-        self.call, self.leaves = call, call.leaves and id(call.leaves)
+        self.call, self.opening = call, call.openings
 
     def __call__(self) -> None:
-        if self.leaves == id(self.call.leaves):
+        if self.opening == self.call.openings:
             self.call.close()
 
     __del__ = __call__

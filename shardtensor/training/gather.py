@@ -134,7 +134,7 @@ class Schedule:
         return _Fetch(bundle.stores, bundle.key, buffer, finishes)
 
     def _allocate(self, bundle: Bundle) -> Tensor:
-        """Reuse host memory, which is slow to get fresh. An accelerator's allocator does so itself."""
+        """Reuse host memory, which is slow to get fresh. A GPU's allocator does so itself."""
         first = bundle.stores[0]
         if bundle.is_root or first.device.type != "cpu":
             return first.allocate(bundle.nbytes, torch.uint8, populate=True)

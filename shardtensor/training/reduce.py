@@ -28,9 +28,9 @@ def average(
     used = [a is not None or b is not None for a, b in zip(wholes, held_back, strict=True)]
     unit.schedule.finish_reduction()
     stores = [shard._store for shard in shards]
-    reports = agree(
-        stores[0].sharding.channel(), f"average, for {unit.name},", stores, used, written=()
-    )
+    replicas = [p._store for p in parameters if p._store.is_resident and p._store.whole is None]
+    channel, action = stores[0].sharding.channel(), f"average, for {unit.name},"
+    reports = agree(channel, action, stores, used, written=replicas)
     used = [any(column) for column in zip(*reports, strict=True)]
 
     groups: dict[object, dict[Storage, Tensor]] = defaultdict(dict)

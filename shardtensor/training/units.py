@@ -94,7 +94,7 @@ def assign(root: nn.Module, chosen: list[nn.Module]) -> list[tuple[nn.Module, st
             visit(child, f"{path}.{name}".lstrip("."), outer)
 
     visit(root, "", [root])
-    owned = defaultdict(list)
+    owned: dict[nn.Module, list[Slot]] = defaultdict(list)
     for store, around in enclosing.items():
         owned[around[-1]] += slots[store]
     return [(module, name, owned[module]) for module, name in names.items()]

@@ -56,7 +56,7 @@ def from_pretrained(
     """
     if not hasattr(model_class, "from_pretrained"):
         raise UsageError(
-            f"The first argument must be a model class, such as AutoModelForCausalLM, not {model_class!r}."
+            f"Pass a model class first, such as AutoModelForCausalLM, not {model_class!r}."
         )
     for option in _REFUSED_OPTIONS:
         if options.pop(option, None) is not None:
@@ -93,7 +93,7 @@ def _configure(
     """The concrete class, its config with the user's overrides, and the options that remain."""
     is_auto = not issubclass(model_class, transformers.PreTrainedModel)
     remote = {"trust_remote_code": options.pop("trust_remote_code", None) or False}
-    own = {
+    own: dict[str, Any] = {
         key: options.pop(key)
         for key in ("dtype", "torch_dtype", "attn_implementation")
         if key in options

@@ -73,8 +73,9 @@ def _save_model(
     **unknown: Any,
 ) -> None:
     if unknown or not safe_serialization:
+        option = next(iter(unknown), "safe_serialization=False")
         raise UsageError(
-            f"shardtensor.hf.save_pretrained() does not take {next(iter(unknown), 'safe_serialization=False')}. "
+            f"shardtensor.hf.save_pretrained() does not take {option}. "
             "It writes safetensors to a local folder, and takes dtype, max_shard_size, variant and "
             "save_original_format."
         )
@@ -85,7 +86,8 @@ def _save_model(
     numbers = (
         [f"-{i + 1:05}-of-{len(files):05}" for i in range(len(files))] if len(files) > 1 else [""]
     )
-    stale = rf"model{re.escape(tag)}(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index{re.escape(tag)}\.json"
+    index = f".safetensors.index{tag}.json"
+    stale = rf"model({re.escape(tag)}(-\d+-of-\d+)?\.safetensors|{re.escape(index)})"
     with _replacing(folder, stale) as (staging, attempt):
         weight_map, size = {}, 0
         for number, keys in zip(numbers, files, strict=True):
@@ -100,7 +102,7 @@ def _save_model(
             text = json.dumps(
                 {"metadata": totals, "weight_map": weight_map}, indent=2, sort_keys=True
             )
-            attempt((staging / f"model.safetensors.index{tag}.json").write_text, text + "\n")
+            attempt((staging / f"model{index}").write_text, text + "\n")
         attempt(_save_configs, model, staging, dtype)
 
 
@@ -244,7 +246,8 @@ def _replacing(folder: Path, stale: str | None) -> Iterator[tuple[Path, Callable
     `attempt(function, *args)` calls the function on rank 0 alone. It keeps an error for the end,
     since the other ranks are still sending.
     """
-    action, staging, errors = f"save to {folder}", folder / _STAGING, []
+    action, staging = f"save to {folder}", folder / _STAGING
+    errors: list[Exception] = []
 
     def attempt(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:

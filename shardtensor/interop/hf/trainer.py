@@ -32,8 +32,8 @@ class Trainer(transformers.Trainer):
         super().__init__(*args, **kwargs)
         if self.is_deepspeed_enabled or self.is_fsdp_enabled:
             raise UnsupportedError(
-                "shardtensor.hf.Trainer shards the model itself. Remove `deepspeed` and `fsdp` from "
-                "the training arguments and from the accelerate configuration."
+                "shardtensor.hf.Trainer shards the model itself. Remove `deepspeed` and `fsdp` "
+                "from the training arguments and from the accelerate configuration."
             )
         if self.args.n_gpu > 1 or together.world_size() != self.args.world_size:
             raise UnsupportedError(
