@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.utils._pytree as pytree
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import forward_ad
 
 Op = torch._ops.OpOverload
@@ -131,6 +132,15 @@ def tensors_on_memory_of(tensor: Tensor) -> int:
 def is_transformed(tensor: Tensor) -> bool:
     """Whether `tensor` belongs to a `torch.func` transform, and has no memory of its own."""
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def in_transform() -> bool:
+    """Whether a `torch.func` transform, such as `vmap`, is running."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def outside_transforms() -> contextlib.AbstractContextManager[Any]:
+    return temporarily_clear_interpreter_stack() if in_transform() else contextlib.nullcontext()
 
 
 def write_count(tensor: Tensor) -> int:

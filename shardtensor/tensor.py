@@ -54,6 +54,8 @@ class ShardedTensor(Tensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(cls.__torch_function__)(func, types, args, kwargs)
         with internals.without_subclass_functions():
             return steps["call"](func, args, kwargs or {})
 
@@ -197,6 +199,11 @@ class ShardedTensor(Tensor):
     def map_(self, other: Tensor, callable: Callable[..., Any]) -> Tensor:
         other = other.full_tensor() if isinstance(other, ShardedTensor) else other
         return self.copy_(self.full_tensor().map_(other, callable))
+
+    def __copy__(self) -> Tensor:
+        result = self.detach().requires_grad_(self.requires_grad)
+        vars(result).update(user_attributes(self), _is_param=self._is_param)
+        return result
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if not self.is_leaf:

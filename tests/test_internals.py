@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from shardtensor import internals
 
@@ -58,8 +59,23 @@ def test_counts():
     assert (internals.references_in_torch(tensor), internals.tensors_on_memory_of(tensor)) == (0, 1)
     view = tensor[0].zero_()
     assert (internals.references_in_torch(tensor), internals.tensors_on_memory_of(view)) == (1, 2)
-    assert internals.write_count(tensor) == 1
+    internals.count_write(view)
+    assert internals.write_count(tensor) == 2
     assert torch.vmap(lambda x: x * internals.is_transformed(x))(tensor).tolist() == [0, 1]
+
+
+def test_modes_and_transforms():
+    def look(x):
+        with internals.outside_transforms():
+            seen.append(internals.in_transform())
+        return x * internals.in_transform()
+
+    seen = []
+    assert (torch.vmap(look)(torch.ones(1)), seen) == (1, [False])
+    assert not internals.is_dispatch_observed()
+    for observer in (FlopCounterMode(display=False), torch.autograd.forward_ad.dual_level()):
+        with observer:
+            assert internals.is_dispatch_observed()
 
 
 def test_operators():

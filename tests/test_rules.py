@@ -198,6 +198,17 @@ def test_saved_tensors_are_plain_and_keep_their_ties():
     assert_same_state(pickle.loads(pickle.dumps(model)), dense)
 
 
+@on_ranks(2)
+def test_what_reads_memory_behind_the_dispatchers_back():
+    tensor, dense = tensor_twins(5, 5)
+    assert_same_bits(torch.tensor([tensor[0, 0], tensor[4, 4]]), dense.diagonal()[::4])
+    out = shardtensor.shard(torch.empty(0))
+    assert torch.linalg.inv(tensor, out=out) is out
+    assert_same_bits(out, dense.inverse())
+    copy.copy(tensor).zero_()
+    assert not tensor.any()
+
+
 def test_the_documented_table_is_the_dispatch_table():
     text = (Path(__file__).parents[1] / "docs" / "operators.md").read_text()
     documented = re.search(r"<!-- table -->\n(.*)\n<!-- end -->", text, re.DOTALL)[1]

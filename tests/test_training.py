@@ -336,3 +336,32 @@ def test_ddp_around_a_sharded_model_is_right(as_views):
             optimizer.step()
             optimizer.zero_grad()
     assert_same_state(model, dense, assert_close)
+
+
+@on_ranks(2)
+def test_function_transforms_work_unwrapped_and_are_refused_wrapped():
+    model, dense = twins(False)
+    for transform in (torch.vmap, torch.func.jacrev):
+        assert_close(transform(model)(batch(0)), transform(dense)(batch(0)))
+    with pytest.raises(shardtensor.UnsupportedError, match="unwrap"):
+        torch.vmap(shardtensor.wrap(model))(batch(0))
+
+
+@both_ways
+@on_ranks(2)
+def test_compiling_the_whole_model(wrapped):
+    model, dense = twins(wrapped)
+    torch.compiler.reset()
+    for _ in range(2):
+        backward_twins(torch.compile(model, backend="aot_eager"), dense, loss)
+    assert_same_gradients(model, dense)
+
+
+@both_ways
+@on_ranks(2)
+def test_replicas_that_drift_apart_are_found_in_backward(wrapped):
+    model, _ = twins(wrapped, placements=[Replicate()])
+    loss(model, 0).backward()
+    torch.optim.SGD(model.parameters(), lr=dist.get_rank()).step()
+    with pytest.raises(shardtensor.DivergenceError):
+        loss(model, 0).backward()

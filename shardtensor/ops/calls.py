@@ -14,7 +14,7 @@ from torch import Tensor
 
 from shardtensor import digest, internals, layout
 from shardtensor.comm import callsite
-from shardtensor.dispatch import Args, Kwargs, step, table
+from shardtensor.dispatch import Args, Kwargs, run, step, table
 from shardtensor.ops import assign, gradients, loans, shortcut
 from shardtensor.ops.fallback import write_back
 from shardtensor.ops.operands import overloads_named, replace, tensors_in, written_names
@@ -110,7 +110,8 @@ def _call_on_copies(func: Function, args: Args, kwargs: Kwargs) -> Any:
             copies[id(tensor)] = copy
         return copies[id(tensor)]
 
-    plain_args, plain_kwargs = replace(ShardedTensor, gather, args, kwargs)
+    with internals.outside_transforms():
+        plain_args, plain_kwargs = replace(ShardedTensor, gather, args, kwargs)
     with loans.not_saving():
         result = func(*plain_args, **plain_kwargs)
     for store, (loan, buffer, writes) in borrowed.items():
@@ -155,6 +156,15 @@ def _split_at(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     return func(input, *args, **kwargs)
 
 
+def _to_number(func: Function, tensor: ShardedTensor) -> Any:
+    """`torch.tensor([w[0, 0]])` converts its entries with subclass dispatch switched off."""
+    if tensor._window.numel != 1:
+        return func(tensor)
+    with internals.without_torch_functions():
+        value = run(torch.ops.aten._local_scalar_dense.default, (tensor,), {})
+        return func(torch.tensor(value, dtype=tensor.dtype, device="cpu"))
+
+
 def _set_data(func: Function, target: Tensor, source: Any) -> None:
     if isinstance(target, ShardedTensor) and isinstance(source, Tensor):
         assign.set_data(target, source)
@@ -174,4 +184,7 @@ _SPECIAL: dict[Any, Function] = {
     Tensor.requires_grad_: _set_requires_grad,
     Tensor.tensor_split: _split_at,
     torch.tensor_split: _split_at,
+    **dict.fromkeys(
+        [Tensor.__float__, Tensor.__int__, Tensor.__index__, Tensor.__bool__], _to_number
+    ),
 }

@@ -7,6 +7,7 @@ from torch import nn
 
 from shardtensor import internals
 from shardtensor.dispatch import Args, Kwargs
+from shardtensor.errors import UnsupportedError
 from shardtensor.ops import gradients
 from shardtensor.training.call import Call
 from shardtensor.training.precision import cast_floats
@@ -16,6 +17,11 @@ from shardtensor.training.units import UNIT, Unit
 @torch.compiler.disable
 def enter(module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
     unit: Unit = vars(module)[UNIT]
+    if internals.in_transform():
+        raise UnsupportedError(
+            f"{unit.name} is wrapped, and cannot run under a torch.func transform. Call "
+            "shardtensor.unwrap() first."
+        )
     if unit.is_root:
         gradients.warn_of_plain_parameters()
     with internals.without_subclass_functions():
