@@ -1,4 +1,4 @@
-"""Every use of torch's private API, each behind one name and tested in `test_internals.py`."""
+"""Every use of torch's private API, each behind one name that the tests exercise."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -246,6 +246,15 @@ def start_fake_process_group(ranks: int) -> None:
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+
+
+def start_all_gather(backend: Any, whole: Tensor, own: Tensor) -> Any:
+    """`all_gather_into_tensor` on a backend that is not one of torch's numbered groups."""
+    return backend._allgather_base(whole, own)
+
+
+def start_reduce_scatter(backend: Any, own: Tensor, whole: Tensor) -> Any:
+    return backend._reduce_scatter_base(own, whole)
 
 
 def default_store() -> dist.Store:

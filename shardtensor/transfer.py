@@ -9,8 +9,9 @@ from shardtensor import internals, layout
 from shardtensor.comm import trace, transport
 from shardtensor.comm.agreement import agree
 from shardtensor.comm.channel import Channel
-from shardtensor.comm.sharding import Sharding
+from shardtensor.comm.sharding import UNKNOWN_RANK, Sharding
 from shardtensor.comm.transport import Finish
+from shardtensor.errors import PlacementError
 from shardtensor.layout import Window
 from shardtensor.storage import Storage, replay
 
@@ -196,11 +197,16 @@ def redistribute(storage: Storage, sharding: Sharding, cuts: layout.Cuts, op: ob
     if old.matches(sharding) and cuts == storage.cuts:
         storage.sharding = sharding
         return
-    everyone = tuple(sorted({*old.ranks, *sharding.ranks}))
+    everyone = tuple(sorted({*old.ranks, *sharding.ranks} - {UNKNOWN_RANK}))
     is_pending = not storage.is_materialized
     if old.rank not in everyone or (is_pending and storage.lazy and everyone == old.ranks):
         storage.recut(sharding, cuts, None if is_pending else storage.allocate(0))
         return
+    if UNKNOWN_RANK in (*old.ranks, *sharding.ranks):
+        raise PlacementError(
+            f"Rank {old.rank} cannot help to move {storage.name} to or from a process group that "
+            "it is not in, since it does not know the members. Use a DeviceMesh."
+        )
     channel = sharding.channel(everyone)
     holders = [storage] if everyone == old.ranks else []
     if all(agree(channel, "move", [storage], is_pending, written=holders)):

@@ -77,8 +77,9 @@ def test_each_part_is_placed_on_its_own_mesh(lazy):
     assert_same_state(shardtensor.shard(model, init_device_mesh("cpu", (4,))), dense)
 
 
+@pytest.mark.parametrize("as_groups", [False, True])
 @on_ranks(3)
-def test_pipeline_stages_get_their_single_process_weights():
+def test_pipeline_stages_get_their_single_process_weights(as_groups):
     def stage():
         layer = nn.Linear(9, 9)
         nn.init.trunc_normal_(layer.weight, a=-1, b=1)  # draws until it likes what it reads
@@ -86,7 +87,7 @@ def test_pipeline_stages_get_their_single_process_weights():
         nn.init.trunc_normal_(layer.token.data.add_(1), a=-1, b=1)
         return layer
 
-    meshes = [DeviceMesh("cpu", [0, 1]), DeviceMesh("cpu", [2])]
+    meshes = [dist.new_group(own) if as_groups else DeviceMesh("cpu", own) for own in ([0, 1], [2])]
     dense, stages = [stage(), stage()], []
     state = torch.get_rng_state()
     torch.manual_seed(0)

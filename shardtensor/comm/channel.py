@@ -1,13 +1,12 @@
 """A private connection among some ranks.
 
-The gloo groups here are made straight from the store. The user's collectives cannot pair up with
+The groups here are made straight from the store. The user's collectives cannot pair up with
 ours, and torch's numbering of the user's groups does not move.
 """
 
 import atexit
 import collections
 import contextlib
-import functools
 import logging
 import math
 import os
@@ -77,7 +76,7 @@ class Channel:
         self.tags: collections.Counter[tuple[str, int]] = collections.Counter()
         # How many exchanges there have been: the same number on every rank.
         self.exchanges = 0
-        self._groups: dict[str, dist.ProcessGroupGloo] = {}
+        self._groups: dict[str, Any] = {}
         self._lock = threading.Lock()
         self._failure: str | None = None
         _generations[ranks] += 1
@@ -116,10 +115,15 @@ class Channel:
             self._groups[name] = dist.ProcessGroupGloo(store, self.index, len(self.ranks), limit)
         return self._groups[name]
 
-    @functools.cached_property
-    def accelerator_group(self) -> dist.ProcessGroup:
-        """A group with the default group's backends, for tensors that NCCL can move."""
-        return dist.new_group(list(self.ranks), use_local_synchronization=True)
+    def collectives(self, device: torch.device) -> Any:
+        """The group whose own collectives move tensors on `device`: NCCL's, for a GPU."""
+        if device.type == "cpu":
+            return self.gloo("data", lambda: "exchange tensor data")
+        if "nccl" not in self._groups:
+            store = dist.PrefixStore(f"{self._prefix}/nccl", internals.default_store())
+            nccl = dist.ProcessGroupNCCL
+            self._groups["nccl"] = nccl(store, self.index, len(self.ranks), nccl.Options())
+        return self._groups["nccl"]
 
     @contextlib.contextmanager
     def reporting_failures(self, purpose: Purpose) -> Iterator[None]:

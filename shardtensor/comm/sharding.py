@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 Mesh = DeviceMesh | dist.ProcessGroup
 Grid = tuple[tuple[int, ...], ...]
 
+# Stands for the members of a process group that this rank is not in, which torch does not tell.
+UNKNOWN_RANK = -1
+
 
 class Sharding:
     """A mesh and its placements, reduced to a grid of global ranks.
@@ -53,9 +56,10 @@ class Sharding:
 
     def require_member(self, name: str) -> int:
         if self.index is None:
+            where = "other ranks" if UNKNOWN_RANK in self.ranks else f"ranks {list(self.ranks)}"
             raise PlacementError(
-                f"Rank {self.rank} holds no part of {name}, which lives on ranks "
-                f"{list(self.ranks)}. Read it on those ranks, or move it with shardtensor.shard()."
+                f"Rank {self.rank} holds no part of {name}, which lives on {where}. Read it on "
+                "those ranks, or move it with shardtensor.shard()."
             )
         return self.index
 
@@ -101,10 +105,10 @@ class Sharding:
 
 def resolve(mesh: Mesh | None, placements: Sequence[Any] | None, device: torch.device) -> Sharding:
     """Check the user's mesh and placements, and start the default process group if need be."""
+    if isinstance(mesh, int) and mesh == dist.GroupMember.NON_GROUP_MEMBER:
+        return Sharding(((UNKNOWN_RANK,),), None, 0)
     if mesh is not None and not isinstance(mesh, DeviceMesh | dist.ProcessGroup):
-        raise UsageError(
-            f"mesh must be a DeviceMesh or a process group that this rank is in, not {mesh!r}."
-        )
+        raise UsageError(f"mesh must be a DeviceMesh or a process group, not {mesh!r}.")
     ndim = mesh.ndim if isinstance(mesh, DeviceMesh) else 1
     shard_dim = ndim - 1 if placements is None else _shard_dim(placements, ndim)
     start_process_group(device)

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from shardtensor import internals
 from shardtensor.comm.channel import Channel, timeout_seconds
 from shardtensor.layout import Cuts
 
@@ -21,9 +22,9 @@ Parcels = Sequence[tuple[int, Tensor]]
 
 
 def has_collectives(device: torch.device) -> bool:
-    """Whether the default process group has an accelerator's backend for `device`."""
+    """Whether the default process group has NCCL for `device`."""
     backends = dict(pair.split(":") for pair in dist.get_backend_config().split(","))
-    return backends.get(device.type, "gloo") != "gloo"
+    return backends.get(device.type) == "nccl"
 
 
 def swap(channel: Channel, sends: Parcels, receives: Parcels) -> Finish:
@@ -111,11 +112,11 @@ def reduce_scatter(
 def _padded_all_gather(channel: Channel, parts: list[list[Tensor]]) -> Finish:
     widths = [max(map(len, shards)) for shards in parts]
     table = parts[0][0].new_empty(len(channel.ranks), sum(widths))
-    cells = _cells(channel, table, parts, widths)
+    cells = _cells(table, parts, widths)
     torch._foreach_copy_(cells[channel.index], [shards[channel.index] for shards in parts])
-    own_row = table[_group_rank(channel, channel.index)]
-    group = channel.accelerator_group
-    work = dist.all_gather_into_tensor(table.view(-1), own_row, group, async_op=True)
+    work = internals.start_all_gather(
+        channel.collectives(table.device), table.view(-1), table[channel.index]
+    )
 
     def finish() -> None:
         work.wait()
@@ -130,11 +131,12 @@ def _padded_reduce_scatter(
 ) -> Finish:
     widths = [max(map(len, shards)) for shards in parts]
     table = sums[0].new_zeros(len(channel.ranks), sum(widths))
-    for peer, row in enumerate(_cells(channel, table, parts, widths)):
+    for peer, row in enumerate(_cells(table, parts, widths)):
         torch._foreach_copy_(row, [shards[peer] for shards in parts])
     reduced = table.new_empty(sum(widths))
-    group = channel.accelerator_group
-    work = dist.reduce_scatter_tensor(reduced, table.view(-1), group=group, async_op=True)
+    work = internals.start_reduce_scatter(
+        channel.collectives(table.device), reduced, table.view(-1)
+    )
 
     def finish() -> None:
         work.wait()
@@ -144,23 +146,12 @@ def _padded_reduce_scatter(
     return finish
 
 
-def _cells(
-    channel: Channel, table: Tensor, parts: list[list[Tensor]], widths: list[int]
-) -> list[list[Tensor]]:
+def _cells(table: Tensor, parts: list[list[Tensor]], widths: list[int]) -> list[list[Tensor]]:
     """Where each rank's shard of each tensor lies in a table with one padded row for each rank."""
     return [
-        [
-            cell[: len(shards[peer])]
-            for cell, shards in zip(
-                table[_group_rank(channel, peer)].split(widths), parts, strict=True
-            )
-        ]
-        for peer in range(len(channel.ranks))
+        [cell[: len(shards[peer])] for cell, shards in zip(row.split(widths), parts, strict=True)]
+        for peer, row in enumerate(table)
     ]
-
-
-def _group_rank(channel: Channel, index: int) -> int:
-    return dist.get_group_rank(channel.accelerator_group, channel.ranks[index])
 
 
 def _peers(channel: Channel) -> list[int]:

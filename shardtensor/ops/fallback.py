@@ -39,7 +39,9 @@ def gather_and_run(op: Op, args: Args, kwargs: Kwargs) -> Any:
         if not written:
             return op(*plain_args, **plain_kwargs)
 
-        history = digest_of([*args, *kwargs.values()])
+        # What an `out=` argument holds beforehand may be uninitialised memory.
+        inputs = [value for name, value in kwargs.items() if name not in written_names(op)]
+        history = digest_of([*args, *inputs])
         if torch.Tag.nondeterministic_seeded in op.tags:
             with shared_stream(written[0]._store, kwargs.get("generator")) as (_, position):
                 result = op(*plain_args, **plain_kwargs)
