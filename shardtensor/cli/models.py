@@ -7,6 +7,7 @@ import importlib.util
 import json
 import os
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -140,7 +141,9 @@ def _read_config(file: Path, trust_remote_code: bool) -> Any:
     with explaining(f"{file} is not a valid configuration"):
         if "auto_map" in settings and trust_remote_code:
             return transformers.AutoConfig.from_pretrained(file.parent, trust_remote_code=True)
-        return transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
+        with tempfile.TemporaryDirectory() as folder:  # transformers reads plain UTF-8 only
+            Path(folder, "config.json").write_text(json.dumps(settings))
+            return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
 def _check_is_known(name: str, settings: Any, trust_remote_code: bool) -> None:
