@@ -39,7 +39,7 @@ def check(name, most_samples):
             for variant, call, mode, only_first in _variants(op):
                 try:
                     _compare(op, call, (sample.input, sample.args, sample.kwargs), mode, only_first)
-                except shardtensor.UnsupportedError:
+                except shardtensor.ShardError:
                     refused.add(variant)
                 except Exception as error:
                     wrong.append(f"{name}, sample {number}, {variant}: {error!r:.300}")
@@ -69,6 +69,12 @@ def _variants(op):
         yield "in place, first sharded", simply(op.inplace_variant), torch.inference_mode, True
     if op.supports_out:
         yield "out=", with_out, contextlib.nullcontext, False
+        yield (
+            "plain out=",
+            lambda _, *a, **k: with_out(_copy, *a, **k),
+            contextlib.nullcontext,
+            False,
+        )
 
 
 def _plain(value):

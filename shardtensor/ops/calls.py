@@ -28,7 +28,13 @@ _REFLECTED = {"__rsub__", "__rdiv__", "__rtruediv__", "__rpow__", "__rmatmul__",
 # A view can take the batch size, which would make later copies differ by rank.
 _BROADCASTS = {"expand", "expand_as", "broadcast_to", "broadcast_tensors"}
 # These write to arguments without counting the write, which only the dispatcher's fallback knows.
-_HIDDEN_WRITES = {"batch_norm", "native_batch_norm", "instance_norm"}
+_HIDDEN_WRITES = {
+    "batch_norm",
+    "native_batch_norm",
+    "_native_batch_norm_legit",
+    "_batch_norm_with_update",
+    "instance_norm",
+}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -130,17 +136,21 @@ def _writes_out_locally(func: Function) -> bool:
 
 
 def _call_with_plain_out(func: Function, args: Args, kwargs: Kwargs) -> Any:
-    """Many `out=` kernels resize or rebind their output behind the dispatcher's back."""
+    """Many `out=` kernels resize or rebind their output if any argument is a subclass."""
     originals: dict[int, tuple[Tensor, ShardedTensor]] = {}
 
     def plain(out: ShardedTensor) -> Tensor:
-        window = layout.compact(out._window, out.dtype)
-        values = layout.lay(window, out._store.allocate(window.numel, out.dtype)).detach()
+        values = (
+            read(out, f"torch.{func.__name__}").clone() if out.numel() else out.new_empty(out.shape)
+        )
         originals[id(values)] = values, out
         return values
 
-    _, outputs = replace(ShardedTensor, plain, (), {"out": kwargs["out"]})
-    result = func(*args, **{**kwargs, **outputs})
+    kwargs = {**kwargs, **replace(ShardedTensor, plain, (), {"out": kwargs["out"]})[1]}
+    if func.__name__ in _HIDDEN_WRITES:
+        result = func(*args, **kwargs)
+    else:
+        result = _call_on_copies(func, args, kwargs)
     for values, out in originals.values():
         (out if out.shape == values.shape else out.resize_(values.shape)).copy_(values)
     if isinstance(result, Tensor):
