@@ -77,6 +77,18 @@ class ShardedTensor(Tensor):
         return self._window.dtype
 
     @property
+    def data(self) -> Tensor:
+        with internals.without_subclass_functions():
+            return super().data
+
+    @data.setter
+    def data(self, source: Tensor) -> None:
+        # Torch's own setter would copy the metadata and drop the values.
+        if not isinstance(source, Tensor):
+            raise TypeError(f"Variable data has to be a tensor, but got {type(source).__name__}")
+        steps["set_data"](self, source)
+
+    @property
     def _is_param(self) -> bool:
         return self.__dict__.get("_is_param", False)
 
@@ -322,8 +334,8 @@ def _memory(tensor: ShardedTensor, action: str) -> Tensor:
 def _refuse(tensor: ShardedTensor, action: str) -> NoReturn:
     raise UnsupportedError(
         f"{action} needs the memory of {tensor._store.name}, and no rank has all of it. Use "
-        "`.full_tensor()` for a plain copy, or `.to_local()` for this rank's part. For a model, "
-        "use shardtensor.full_state_dict(), shardtensor.save() or shardtensor.hf.save_pretrained()."
+        "`.full_tensor()` for a plain copy, or `.to_local()` for this rank's part. To save a "
+        "model, use shardtensor.save(), shardtensor.hf.save_pretrained() or shardtensor.hf.Trainer."
     )
 
 

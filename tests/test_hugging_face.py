@@ -115,6 +115,9 @@ def test_what_cannot_be_loaded_is_refused_by_name(tmp_path):
         shardtensor.hf.from_pretrained(
             Causal, tmp_path, quantization_config={"quant_method": "fp8"}
         )
+    with pytest.raises(shardtensor.UnsupportedError, match="quantised"), shardtensor.init():
+        model = Causal.from_pretrained(tmp_path)
+        model.hf_quantizer = object()  # as transformers marks a model that it has quantised
     dist.barrier()
     os.truncate(tmp_path / "model.safetensors", 9000)
     with pytest.raises(shardtensor.CheckpointError, match="truncated"):

@@ -195,6 +195,20 @@ def test_activation_checkpointing(wrapped, where, reentrant):
 
 @both_ways
 @on_ranks(2)
+def test_autograd_grad_through_checkpoints(wrapped):
+    model, dense = twins(wrapped, Net)
+    model.reentrant = False
+    got, want = (
+        torch.autograd.grad(m(0).square().mean(), list(m.blocks.parameters()))
+        for m in (model, dense)
+    )
+    for pair in zip(got, want, strict=True):
+        assert_close(*pair, atol=1e-4, rtol=1e-4)
+    assert model.blocks[0].gain.grad is None
+
+
+@both_ways
+@on_ranks(2)
 def test_gradients_of_gradients(wrapped):
     def curvature(model, total):
         slopes = torch.autograd.grad(total, list(model.parameters()), create_graph=True)

@@ -156,6 +156,19 @@ def test_writes_in_forward_that_depend_on_the_batch_are_an_error():
         shardtensor.wrap(model)(batch(dist.get_rank()))
 
 
+@on_ranks(2)
+def test_a_write_that_forward_cannot_see_is_an_error_and_is_kept():
+    def clear(module, _):
+        for parameter in module.parameters():
+            parameter.data.zero_()
+
+    model, _ = build_twins(mlp)
+    model[0].register_forward_pre_hook(clear)
+    with pytest.raises(shardtensor.UnsupportedError, match="during a wrapped forward"):
+        shardtensor.wrap(model)(batch(0))
+    assert not model[0].weight.any()
+
+
 @pytest.mark.parametrize("how", ["method", "function"])
 @on_ranks(2)
 def test_a_compiled_block(how):

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.modules import module as hooks
 
 from shardtensor.comm.sharding import Mesh, local_device, resolve
+from shardtensor.construct import conventions
 from shardtensor.construct.placeholders import PlaceholderMode, settle_all
 from shardtensor.construct.session import Session
 from shardtensor.errors import UsageError
@@ -91,6 +92,9 @@ def init(
         session.finish()
     if outer is None:
         session.settle_names()
+        for model in session.roots():
+            conventions.refuse_quantised(model)
+            conventions.announce(model)
         for store in list(session.stores):
             if not store.lazy and store.sharding.index is not None:
                 store.materialize()

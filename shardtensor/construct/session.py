@@ -12,7 +12,7 @@ from shardtensor import digest
 from shardtensor.comm.agreement import agree, by_rank
 from shardtensor.comm.sharding import Sharding
 from shardtensor.comm.trace import format_shape
-from shardtensor.construct import adopt, conventions
+from shardtensor.construct import adopt
 from shardtensor.errors import MismatchError
 from shardtensor.ops.assign import cut, cut_unplaced, turn_sharded
 from shardtensor.storage import Storage
@@ -113,16 +113,14 @@ class Session:
     def settle_names(self) -> None:
         """Name each parameter as `named_parameters()` of its outermost module does."""
         named: set[Storage] = set()
-        for root in self._roots():
-            conventions.refuse_quantised(root)
-            conventions.announce(root)
+        for root in self.roots():
             for name, parameter in root.named_parameters():
                 if isinstance(parameter, ShardedTensor) and parameter._store not in named:
                     parameter._store.label = name
                     named.add(parameter._store)
         self.stores |= named
 
-    def _roots(self) -> Iterator[nn.Module]:
+    def roots(self) -> Iterator[nn.Module]:
         # The last made comes first: earlier ones that are still alive are mostly leftovers.
         for place in reversed(list(self.places.values())):
             module = place.module()

@@ -81,6 +81,7 @@ def settle(memory: torch.UntypedStorage) -> None:
             write(buffer, 0)
 
 
+@step
 def set_data(target: ShardedTensor, source: Tensor) -> None:
     """`target.data = source`"""
     old = target._store

@@ -12,13 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardtensor import digest, internals, layout
+from shardtensor import internals
 from shardtensor.comm import callsite
 from shardtensor.dispatch import Args, Kwargs, run, step, table
-from shardtensor.ops import assign, gradients, loans, shortcut
-from shardtensor.ops.fallback import write_back
+from shardtensor.ops import copies, gradients, shortcut
 from shardtensor.ops.operands import overloads_named, replace, tensors_in, written_names
-from shardtensor.storage import Storage
 from shardtensor.tensor import ShardedTensor, read
 
 Function = Callable[..., Any]
@@ -27,14 +25,6 @@ _OPERATOR_MODULES = ("torch.nn.functional", "torch.functional")
 _REFLECTED = {"__rsub__", "__rdiv__", "__rtruediv__", "__rpow__", "__rmatmul__", "__rmod__"}
 # A view can take the batch size, which would make later copies differ by rank.
 _BROADCASTS = {"expand", "expand_as", "broadcast_to", "broadcast_tensors"}
-# These write to arguments without counting the write, which only the dispatcher's fallback knows.
-_HIDDEN_WRITES = {
-    "batch_norm",
-    "native_batch_norm",
-    "_native_batch_norm_legit",
-    "_batch_norm_with_update",
-    "instance_norm",
-}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -65,9 +55,9 @@ def call(func: Function, args: Args, kwargs: Kwargs) -> Any:
         return _SPECIAL[func](func, *args, **kwargs)
     if kwargs and kwargs.get("out") is not None:
         if not _writes_out_locally(func):
-            return _call_with_plain_out(func, args, kwargs)
+            return copies.call_with_plain_out(func, args, kwargs)
     elif reads_values(func) and _uses_local_data(func, args, kwargs):
-        return _call_on_copies(func, args, kwargs)
+        return copies.call_on_copies(func, args, kwargs)
     result = func(*args, **kwargs)
     if kwargs and kwargs.get("requires_grad") and isinstance(result, ShardedTensor):
         gradients.watch(result)
@@ -78,86 +68,20 @@ def _uses_local_data(func: Function, args: Args, kwargs: Kwargs) -> bool:
     """Whether a call is part of forward or backward, or mixes a weight with activations."""
     tensors = tensors_in(args, kwargs)
     weights = [t for t in tensors if isinstance(t, ShardedTensor)]
-    if func.__name__ in _HIDDEN_WRITES and not all(t.requires_grad for t in weights):
+    if func.__name__ in copies.HIDDEN_WRITES and not all(t.requires_grad for t in weights):
         return False
     if callsite.is_computing():
         return True
-    if not (kwargs.get("sparse") or _activation_dtypes(tensors)):
+    if not (kwargs.get("sparse") or copies.activation_dtypes(tensors)):
         return False
     is_recorded = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
     return is_recorded or any(t._store.compute_dtype for t in weights)
-
-
-def _activation_dtypes(tensors: list[Tensor]) -> set[torch.dtype]:
-    plain = (t for t in tensors if not isinstance(t, ShardedTensor))
-    return {t.dtype for t in plain if t.is_floating_point() and t.dim()}
-
-
-def _call_on_copies(func: Function, args: Args, kwargs: Kwargs) -> Any:
-    name = f"torch.{func.__name__}"
-    gradients.warn_of_plain_parameters()
-    borrowed: dict[Storage, tuple[loans.StorageLoan, Tensor, int]] = {}
-    copies: dict[int, Tensor] = {}
-
-    def gather(tensor: ShardedTensor) -> Tensor:
-        store = tensor._store
-        if store not in borrowed:
-            loan, buffer = loans.borrow(store, name)
-            borrowed[store] = loan, buffer, internals.write_count(buffer)
-        if id(tensor) not in copies:
-            loan, buffer, _ = borrowed[store]
-            loan.watch(tensor)
-            copy = gradients.stand_in(tensor, layout.lay(tensor._window, buffer).detach())
-            # A loss that is computed outside a mixed-precision forward meets its activations.
-            if store.compute_dtype and _activation_dtypes(tensors_in(args, kwargs)) == {
-                store.compute_dtype
-            }:
-                copy = copy.to(store.compute_dtype)
-            copies[id(tensor)] = copy
-        return copies[id(tensor)]
-
-    with internals.outside_transforms():
-        plain_args, plain_kwargs = replace(ShardedTensor, gather, args, kwargs)
-    with loans.not_saving():
-        result = func(*plain_args, **plain_kwargs)
-    for store, (loan, buffer, writes) in borrowed.items():
-        if internals.write_count(buffer) != writes:  # as by `embedding(max_norm=...)`
-            with torch.no_grad():
-                everything = layout.Window.flat(0, store.numel, store.dtype)
-                write_back(store, everything, buffer, 0, name, digest.of_values(buffer))
-            loan.version = store.version
-    return result
 
 
 @functools.lru_cache(maxsize=1024)
 def _writes_out_locally(func: Function) -> bool:
     overloads = overloads_named(getattr(func, "__name__", ""))
     return any(table[op].kind == "local" and "out" in written_names(op) for op in overloads)
-
-
-def _call_with_plain_out(func: Function, args: Args, kwargs: Kwargs) -> Any:
-    """Many `out=` kernels resize or rebind their output if any argument is a subclass."""
-    originals: dict[int, tuple[Tensor, ShardedTensor]] = {}
-
-    def plain(out: ShardedTensor) -> Tensor:
-        values = (
-            read(out, f"torch.{func.__name__}").clone() if out.numel() else out.new_empty(out.shape)
-        )
-        originals[id(values)] = values, out
-        return values
-
-    kwargs = {**kwargs, **replace(ShardedTensor, plain, (), {"out": kwargs["out"]})[1]}
-    if func.__name__ in _HIDDEN_WRITES:
-        result = func(*args, **kwargs)
-    else:
-        result = _call_on_copies(func, args, kwargs)
-    for values, out in originals.values():
-        (out if out.shape == values.shape else out.resize_(values.shape)).copy_(values)
-    if isinstance(result, Tensor):
-        return originals[id(result)][1] if id(result) in originals else result
-    if isinstance(result, tuple):
-        return type(result)([originals[id(t)][1] if id(t) in originals else t for t in result])
-    return result
 
 
 def _split_at(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -175,13 +99,6 @@ def _to_number(func: Function, tensor: ShardedTensor) -> Any:
         return func(torch.tensor(value, dtype=tensor.dtype, device="cpu"))
 
 
-def _set_data(func: Function, target: Tensor, source: Any) -> None:
-    if isinstance(target, ShardedTensor) and isinstance(source, Tensor):
-        assign.set_data(target, source)
-    else:
-        func(target, source)
-
-
 def _set_requires_grad(func: Function, tensor: ShardedTensor, *args: Any, **kwargs: Any) -> Any:
     result = func(tensor, *args, **kwargs)
     gradients.watch(tensor)
@@ -189,7 +106,6 @@ def _set_requires_grad(func: Function, tensor: ShardedTensor, *args: Any, **kwar
 
 
 _SPECIAL: dict[Any, Function] = {
-    Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
     Tensor.requires_grad.__set__: _set_requires_grad,  # type: ignore[attr-defined]
     Tensor.requires_grad_: _set_requires_grad,
     Tensor.tensor_split: _split_at,

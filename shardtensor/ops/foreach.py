@@ -14,6 +14,7 @@ from shardtensor.internals import Op
 from shardtensor.ops import reduce
 from shardtensor.ops.fallback import gather_and_run
 from shardtensor.ops.operands import by_name, digest_of, name_of, written_names
+from shardtensor.ops.reductions import reduction_for
 from shardtensor.tensor import ShardedTensor, sharded
 
 aten = torch.ops.aten
@@ -85,7 +86,7 @@ def norm_each(op: Op, args: Args, kwargs: Kwargs) -> list[Tensor]:
     for position, tensor in enumerate(tensors):
         if isinstance(tensor, ShardedTensor) and tensor.dim() and reduce.is_worth_reducing(tensor):
             dims = tuple(range(tensor.dim()))
-            if reduction := reduce.reduction_for("norm", arguments, tensor._window, dims):
+            if reduction := reduction_for("norm", arguments, tensor._window, dims):
                 groups[tensor._store.sharding.key].append((position, (tensor, dims, reduction)))
     norms = {}
     for members in groups.values():

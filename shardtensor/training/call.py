@@ -16,16 +16,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardtensor import digest, internals, layout
+from shardtensor import internals, layout
 from shardtensor.layout import Window
 from shardtensor.ops import loans
-from shardtensor.ops.assign import set_data
 from shardtensor.ops.operands import tensors_in
 from shardtensor.storage import Storage
 from shardtensor.tensor import ShardedTensor
 from shardtensor.training.gather import Bundle, Schedule
 from shardtensor.training.reduce import reduce_unit
 from shardtensor.training.units import Slot, Unit
+from shardtensor.training.writes import WriteWatch
 
 
 class Call:
@@ -62,8 +62,10 @@ class Call:
         if trained:
             self.token, *tracked = _Gather.apply(self, [shadows[id(p)] for p in trained], *trained)
             shadows.update(zip(map(id, trained), tracked, strict=True))
-        marks = {key: (t.data_ptr(), internals.write_count(t)) for key, t in shadows.items()}
-        self._forward.callback(self._keep_writes, wholes, shadows, marks, held)
+        for parameter in self.parameters:
+            watch = WriteWatch(parameter, shadows[id(parameter)], wholes[parameter._store])
+            self._forward.callback(watch.keep_writes, schedule)
+        self._forward.callback(held.clear)  # the loans last until then
         self._forward.callback(_take_down, _put_up(self.slots, shadows))
         self._forward.enter_context(loans.not_saving())
 
@@ -135,67 +137,10 @@ class Call:
         held: list[loans.Loan] = []
         for parameter in self.parameters:
             store = parameter._store
-            held.append(
-                shared
-                if shared and store in self.bundle.places
-                else loans.borrow(store, "forward")[0]
-            )
+            is_shared = store in self.bundle.places
+            held.append(shared if shared and is_shared else loans.borrow(store, "forward")[0])
             held[-1].watch(parameter)
         return held
-
-    def _keep_writes(
-        self,
-        wholes: dict[Storage, Tensor],
-        shadows: dict[int, Tensor],
-        marks: dict[int, tuple[int, int]],
-        held: list[loans.Loan],
-    ) -> None:
-        """Carry what forward wrote to its shadows over to the parameters.
-
-        `held` is here only so that the loans last until forward ends.
-        """
-        with internals.outside_user_modes():
-            for parameter in self.parameters:
-                store, shadow = parameter._store, shadows[id(parameter)]
-                address, writes = marks[id(parameter)]
-                if shadow.data_ptr() != address:  # `self.weight.data = ...`
-                    if (shadow.shape, shadow.dtype) == (parameter.shape, wholes[store].dtype):
-                        parameter.data.copy_(shadow.detach())
-                    else:
-                        set_data(parameter, shadow.detach())
-                    continue
-                is_changed = _copy_changes(store, wholes[store])
-                if internals.write_count(shadow) != writes:
-                    store.record("a write in forward", parameter._window, digest.of_values(shadow))
-                elif is_changed:
-                    # Only ranks whose part has changed can know, so this cannot enter the digest.
-                    self.unit.schedule.written[store.identity] = (
-                        digest.of_values(shadow),
-                        store.name,
-                    )
-
-
-def _copy_changes(store: Storage, whole: Tensor) -> bool:
-    """Copy what differs in a gathered copy back. A write through `.data` leaves no other trace."""
-    if store.is_resident and whole.dtype == store.dtype:
-        return False
-    own, copy = (
-        (store.resident, whole)
-        if store.is_resident
-        else (store.local, whole[store.start : store.stop])
-    )
-    sent = own.to(whole.dtype)
-    # Asking an accelerator would make it stall, so there the copy is unconditional.
-    if own.is_cpu and _have_same_bytes(sent, copy):
-        return False
-    own.copy_(copy if sent is own else torch.where(copy != sent, copy, own))
-    return own.is_cpu
-
-
-def _have_same_bytes(a: Tensor, b: Tensor) -> bool:
-    is_even = not any(n % 8 for n in (a.nbytes, a.data_ptr(), b.data_ptr()))
-    word = torch.int64 if is_even else torch.uint8
-    return not a.numel() or bool((a.view(word).numpy() == b.view(word).numpy()).all())
 
 
 def _put_up(

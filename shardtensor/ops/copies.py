@@ -1,0 +1,90 @@
+"""Running a torch function on plain, gathered copies of its sharded arguments."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardtensor import digest, internals, layout
+from shardtensor.dispatch import Args, Kwargs
+from shardtensor.ops import gradients, loans
+from shardtensor.ops.fallback import write_back
+from shardtensor.ops.operands import replace, tensors_in
+from shardtensor.storage import Storage
+from shardtensor.tensor import ShardedTensor, read
+
+Function = Callable[..., Any]
+
+# These write to arguments without counting the write, which only the dispatcher's fallback knows.
+HIDDEN_WRITES = {
+    "batch_norm",
+    "native_batch_norm",
+    "_native_batch_norm_legit",
+    "_batch_norm_with_update",
+    "instance_norm",
+}
+
+
+def activation_dtypes(tensors: list[Tensor]) -> set[torch.dtype]:
+    plain = (t for t in tensors if not isinstance(t, ShardedTensor))
+    return {t.dtype for t in plain if t.is_floating_point() and t.dim()}
+
+
+def call_on_copies(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    name = f"torch.{func.__name__}"
+    gradients.warn_of_plain_parameters()
+    borrowed: dict[Storage, tuple[loans.StorageLoan, Tensor, int]] = {}
+    copies: dict[int, Tensor] = {}
+
+    def gather(tensor: ShardedTensor) -> Tensor:
+        store = tensor._store
+        if store not in borrowed:
+            loan, buffer = loans.borrow(store, name)
+            borrowed[store] = loan, buffer, internals.write_count(buffer)
+        if id(tensor) not in copies:
+            loan, buffer, _ = borrowed[store]
+            loan.watch(tensor)
+            copy = gradients.stand_in(tensor, layout.lay(tensor._window, buffer).detach())
+            # A loss that is computed outside a mixed-precision forward meets its activations.
+            dtype = store.compute_dtype
+            if dtype and activation_dtypes(tensors_in(args, kwargs)) == {dtype}:
+                copy = copy.to(dtype)
+            copies[id(tensor)] = copy
+        return copies[id(tensor)]
+
+    with internals.outside_transforms():
+        plain_args, plain_kwargs = replace(ShardedTensor, gather, args, kwargs)
+    with loans.not_saving():
+        result = func(*plain_args, **plain_kwargs)
+    for store, (loan, buffer, writes) in borrowed.items():
+        if internals.write_count(buffer) != writes:  # as by `embedding(max_norm=...)`
+            with torch.no_grad():
+                everything = layout.Window.flat(0, store.numel, store.dtype)
+                write_back(store, everything, buffer, 0, name, digest.of_values(buffer))
+            loan.version = store.version
+    return result
+
+
+def call_with_plain_out(func: Function, args: Args, kwargs: Kwargs) -> Any:
+    """Many `out=` kernels resize or rebind their output if any argument is a subclass."""
+    originals: dict[int, tuple[Tensor, ShardedTensor]] = {}
+
+    def plain(out: ShardedTensor) -> Tensor:
+        name = f"torch.{func.__name__}"
+        values = read(out, name).clone() if out.numel() else out.new_empty(out.shape)
+        originals[id(values)] = values, out
+        return values
+
+    kwargs = {**kwargs, **replace(ShardedTensor, plain, (), {"out": kwargs["out"]})[1]}
+    if func.__name__ in HIDDEN_WRITES:
+        result = func(*args, **kwargs)
+    else:
+        result = call_on_copies(func, args, kwargs)
+    for values, out in originals.values():
+        (out if out.shape == values.shape else out.resize_(values.shape)).copy_(values)
+    if isinstance(result, Tensor):
+        return originals[id(result)][1] if id(result) in originals else result
+    if isinstance(result, tuple):
+        return type(result)([originals[id(t)][1] if id(t) in originals else t for t in result])
+    return result
