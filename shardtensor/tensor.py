@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor, Placement
 from torch.nn import Parameter
 
 from shardtensor import dispatch, internals, layout, transfer
@@ -21,7 +22,6 @@ from shardtensor.storage import Storage
 if TYPE_CHECKING:
     import numpy as np
     from torch.distributed.device_mesh import DeviceMesh
-    from torch.distributed.tensor import DTensor, Placement
 
 # No processor maps these addresses, so a kernel that is handed one faults at once.
 _next_address = 0x40F0 << 48
@@ -123,15 +123,15 @@ class ShardedTensor(Tensor):
         return self._store.sharding.device_mesh(self._store.device.type)
 
     @property
-    def placements(self) -> tuple["Placement", ...]:
+    def placements(self) -> tuple[Placement, ...]:
         return self._store.sharding.placements(sharded_dim(self))
 
-    def to_dtensor(self, placements: "Sequence[Placement] | None" = None) -> "DTensor":
+    def to_dtensor(self, placements: Sequence[Placement] | None = None) -> DTensor:
         """A DTensor on the same memory or, with other `placements`, a redistributed copy."""
         return steps["to_dtensor"](self, placements)
 
     @staticmethod
-    def from_dtensor(dtensor: "DTensor") -> "ShardedTensor":
+    def from_dtensor(dtensor: DTensor) -> "ShardedTensor":
         """A sharded tensor on the memory of a DTensor placed as `Shard(0)` or `Replicate()`."""
         return steps["from_dtensor"](dtensor)
 

@@ -78,7 +78,7 @@ def test_any_draw_gives_the_dense_values_and_state(size, shape, dtype, steps, se
     ranks.run(size, draw_both, shape, dtype, steps, seed, explicit)
 
 
-@given(st.integers(0, 2000), st.integers(0, 3_000_000))
+@given(st.integers(0, 2000), st.integers(0, 400_000) | st.integers(0, 3_000_000))
 def test_a_jump_lands_where_drawing_would(before, words):
     jumped, walked = (torch.Generator().manual_seed(7) for _ in range(2))
     torch.empty(before, dtype=torch.int32).random_(generator=jumped)

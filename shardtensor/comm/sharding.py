@@ -4,18 +4,16 @@ import atexit
 import functools
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
 from shardtensor import internals
 from shardtensor.comm.channel import Channel, channel_of
 from shardtensor.errors import PlacementError, RankLostError, UsageError
-
-if TYPE_CHECKING:
-    from torch.distributed.tensor import Placement
 
 Mesh = DeviceMesh | dist.ProcessGroup
 Grid = tuple[tuple[int, ...], ...]
@@ -87,7 +85,7 @@ class Sharding:
             return self.mesh
         return _mesh_of_group(self.mesh or self.channel().world, device_type)
 
-    def placements(self, tensor_dim: int | None) -> tuple["Placement", ...]:
+    def placements(self, tensor_dim: int | None) -> tuple[Placement, ...]:
         from torch.distributed.tensor import Replicate, Shard
 
         ndim = self.mesh.ndim if isinstance(self.mesh, DeviceMesh) else 1
@@ -168,8 +166,6 @@ def _mesh_of_group(group: dist.ProcessGroup, device_type: str) -> DeviceMesh:
 
 
 def _shard_dim(placements: Sequence[Any], ndim: int) -> int | None:
-    from torch.distributed.tensor import Partial, Replicate, Shard
-
     if not isinstance(placements, Sequence) or len(placements) != ndim:
         raise PlacementError(
             f"placements must be a list with one entry for each of the mesh's {ndim} "

@@ -4,10 +4,11 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import Placement
 from torch.nn.modules import module as hooks
 
 from shardtensor.comm.sharding import Mesh, local_device, resolve
@@ -17,9 +18,6 @@ from shardtensor.construct.session import Session
 from shardtensor.errors import UsageError
 from shardtensor.ops.streams import following, generators_for
 from shardtensor.storage import Storage
-
-if TYPE_CHECKING:
-    from torch.distributed.tensor import Placement
 
 
 class _Open(threading.local):
@@ -36,7 +34,7 @@ _open = _Open()
 def init(
     mesh: Mesh | None = None,
     *,
-    placements: "Sequence[Placement] | None" = None,
+    placements: Sequence[Placement] | None = None,
     dtype: torch.dtype | None = None,
     device: torch.device | str | int | None = None,
     lazy: bool = False,

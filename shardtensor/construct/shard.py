@@ -2,10 +2,11 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import Placement
 
 from shardtensor import digest, internals, layout, transfer
 from shardtensor.comm import trace
@@ -19,15 +20,12 @@ from shardtensor.ops.assign import cut, placeholders, settle, turn_sharded
 from shardtensor.storage import Storage
 from shardtensor.tensor import ShardedTensor, sharded
 
-if TYPE_CHECKING:
-    from torch.distributed.tensor import Placement
-
 T = TypeVar("T", nn.Module, Tensor)
 Named = list[tuple[str, Any]]
 
 
 def shard(
-    module_or_tensor: T, mesh: Mesh | None = None, placements: "Sequence[Placement] | None" = None
+    module_or_tensor: T, mesh: Mesh | None = None, placements: Sequence[Placement] | None = None
 ) -> T:
     """Shard a module's parameters, or a tensor, with the first rank's values. All ranks call this.
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from shardtensor import digest, internals, layout
 from shardtensor.comm.agreement import agree
@@ -20,8 +21,6 @@ _conversions = itertools.count()
 
 @step
 def to_dtensor(tensor: ShardedTensor, placements: Sequence[Any] | None) -> Any:
-    from torch.distributed.tensor import DTensor
-
     store, own = tensor._store, tensor.placements
     if placements is not None and (
         len(placements) != len(own) or any(placement.is_partial() for placement in placements)
@@ -42,8 +41,6 @@ def to_dtensor(tensor: ShardedTensor, placements: Sequence[Any] | None) -> Any:
 
 @step
 def from_dtensor(dtensor: Any) -> ShardedTensor:
-    from torch.distributed.tensor import DTensor
-
     if not isinstance(dtensor, DTensor):
         raise UsageError(
             f"from_dtensor() takes a DTensor, not {type(dtensor).__name__}. For a plain tensor, "

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from shardtensor.comm.agreement import agree
 from shardtensor.construct import conventions
@@ -82,8 +83,6 @@ def to_fsdp2(module: M, *, units: planning.Choice = None, **options: Any) -> M:
 
 
 def _as_planned(values: Any, planned: Any, requires_grad: bool) -> nn.Parameter:
-    from torch.distributed.tensor import DTensor
-
     mesh, device = planned.device_mesh, values.device
     dtensor = DTensor.from_local(
         values.to_local(), mesh, values.placements, shape=values.shape, stride=values.stride()

@@ -23,8 +23,9 @@ _RUN = _BLOCK + _WIDTH - 1
 _BAND = 64
 # Jumps are rounded down to this many blocks, so that similar distances share a polynomial.
 _STRIDE = 16
-# Below this many blocks it is quicker to draw the words and drop them.
-_SHORTEST_JUMP = 128
+# Below these numbers of blocks, walking is quicker than jumping, and drawing than walking.
+_SHORTEST_JUMP = 384
+_SHORTEST_WALK = 8
 
 # The layout of `torch.Generator.get_state()` on the CPU.
 _STATE = np.dtype(
@@ -41,11 +42,15 @@ _scratch = threading.local()
 
 def skip(generator: torch.Generator, words: int) -> None:
     """Move `generator` past `words` 32-bit outputs."""
-    blocks = words // _BLOCK // _STRIDE * _STRIDE
-    if blocks >= _SHORTEST_JUMP:
+    blocks = words // _BLOCK
+    if blocks >= _SHORTEST_WALK:
         state = generator.get_state()
         fields = _fields(state)
-        fields["words"] = _jump(fields["words"], blocks)
+        jumped = blocks // _STRIDE * _STRIDE if blocks >= _SHORTEST_JUMP else 0
+        if jumped:
+            fields["words"] = _jump(fields["words"], jumped)
+        if blocks > jumped:
+            fields["words"] = _walk(fields["words"], blocks - jumped)
         generator.set_state(state)
         words -= blocks * _BLOCK
     if words:
@@ -66,14 +71,27 @@ def _fields(state: torch.Tensor) -> np.void:
     return state.numpy().view(_STATE)[0]
 
 
-def _jump(block: np.ndarray, blocks: int) -> np.ndarray:
-    """The block of state words that comes `blocks` blocks after `block`."""
+def _twister_after(block: np.ndarray) -> np.random.MT19937:
+    """This thread's numpy generator, about to make the block that follows `block`."""
     if not hasattr(_scratch, "twister"):
         # Reused, since a fresh megabyte for each jump fragments the heap.
         _scratch.twister = np.random.MT19937(0)
         _scratch.sums = np.empty((_VALUES, _RUN), np.uint32)
-    twister, sums = _scratch.twister, _scratch.sums
-    twister.state = {"bit_generator": "MT19937", "state": {"key": block.tolist(), "pos": _BLOCK}}
+    state = {"key": block.tolist(), "pos": _BLOCK}
+    _scratch.twister.state = {"bit_generator": "MT19937", "state": state}
+    return _scratch.twister
+
+
+def _walk(block: np.ndarray, blocks: int) -> np.ndarray:
+    """As `_jump`, by making every block on the way."""
+    twister = _twister_after(block)
+    twister.random_raw(blocks * _BLOCK, output=False)
+    return twister.state["state"]["key"]
+
+
+def _jump(block: np.ndarray, blocks: int) -> np.ndarray:
+    """The block of state words that comes `blocks` blocks after `block`."""
+    twister, sums = _twister_after(block), _scratch.sums
     outputs = twister.random_raw(_DEGREE + _RUN).astype(np.uint32)
     runs = np.ndarray((_DEGREE, _RUN), np.uint32, outputs, strides=(outputs.itemsize,) * 2)
 
