@@ -100,7 +100,10 @@ def _on_meta(op: Op, window: Window, nbytes: int, /, *args: Any, **kwargs: Any) 
     meta = torch.empty(0, dtype=window.dtype, device="meta")
     meta.set_(memory, window.offset, window.shape, window.stride)
     internals.set_lazy_bits(meta, window.conj, window.neg)
-    result = op(meta, *args, **kwargs)
+    try:
+        result = op(meta, *args, **kwargs)
+    except AssertionError as error:  # meta kernels in Python assert what the real ones raise
+        raise RuntimeError(str(error)) from None
     return Window.of(result) if isinstance(result, Tensor) else tuple(map(Window.of, result))
 
 
