@@ -196,6 +196,24 @@ def test_the_models_own_save_says_what_to_use(tmp_path):
         shardtensor.hf.save_pretrained(model, os.devnull)
 
 
+@pytest.mark.parametrize("limit", ["5KB", "1GB"])
+@on_ranks(2)
+def test_a_save_that_fails_while_its_files_move_in_leaves_the_earlier_model(limit, tmp_path):
+    model, dense = twins()
+    shardtensor.hf.save_pretrained(model, tmp_path, max_shard_size=limit)
+    if dist.get_rank() == 0:  # no file can take the place of a folder
+        os.remove(tmp_path / "generation_config.json")
+        os.mkdir(tmp_path / "generation_config.json")
+    dist.barrier()
+    before = sorted(os.listdir(tmp_path))
+    model.lm_head.weight.data.zero_()
+    with pytest.raises(shardtensor.CheckpointError, match="back in place"):
+        shardtensor.hf.save_pretrained(model, tmp_path, max_shard_size=limit)
+    dist.barrier()
+    assert sorted(os.listdir(tmp_path)) == before
+    assert_same_state(Causal.from_pretrained(tmp_path), dense)
+
+
 def with_lora(model, **options):
     torch.manual_seed(1)
     return peft.get_peft_model(

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardtensor import digest
+from shardtensor.comm import world
 from shardtensor.errors import CheckpointError, UsageError
 from shardtensor.interop import together
 from shardtensor.ops.streams import generators_for
@@ -56,10 +57,10 @@ def write(
         if optimizer is not None:
             state["optimizer"] = _by_name(optimizer, _names_in_order(model, optimizer))
         packed = None if extra is None else _pack(extra)
-    if packed is not None and together.rank() == 0:
+    if packed is not None and world.rank() == 0:
         state["extra"] = packed
     generators = {g.device.type: g.get_state() for g in generators_for(_device_of(model))}
-    state["random"] = {f"rank{together.rank()}of{together.world_size()}": generators}
+    state["random"] = {f"rank{world.rank()}of{world.size()}": generators}
     folders.write(state, folder)
 
 
@@ -82,7 +83,7 @@ def read(
             rest |= _optimizer_blanks(
                 saved, root, dict(zip(names, _parameters(optimizer), strict=True))
             )
-            stream = ("random", f"rank{together.rank()}of{together.world_size()}")
+            stream = ("random", f"rank{world.rank()}of{world.size()}")
             rest |= {key: saved.blank(key) for key in saved.under(stream)}
         objects = {name: key for name, key in keys.items() if not isinstance(weights[name], Tensor)}
         for key in objects.values():

@@ -11,7 +11,6 @@ import dataclasses
 import io
 import os
 import pickle
-import shutil
 import uuid
 import warnings
 from collections import Counter, defaultdict
@@ -23,35 +22,27 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
+from shardtensor.comm import world
 from shardtensor.errors import CheckpointError, RankLostError, ShardError
 from shardtensor.interop import together
 
 _METADATA = ".metadata"
-_STAGING = ".staging"
 _OWN_ROOTS = ("optimizer", "optim", "random", "extra")
 
 KeyPath = tuple[str | int, ...]
 
 
 def write(state: dict[str, Any], folder: Path) -> None:
-    action, staging = f"save to {folder}", folder / _STAGING
-    intact = "Any earlier checkpoint there is intact."
-    with together.on_all_ranks(action, intact):
-        if together.rank() == 0:
-            shutil.rmtree(staging, ignore_errors=True)
-            staging.mkdir(parents=True)
-    try:
+    action, intact = f"save to {folder}", "Any earlier checkpoint there is intact."
+    with together.staging(folder, action, intact) as staging:
         with _explaining(action, intact):
             planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
             metadata = dcp.save(
-                state, checkpoint_id=staging, planner=planner, no_dist=together.world_size() == 1
+                state, checkpoint_id=staging, planner=planner, no_dist=world.size() == 1
             )
         with together.on_all_ranks(action, intact):
-            if together.rank() == 0:
+            if world.rank() == 0:
                 _commit(metadata, staging, folder)
-    finally:
-        if together.rank() == 0:
-            shutil.rmtree(staging, ignore_errors=True)
 
 
 def _commit(metadata: Any, staging: Path, folder: Path) -> None:
@@ -216,7 +207,7 @@ class Saved:
                 targets,
                 checkpoint_id=self.folder,
                 planner=planner,
-                no_dist=together.world_size() == 1,
+                no_dist=world.size() == 1,
             )
             targets.update(
                 {key: value for key, value in planner.state_dict.items() if targets[key] is None}

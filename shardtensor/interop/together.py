@@ -2,29 +2,21 @@
 
 import contextlib
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-import torch.distributed as dist
-
+from shardtensor.comm import world
 from shardtensor.comm.agreement import agree
 from shardtensor.comm.channel import channel_of
 from shardtensor.errors import CheckpointError, ShardError
 
 
-def rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else 0
-
-
-def world_size() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
-
-
 def meet(action: str, payload: object = None) -> list:
     """Wait for the whole world, and return each rank's `payload`."""
-    if world_size() == 1:
+    if world.size() == 1:
         return [payload]
-    return agree(channel_of(tuple(range(world_size()))), action, (), payload)
+    return agree(channel_of(tuple(range(world.size()))), action, (), payload)
 
 
 @contextlib.contextmanager
@@ -40,6 +32,21 @@ def on_all_ranks(action: str, consequence: str) -> Iterator[None]:
         if reason is not None:
             where = "" if len(set(reasons)) == 1 else f" on rank {failed}"
             raise CheckpointError(f"Could not {action}{where}: {reason} {consequence}") from failure
+
+
+@contextlib.contextmanager
+def staging(folder: Path, action: str, consequence: str) -> Iterator[Path]:
+    """Yield an empty folder inside `folder`. What is still in it at the end is removed."""
+    path = folder / ".staging"
+    with on_all_ranks(action, consequence):
+        if world.rank() == 0:
+            shutil.rmtree(path, ignore_errors=True)
+            path.mkdir(parents=True)
+    try:
+        yield path
+    finally:
+        if world.rank() == 0:
+            shutil.rmtree(path, ignore_errors=True)
 
 
 def describe(error: BaseException) -> str:

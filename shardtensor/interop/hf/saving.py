@@ -5,8 +5,7 @@ import copy
 import json
 import os
 import re
-import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +17,13 @@ from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils.hub import convert_file_size_to_int
 
 from shardtensor import layout
+from shardtensor.arguments import require_floating
+from shardtensor.comm import world
 from shardtensor.construct.gathered import whole_copy
 from shardtensor.errors import UsageError
-from shardtensor.interop import together
 from shardtensor.interop.hf import tensor_files
+from shardtensor.interop.hf.replacing import replacing
 from shardtensor.tensor import ShardedTensor
-
-_STAGING = ".staging"
-_INTACT = "Any earlier model there is intact."
 
 State = dict[str, Tensor]
 
@@ -43,8 +41,7 @@ def save_pretrained(
     `max_shard_size`, `variant` and `save_original_format`. Of a PEFT model the adapter is saved,
     with the options of its own `save_pretrained`.
     """
-    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
-        raise UsageError(f"dtype is {dtype!r}. Use a floating dtype, such as torch.bfloat16.")
+    require_floating(dtype, "save_pretrained")
     if not hasattr(model, "save_pretrained"):
         raise UsageError(
             f"{type(model).__name__} is not a transformers or PEFT model. Use shardtensor.save()."
@@ -58,7 +55,7 @@ def save_pretrained(
 
 def save_weights(state: State, folder: Path) -> None:
     """Write any state dict as `model.safetensors`."""
-    with _replacing(folder, stale=None) as (staging, attempt):
+    with replacing(folder, stale=None) as (staging, attempt):
         _stream(staging / "model.safetensors", state, None, lambda part: part, attempt)
 
 
@@ -88,7 +85,7 @@ def _save_model(
     )
     index = f".safetensors.index{tag}.json"
     stale = rf"model({re.escape(tag)}(-\d+-of-\d+)?\.safetensors|{re.escape(index)})"
-    with _replacing(folder, stale) as (staging, attempt):
+    with replacing(folder, stale) as (staging, attempt):
         weight_map, size = {}, 0
         for number, keys in zip(numbers, files, strict=True):
             name = f"model{tag}{number}.safetensors"
@@ -135,7 +132,7 @@ def _save_adapters(
         ).values()
         if isinstance(tensor, ShardedTensor)
     }
-    with _replacing(folder, stale=None) as (staging, attempt):
+    with replacing(folder, stale=None) as (staging, attempt):
         for key, tensor in state.items():
             if isinstance(tensor, ShardedTensor) and tensor._store in wanted:
                 state[key] = _on_first_rank(tensor, dtype)
@@ -236,55 +233,4 @@ def _on_first_rank(tensor: Tensor, dtype: torch.dtype | None) -> Any:
     if not isinstance(tensor, ShardedTensor):
         return tensor
     whole = whole_copy(tensor._store, "save_pretrained()", 0)
-    return layout.lay(tensor._window, whole) if together.rank() == 0 else None
-
-
-@contextlib.contextmanager
-def _replacing(folder: Path, stale: str | None) -> Iterator[tuple[Path, Callable[..., Any]]]:
-    """Yield a staging folder, whose files move to `folder` if all goes well, and `attempt`.
-
-    `attempt(function, *args)` calls the function on rank 0 alone. It keeps an error for the end,
-    since the other ranks are still sending.
-    """
-    action, staging = f"save to {folder}", folder / _STAGING
-    errors: list[Exception] = []
-
-    def attempt(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        try:
-            return function(*args, **kwargs) if together.rank() == 0 and not errors else None
-        except Exception as error:
-            errors.append(error)
-
-    with together.on_all_ranks(action, _INTACT):
-        if together.rank() == 0:
-            shutil.rmtree(staging, ignore_errors=True)
-            staging.mkdir(parents=True)
-    try:
-        yield staging, attempt
-        attempt(_move_in, staging, folder, stale)
-        with together.on_all_ranks(action, _INTACT):
-            if errors:
-                raise errors[0]
-    finally:
-        if together.rank() == 0:
-            shutil.rmtree(staging, ignore_errors=True)
-
-
-def _move_in(staging: Path, folder: Path, stale: str | None) -> None:
-    new = sorted(
-        (f.relative_to(staging) for f in staging.rglob("*") if f.is_file()),
-        key=lambda f: f.suffix == ".json",
-    )
-    # Old weights go first: a crash in between then leaves no model, and never a mixture of two.
-    for file in folder.iterdir():
-        if (
-            stale
-            and re.fullmatch(stale, file.name)
-            and (Path(file.name) not in new or "-of-" in file.name)
-        ):
-            file.unlink()
-    for file in new:
-        (folder / file).parent.mkdir(exist_ok=True)
-        os.replace(staging / file, folder / file)
-    shutil.rmtree(staging)
-    together.sync_folder(folder)
+    return layout.lay(tensor._window, whole) if world.rank() == 0 else None

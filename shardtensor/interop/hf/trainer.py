@@ -9,6 +9,7 @@ import transformers
 from torch import nn
 from transformers.trainer import TRAINING_ARGS_NAME
 
+from shardtensor.comm import world
 from shardtensor.construct.shard import shard
 from shardtensor.errors import UnsupportedError
 from shardtensor.interop import checkpoint, together
@@ -35,10 +36,10 @@ class Trainer(transformers.Trainer):
                 "shardtensor.hf.Trainer shards the model itself. Remove `deepspeed` and `fsdp` "
                 "from the training arguments and from the accelerate configuration."
             )
-        if self.args.n_gpu > 1 or together.world_size() != self.args.world_size:
+        if self.args.n_gpu > 1 or world.size() != self.args.world_size:
             raise UnsupportedError(
                 f"The training arguments see {self.args.world_size} process(es) and "
-                f"{self.args.n_gpu} GPU(s) in each, but the model needs {together.world_size()} "
+                f"{self.args.n_gpu} GPU(s) in each, but the model needs {world.size()} "
                 "processes with at most one GPU each. Start the script with torchrun, and set "
                 "use_cpu=True if there are no GPUs."
             )
