@@ -129,6 +129,11 @@ def tensors_on_memory_of(tensor: Tensor) -> int:
     return torch._C._storage_Use_Count(storage._cdata) - 1
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """Whether operators on `tensor` reach torch's own kernels, with no subclass in between."""
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
 def is_transformed(tensor: Tensor) -> bool:
     """Whether `tensor` belongs to a `torch.func` transform, and has no memory of its own."""
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
@@ -191,11 +196,6 @@ def run_generic_kernel(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
-
-
-def backward_id() -> int:
-    """A number that tells the running backward pass from all others."""
-    return torch._C._current_graph_task_id()
 
 
 def is_accumulating_gradient() -> bool:

@@ -71,6 +71,10 @@ class Window:
         )
 
     @staticmethod
+    def row_major(shape: Sequence[int], dtype: torch.dtype) -> "Window":
+        return Window(shape, dense_strides(shape, range(len(shape))), 0, dtype)
+
+    @staticmethod
     def flat(start: int, stop: int, dtype: torch.dtype) -> "Window":
         return Window((stop - start,), (1,), start, dtype)
 

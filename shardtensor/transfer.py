@@ -213,17 +213,13 @@ def redistribute(storage: Storage, sharding: Sharding, cuts: layout.Cuts, op: ob
         storage.recut(sharding, cuts, None)
         return
 
-    def span(of: Sharding, at: layout.Cuts, rank: int) -> tuple[int, int]:
-        index = next((row.index(rank) for row in of.grid if rank in row), None)
-        return (0, 0) if index is None else (at[index], at[index + 1])
-
-    start, stop = span(sharding, cuts, old.rank)
+    start, stop = sharding.span(cuts, old.rank)
     local, sends, receives = storage.allocate(stop - start), [], []
     with internals.outside_user_modes():
         for taker in sharding.ranks:
-            first, last = span(sharding, cuts, taker)
+            first, last = sharding.span(cuts, taker)
             for giver in next((row for row in old.grid if taker in row), old.grid[0]):
-                has = span(old, storage.cuts, giver)
+                has = old.span(storage.cuts, giver)
                 low, high = max(first, has[0]), min(last, has[1])
                 if low >= high:
                     continue

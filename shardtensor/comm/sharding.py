@@ -12,8 +12,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
 from shardtensor import internals
+from shardtensor.comm import world
 from shardtensor.comm.channel import Channel, channel_of
 from shardtensor.errors import PlacementError, RankLostError, UsageError
+from shardtensor.layout import Cuts
 
 Mesh = DeviceMesh | dist.ProcessGroup
 Grid = tuple[tuple[int, ...], ...]
@@ -36,7 +38,7 @@ class Sharding:
         self.world = dist.group.WORLD
         self.ranks = tuple(sorted(rank for row in grid for rank in row))
         self.shards = len(grid[0])
-        self.rank = dist.get_rank() if dist.is_initialized() else 0
+        self.rank = world.rank()
         self.row = next((row for row in grid if self.rank in row), ())
         # This rank's shard, or None outside the mesh.
         self.index = self.row.index(self.rank) if self.row else None
@@ -51,6 +53,11 @@ class Sharding:
 
     def matches(self, other: "Sharding") -> bool:
         return self is other or self.grid == other.grid
+
+    def span(self, cuts: Cuts, rank: int) -> tuple[int, int]:
+        """The range that a global rank holds of a storage with these cuts."""
+        index = next((row.index(rank) for row in self.grid if rank in row), None)
+        return (0, 0) if index is None else (cuts[index], cuts[index + 1])
 
     def require_member(self, name: str) -> int:
         if self.index is None:
@@ -86,8 +93,6 @@ class Sharding:
         return _mesh_of_group(self.mesh or self.channel().world, device_type)
 
     def placements(self, tensor_dim: int | None) -> tuple[Placement, ...]:
-        from torch.distributed.tensor import Replicate, Shard
-
         ndim = self.mesh.ndim if isinstance(self.mesh, DeviceMesh) else 1
         return tuple(
             Shard(tensor_dim) if d == self.shard_dim and tensor_dim is not None else Replicate()
@@ -124,7 +129,7 @@ def resolve(mesh: Mesh | None, placements: Sequence[Any] | None, device: torch.d
 
 def alone() -> Sharding:
     """All of a tensor on this rank, and no business of any other."""
-    return Sharding(((dist.get_rank() if dist.is_initialized() else 0,),), None, 0)
+    return Sharding(((world.rank(),),), None, 0)
 
 
 def local_device(device: torch.device | str | int) -> torch.device:

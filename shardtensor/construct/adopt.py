@@ -20,9 +20,8 @@ def can_adopt(parameter: Tensor | None) -> bool:
     if parameter is None or torch.nn.parameter.is_lazy(parameter):
         return False
     with internals.without_torch_functions():
-        is_plain = type(parameter).__torch_dispatch__ is Tensor.__torch_dispatch__
         is_dense = parameter.layout == torch.strided and not parameter.is_quantized
-        return is_plain and is_dense and not parameter.is_meta
+        return internals.is_plain(parameter) and is_dense and not parameter.is_meta
 
 
 def by_memory(parameters: Iterable[Parameter]) -> list[list[Parameter]]:

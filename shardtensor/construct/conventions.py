@@ -1,9 +1,9 @@
 """The attributes by which transformers and shardtensor recognise each other's models."""
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
+from shardtensor.comm import world
 from shardtensor.errors import UnsupportedError
 from shardtensor.tensor import ShardedTensor
 
@@ -19,8 +19,7 @@ class NeedsAllRanks:
         if torch.compiler.is_compiling() or not isinstance(self.parameter, ShardedTensor):
             return False
         store = self.parameter._store
-        is_everyone = dist.is_initialized() and len(store.sharding.ranks) == dist.get_world_size()
-        return is_everyone and not store.is_resident
+        return len(store.sharding.ranks) == world.size() and not store.is_resident
 
 
 def announce(model: nn.Module) -> None:

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from shardtensor import digest, internals, layout, transfer
-from shardtensor.comm import trace
+from shardtensor.arguments import require_module
+from shardtensor.comm import trace, world
 from shardtensor.comm.agreement import DIVERGENCE_REMEDY, agree, by_rank
 from shardtensor.errors import (
     DivergenceError,
@@ -49,11 +49,10 @@ def full_state_dict(module: nn.Module, *, rank: int | None = None) -> dict[str, 
 
     All ranks call this. With `rank`, only that rank receives the tensors; the others get `{}`.
     """
-    if not isinstance(module, nn.Module):
-        raise UsageError(f"full_state_dict() takes a module, not {type(module).__name__}.")
+    require_module(module, "full_state_dict")
     _check_rank(rank, "rank")
     state = module.state_dict()
-    is_wanted = rank is None or rank == (dist.get_rank() if dist.is_initialized() else 0)
+    is_wanted = rank in (None, world.rank())
     copies: dict[Any, Any] = {}
     result: Any = OrderedDict()
     for key, value in state.items():
@@ -90,7 +89,7 @@ def whole_copy(store: Storage, op: str, rank: int | None) -> Tensor:
 
 
 def _check_rank(rank: int | None, argument: str) -> None:
-    size = dist.get_world_size() if dist.is_initialized() else 1
+    size = world.size()
     if rank is not None and (type(rank) is not int or not 0 <= rank < size):
         raise UsageError(f"{argument} is {rank!r}. Use None or a global rank from 0 to {size - 1}.")
 

@@ -11,11 +11,11 @@ from torch import nn
 from torch.distributed.tensor import Placement
 from torch.nn.modules import module as hooks
 
+from shardtensor.arguments import require_floating
 from shardtensor.comm.sharding import Mesh, local_device, resolve
 from shardtensor.construct import conventions
 from shardtensor.construct.placeholders import PlaceholderMode, settle_all
 from shardtensor.construct.session import Session
-from shardtensor.errors import UsageError
 from shardtensor.ops.streams import following, generators_for
 from shardtensor.storage import Storage
 
@@ -60,10 +60,7 @@ def init(
         with _entered(None):
             yield
         return
-    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
-        raise UsageError(
-            f"init() got dtype={dtype!r}. Use a floating dtype, such as torch.bfloat16."
-        )
+    require_floating(dtype, "init")
     device = local_device(device) if device is not None else outer.device if outer else None
     if outer is not None and mesh is None and placements is None:
         sharding = outer.sharding

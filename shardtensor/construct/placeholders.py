@@ -73,8 +73,9 @@ class PlaceholderMode(TorchFunctionMode):
             if result is not NotImplemented:
                 return result
             with internals.without_torch_functions():
-                for memory in {t.untyped_storage() for t in owed} & set(placeholders):
-                    settle(memory)
+                for memory in (t.untyped_storage() for t in owed):
+                    if memory in placeholders:
+                        settle(memory)
         return func(*args, **kwargs)
 
 
@@ -84,8 +85,8 @@ def settle_all() -> None:
 
 
 def _has_memory(tensor: Tensor) -> bool:
-    is_plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-    return is_plain and tensor.layout == torch.strided and not internals.is_transformed(tensor)
+    is_dense = internals.is_plain(tensor) and tensor.layout == torch.strided
+    return is_dense and not internals.is_transformed(tensor)
 
 
 def _is_worth_waiting(tensor: Tensor) -> bool:

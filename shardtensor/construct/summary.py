@@ -2,15 +2,15 @@
 
 import io
 
-import torch.distributed as dist
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 from torch import Tensor, nn
 
+from shardtensor.arguments import require_module
+from shardtensor.comm import world
 from shardtensor.comm.trace import format_bytes, format_shape
-from shardtensor.errors import UsageError
 from shardtensor.layout import count_below
 from shardtensor.tensor import ShardedTensor
 
@@ -20,9 +20,8 @@ _MOST_COLUMNS = 8
 
 def summary(module: nn.Module) -> str:
     """A table of the parameters' shapes, placements and bytes on each rank. Nothing is sent."""
-    if not isinstance(module, nn.Module):
-        raise UsageError(f"summary() takes a module, not {type(module).__name__}.")
-    ranks = list(range(dist.get_world_size() if dist.is_initialized() else 1))
+    require_module(module, "summary")
+    ranks = list(range(world.size()))
     if len(ranks) > _MOST_COLUMNS:
         ranks = ranks[: _MOST_COLUMNS - 1] + ranks[-1:]
     table = Table("parameter", "shape", "dtype", "placement", box=box.SIMPLE_HEAD, show_edge=False)
@@ -49,10 +48,7 @@ def bytes_on_rank(tensor: Tensor, rank: int) -> int:
     if not isinstance(tensor, ShardedTensor):
         return tensor.nbytes
     store, window = tensor._store, tensor._window
-    index = next((row.index(rank) for row in store.sharding.grid if rank in row), None)
-    if index is None:
-        return 0
-    first, last = (count_below(window, cut) for cut in store.cuts[index : index + 2])
+    first, last = (count_below(window, cut) for cut in store.sharding.span(store.cuts, rank))
     return (last - first) * window.dtype.itemsize
 
 

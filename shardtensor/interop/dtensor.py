@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from shardtensor import digest, internals, layout
+from shardtensor import digest, internals
 from shardtensor.comm.agreement import agree
 from shardtensor.comm.sharding import resolve
 from shardtensor.dispatch import step
@@ -49,7 +49,7 @@ def from_dtensor(dtensor: Any) -> ShardedTensor:
     sharding = resolve(dtensor.device_mesh, dtensor.placements, dtensor.device)
     with internals.outside_user_modes():
         local, shape = dtensor.to_local().detach(), dtensor.shape
-        window = Window(shape, layout.dense_strides(shape, range(len(shape))), 0, dtensor.dtype)
+        window = Window.row_major(shape, dtensor.dtype)
         identity = hash((digest.of_name("from_dtensor"), next(_conversions)))
         store = Storage.for_window(window, sharding, local.device, identity)
         if sharding.index is None:

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from shardtensor.arguments import require_module
 from shardtensor.comm.agreement import agree
 from shardtensor.construct import conventions
 from shardtensor.construct.shard import shard
@@ -25,8 +26,7 @@ def to_fsdp2(module: M, *, units: planning.Choice = None, **options: Any) -> M:
     """
     from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
-    if not isinstance(module, nn.Module):
-        raise UsageError(f"to_fsdp2() takes a module, not {type(module).__name__}.")
+    require_module(module, "to_fsdp2")
     try:
         inspect.signature(fully_shard).bind(module, **options)
     except TypeError as error:
@@ -52,7 +52,7 @@ def to_fsdp2(module: M, *, units: planning.Choice = None, **options: Any) -> M:
     blocks = _without_shared_parameters(module, chosen)
     blocks.append(module)
 
-    # FSDP2 plans on meta parameters, and then takes the real shards from a state dict.
+    # FSDP2 plans on meta parameters, and is given the real shards afterwards.
     stand_ins = {
         id(p): nn.Parameter(torch.empty_like(p, device="meta"), p.requires_grad)
         for p in managed.values()
@@ -122,8 +122,8 @@ def _mesh_of(parameters: list[ShardedTensor]) -> Any:
 def _without_shared_parameters(root: nn.Module, chosen: list[nn.Module]) -> list[nn.Module]:
     """The units, innermost first, apart from those that share a parameter with the outside."""
     owners = {slot: unit for unit, _, slots in planning.assign(root, chosen) for slot in slots}
-    blocks = []
-    for block in reversed([module for module in root.modules() if module in set(chosen)]):
+    blocks, units = [], set(chosen)
+    for block in reversed([module for module in root.modules() if module in units]):
         inside = set(block.modules())
         if all(unit in inside for slot, unit in owners.items() if slot.owner in inside):
             blocks.append(block)

@@ -16,7 +16,7 @@ from shardtensor.internals import Op
 from shardtensor.layout import Window
 from shardtensor.ops import gradients
 from shardtensor.ops.recipes import Joined, Recipe
-from shardtensor.storage import Storage, copying
+from shardtensor.storage import Storage, copying, replay
 from shardtensor.tensor import ShardedTensor, read, rebind, sharded, sharded_class
 
 aten = torch.ops.aten
@@ -77,8 +77,7 @@ def settle(memory: torch.UntypedStorage) -> None:
         buffer = owed.allocate(0).set_(memory)
         if owed.is_materialized:
             buffer.copy_(owed.local)
-        for write in owed.pending:
-            write(buffer, 0)
+    replay(owed.pending, buffer, 0)
 
 
 @step
@@ -202,8 +201,7 @@ def _share_with_plain(target: Tensor, source: Tensor) -> None:
     with internals.without_torch_functions():
         if target.is_meta or target.layout != torch.strided:
             return
-        is_ordinary = type(target).__torch_dispatch__ is Tensor.__torch_dispatch__
-        if not target.is_leaf or not is_ordinary:
+        if not target.is_leaf or not internals.is_plain(target):
             raise UnsupportedError(
                 f"{source._store.name} is sharded, and can be the `.data` of a plain leaf tensor "
                 "only. Assign `.full_tensor()` instead."

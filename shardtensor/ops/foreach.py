@@ -14,7 +14,6 @@ from shardtensor.internals import Op
 from shardtensor.ops import reduce
 from shardtensor.ops.fallback import gather_and_run
 from shardtensor.ops.operands import by_name, digest_of, name_of, written_names
-from shardtensor.ops.reductions import reduction_for
 from shardtensor.tensor import ShardedTensor, sharded
 
 aten = torch.ops.aten
@@ -86,7 +85,7 @@ def norm_each(op: Op, args: Args, kwargs: Kwargs) -> list[Tensor]:
     for position, tensor in enumerate(tensors):
         if isinstance(tensor, ShardedTensor) and tensor.dim() and reduce.is_worth_reducing(tensor):
             dims = tuple(range(tensor.dim()))
-            if reduction := reduction_for("norm", arguments, tensor._window, dims):
+            if reduction := reduce.plan("norm", arguments, tensor._window, dims):
                 groups[tensor._store.sharding.key].append((position, (tensor, dims, reduction)))
     norms = {}
     for members in groups.values():
@@ -149,11 +148,9 @@ def _local(operand: Any) -> Any:
 
 def _wrap(op: Op, lead: Any, local: Tensor, history: int) -> ShardedTensor:
     window = layout.compact(lead._window, local.dtype)
-    store = lead._store.derive(
-        lead._store.cuts, local.dtype, lead._store.device, digest.of_name(op)
-    )
+    source, flat = lead._store, local if local.dim() else local.view(1)
+    store = source.derive(source.cuts, local.dtype, source.device, digest.of_name(op), flat)
     store.record(op, window, history, replaces=True)
-    store.recut(store.sharding, store.cuts, local if local.dim() else local.view(1))
     return sharded(store, window)
 
 

@@ -11,11 +11,10 @@ import weakref
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from shardtensor import digest, internals, layout, transfer
-from shardtensor.comm import callsite
+from shardtensor.comm import callsite, world
 from shardtensor.comm.agreement import agree
 from shardtensor.errors import UnsupportedError
 from shardtensor.layout import Window
@@ -47,7 +46,7 @@ def warn_of_plain_parameters() -> None:
         return
     trained = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
     plain = [name for name, p in trained if not isinstance(p, ShardedTensor)]
-    if plain and dist.is_initialized() and dist.get_world_size() > 1:
+    if plain and world.size() > 1:
         warnings.warn(
             f"{plain[0]} is a plain trainable parameter in a sharded model ({len(plain)} in all). "
             "Its gradient is not averaged, so the ranks' copies will drift apart. Call "
@@ -77,9 +76,9 @@ def allocate(store: Storage, window: Window) -> ShardedTensor:
     return sharded(gradient, result)
 
 
-def flatten(gradient: Tensor, window: Window, dtype: torch.dtype | None = None) -> Tensor:
+def flatten(gradient: Tensor, window: Window) -> Tensor:
     """A whole gradient in the memory order of the dense `window`."""
-    gradient = gradient.detach().to(dtype or gradient.dtype).resolve_conj().resolve_neg()
+    gradient = gradient.detach().resolve_conj().resolve_neg()
     if gradient.stride() != window.stride:
         gradient = gradient.new_empty_strided(window.shape, window.stride).copy_(gradient)
     return gradient.as_strided((window.numel,), (1,))

@@ -10,7 +10,7 @@ from shardtensor import layout
 from shardtensor.dispatch import Args, Kwargs, rule
 from shardtensor.internals import Op
 from shardtensor.layout import Window
-from shardtensor.ops.operands import by_name, digest_of
+from shardtensor.ops.operands import by_name, digest_of, run_in
 from shardtensor.ops.streams import shared_stream
 from shardtensor.rng import Draw
 from shardtensor.rng.kernel import Kernel
@@ -55,8 +55,7 @@ def _fill(values: Draw, window: Window, buffer: Tensor, start: int) -> None:
     if first == last:
         return
     if window.dense:
-        at = window.offset + first - start
-        values.fill(buffer[at : at + last - first], first)
+        values.fill(run_in(buffer, start, window, first, last), first)
         return
     run, at = buffer.new_empty(last - first), 0
     values.fill(run, first)

@@ -1,30 +1,23 @@
 """Elementwise results of storages that have no memory yet, computed when they are first read."""
 
-import math
 import weakref
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardtensor import layout
-from shardtensor.dispatch import Args, Kwargs, rule
+from shardtensor.dispatch import Args, Kwargs
 from shardtensor.internals import Op
 from shardtensor.layout import Window
 from shardtensor.ops import lanes
-from shardtensor.ops.operands import by_name, digest_of, is_laid_out_as, replace
+from shardtensor.ops.operands import is_laid_out_as, replace
 from shardtensor.storage import Storage, Write, replay
-from shardtensor.tensor import ShardedTensor, sharded
-
-aten = torch.ops.aten
+from shardtensor.tensor import ShardedTensor
 
 # Operands are computed this many elements at a time, which bounds the temporaries.
 _BLOCK = 1 << 20
 # Longer chains are computed at once, well before Python's recursion limit.
 _DEEPEST = 48
-# With more turns than this, reading the parts whole is quicker than reading their runs.
-_MOST_ROUNDS = 4096
 
 _latest: "weakref.WeakKeyDictionary[Storage, tuple[int, Recipe]]" = weakref.WeakKeyDictionary()
 
@@ -111,33 +104,6 @@ class Joined:
                     run = buffer[first - start : last - start]
                     replay(recipe.writes, run, offset + turn * length + first - at)
                 at += length
-
-
-@rule("fallback", aten.cat.default, aten.stack.default)
-def join_unread(op: Op, args: Args, kwargs: Kwargs) -> Any:
-    """Loaders merge the tensors of a checkpoint, such as experts. That need not read them."""
-    tensors, dim = args[0], by_name(op, args, kwargs)["dim"]
-    if not all(
-        isinstance(t, ShardedTensor)
-        and t._store.is_unplaced
-        and t._store.is_deferred
-        and t._window.is_row_major
-        and t.dtype == t._store.dtype == tensors[0].dtype
-        and t.numel()
-        for t in tensors
-    ):
-        return NotImplemented
-    shape = op([torch.empty(t.shape, dtype=t.dtype, device="meta") for t in tensors], dim).shape
-    window = Window(shape, layout.dense_strides(shape, range(len(shape))), 0, tensors[0].dtype)
-    rounds = math.prod(shape[: dim % len(shape)])
-    if rounds > _MOST_ROUNDS:
-        return NotImplemented
-    first = tensors[0]._store
-    store = first.derive((0, window.numel), window.dtype, first.device, window.key)
-    store.record(op, window, digest_of([tensors, dim]), replaces=True)
-    runs = [(Recipe.of(t._store), t._window.offset, t.numel() // rounds) for t in tensors]
-    store.write(Joined(runs, rounds))
-    return sharded(store, window)
 
 
 def can_defer(operands: list[Tensor], window: Window) -> bool:

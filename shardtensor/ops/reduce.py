@@ -14,7 +14,8 @@ from shardtensor.dispatch import Args, Kwargs, rule
 from shardtensor.internals import Op
 from shardtensor.layout import Box, Window
 from shardtensor.ops.operands import by_name, digest_of, is_aligned, name_of, part_of
-from shardtensor.ops.reductions import Dims, Reduction, Summary, reduction_for
+from shardtensor.ops.reductions import Dims, Reduction, Summary, depends_on_order, reduction_for
+from shardtensor.storage import Storage
 from shardtensor.tensor import ShardedTensor
 
 aten = torch.ops.aten
@@ -44,7 +45,7 @@ def reduce(op: Op, args: Args, kwargs: Kwargs) -> Any:
     dims = _dims(None if dim == [] and name_of(op) not in ("any", "all") else dim, window)
     if dims is None or not is_worth_reducing(tensor):
         return NotImplemented
-    reduction = reduction_for(name_of(op), arguments, window, dims)
+    reduction = plan(name_of(op), arguments, window, dims)
     if reduction is None:
         return NotImplemented
     # The stand-in raises what the real call would, and shows the dtypes of the results.
@@ -97,6 +98,13 @@ def compare(op: Op, args: Args, kwargs: Kwargs) -> Any:
     plain = [digest.of_values(t, exact=True) for t in pair if not isinstance(t, ShardedTensor)]
     verdicts = _exchange(op, digest_of([plain, *args[2:], *kwargs.values()]), operands, own)
     return NotImplemented if verdicts is None else all(verdicts)
+
+
+def plan(name: str, arguments: Kwargs, window: Window, dims: Dims) -> Reduction | None:
+    """`reduction_for`, except that what a constructor computes has the bits of one process."""
+    if Storage.building_on and depends_on_order(name, arguments.get("dtype") or window.dtype):
+        return None
+    return reduction_for(name, arguments, window, dims)
 
 
 def is_worth_reducing(tensor: ShardedTensor) -> bool:

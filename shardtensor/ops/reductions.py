@@ -11,7 +11,6 @@ from torch import Tensor
 from shardtensor import layout
 from shardtensor.dispatch import Kwargs
 from shardtensor.layout import Box, Window
-from shardtensor.storage import Storage
 
 Dims = tuple[int, ...]
 # What is known of some elements, for each element of the result.
@@ -28,13 +27,6 @@ def reduction_for(name: str, arguments: Kwargs, window: Window, dims: Dims) -> R
     """How to compute a reduction from its parts, or None if the fallback should."""
     dtype = arguments.get("dtype") or window.dtype
     if dtype.is_complex or window.dtype.is_complex:
-        return None
-    # The order of a sum changes its last bits, and what a constructor computes must have the
-    # bits of one process.
-    is_rounded = (
-        name in ("sum", "nansum", "mean") or name.startswith(("var", "std")) or "norm" in name
-    )
-    if Storage.building_on and is_rounded and dtype.is_floating_point:
         return None
     count = math.prod(window.shape[d] for d in dims)
     # Half-precision partial results would be rounded twice.
@@ -72,6 +64,12 @@ def reduction_for(name: str, arguments: Kwargs, window: Window, dims: Dims) -> R
         return simple(lambda x: norm(x, dim=dims, keepdim=True, dtype=wide), pair)
     correction = 1 if arguments["correction"] is None else arguments["correction"]
     return _spread(name, dims, wide, count - correction) if count > correction else None
+
+
+def depends_on_order(name: str, dtype: torch.dtype) -> bool:
+    """Whether the last bits of a reduction depend on how its terms are grouped."""
+    adds = name in ("sum", "nansum", "mean") or name.startswith(("var", "std")) or "norm" in name
+    return adds and dtype.is_floating_point
 
 
 def _extreme_with_index(side: str, window: Window, dims: Dims, index_only: bool) -> Reduction:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, TypeVar
 
 from torch import nn
 
+from shardtensor.arguments import require_module
 from shardtensor.construct.shard import shard
-from shardtensor.errors import UsageError
 from shardtensor.ops import gradients
 from shardtensor.tensor import ShardedTensor
 from shardtensor.training import units as planning
@@ -44,7 +44,7 @@ def wrap(
     # This imports torch's compiler, which building a model has no need of.
     from shardtensor.training import hooks
 
-    _require_module(module, "wrap")
+    require_module(module, "wrap")
     dtypes = Precision.of(precision)
     chosen = planning.choose(module, units)
     shard(module)
@@ -64,7 +64,7 @@ def wrap(
 
 def unwrap(module: M) -> M:
     """Undo `wrap()`. The parameters stay sharded."""
-    _require_module(module, "unwrap")
+    require_module(module, "unwrap")
     for submodule in module.modules():
         if (unit := vars(submodule).pop(planning.UNIT, None)) is not None:
             for handle in unit.handles:
@@ -81,7 +81,7 @@ def no_sync(module: nn.Module) -> Iterator[None]:
 
     This trades memory for communication. Reading a `.grad` earlier averages it at that point.
     """
-    _require_module(module, "no_sync")
+    require_module(module, "no_sync")
     added = {
         id(vars(parameter)): parameter
         for parameter in module.parameters()
@@ -93,8 +93,3 @@ def no_sync(module: nn.Module) -> Iterator[None]:
     finally:
         for key in added:
             del gradients.unsynced[key]
-
-
-def _require_module(module: object, caller: str) -> None:
-    if not isinstance(module, nn.Module):
-        raise UsageError(f"{caller}() takes a module, not {type(module).__name__}.")

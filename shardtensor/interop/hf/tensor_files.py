@@ -81,7 +81,7 @@ def _from_safetensors(file: Path) -> dict[str, ShardedTensor]:
             raise CheckpointError(
                 f"{file} is truncated or damaged at {name}. Fetch or save it again."
             )
-        window = Window(shape, layout.dense_strides(shape, range(len(shape))), 0, dtype)
+        window = Window.row_major(shape, dtype)
         tensors[name] = _unread(
             name, window, functools.partial(_read_range, file.absolute(), start)
         )
