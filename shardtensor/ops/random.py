@@ -17,6 +17,9 @@ from shardtensor.rng.kernel import Kernel
 
 aten = torch.ops.aten
 
+# Torch's MKL kernels for these fill in the order of the indices, and not in that of memory.
+_CONTIGUOUS_ONLY = (aten.bernoulli_.float, aten.exponential_.default)
+
 
 @rule(
     "local",
@@ -26,6 +29,7 @@ aten = torch.ops.aten
     aten.log_normal_,
     aten.cauchy_,
     aten.geometric_,
+    *_CONTIGUOUS_ONLY,
 )
 def draw(op: Op, args: Args, kwargs: Kwargs) -> Any:
     tensor, *parameters = args
@@ -36,7 +40,7 @@ def draw(op: Op, args: Args, kwargs: Kwargs) -> Any:
         given = by_name(op, args, kwargs)
         torch.view_as_real(tensor).normal_(given["mean"], given["std"] / 2**0.5, **kwargs)
         return tensor
-    if window.dtype.is_complex:
+    if window.dtype.is_complex or (op in _CONTIGUOUS_ONLY and not window.is_row_major):
         return NotImplemented
 
     contiguous = op is not aten.normal_.default or tensor.is_contiguous()
