@@ -11,14 +11,19 @@ import shardtensor
 
 STATEMENTS = (
     "a.view(-1)",
+    "a[1:]",
     "a.t()",
     "a.detach()",
     "a.add_(1.0)",
     "a.add_(b)",
     "a.zero_()",
+    "a.clamp_(0, 1)",
+    "a.tanh_()",
     "a * 2.0",
     "a + b",
     "a.clone()",
+    "a.to(torch.half)",
+    "torch.zeros_like(a)",
     "a.shape",
 )
 KINDS = ("plain", "shardtensor", "DTensor")
@@ -32,7 +37,7 @@ def measure() -> harness.Figures:
         lambda tensor: distribute_tensor(tensor, mesh, [Shard(0)]),
     )
     scopes = {
-        kind: {name: make(torch.ones(8, 8)) for name in "ab"}
+        kind: {"torch": torch, **{name: make(torch.ones(8, 8)) for name in "ab"}}
         for kind, make in zip(KINDS, makers, strict=True)
     }
     best: harness.Figures = {}

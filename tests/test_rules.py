@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import inspect
 import io
+import itertools
 import pickle
 import re
 from pathlib import Path
@@ -21,11 +23,12 @@ from twins import (
     mlp,
     no_gather,
     tensor_twins,
+    whole,
 )
 
 import shardtensor
 from shardtensor import ShardedTensor
-from shardtensor.ops import table
+from shardtensor.ops import shortcut, table
 
 ROWS = torch.tensor([6, 0, 3])
 
@@ -109,12 +112,32 @@ def test_an_uneven_cut_does_not_change_the_last_bit():
             assert_same_bits(function(tensor), function(dense))
 
 
+class Watching(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        return op(*args, **(kwargs or {}))
+
+
+@on_ranks(2)
+def test_every_shortcut_gives_the_dense_bits_and_the_dispatchers_digest():
+    functions = [getattr(torch.Tensor, name) for name in dir(torch.Tensor)]
+    functions += [value for value in vars(torch).values() if inspect.isbuiltin(value)]
+    functions = [function for function in filter(callable, functions) if shortcut.find(function)]
+    assert {torch.Tensor.add_, torch.maximum, torch.Tensor.half} <= set(functions)
+    (a, dense_a), (b, dense_b) = tensor_twins(7, 29), tensor_twins(7, 29)
+    forms = [(), (b,), (2,), (b, b), (b, 0.5), (-1, 1.0), (torch.float64,), (torch.float32,)]
+    for function, rest in itertools.product(functions, forms):
+        try:
+            want = function(dense_a.clone(), *(dense_b if x is b else x for x in rest))
+        except (TypeError, RuntimeError):
+            continue
+        with no_gather(), Watching() if dist.get_rank() else contextlib.nullcontext():
+            got = function(a.clone(), *rest)
+        got = whole(got)  # raises if the ranks' digests differ
+        torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True, msg=str(function))
+
+
 @on_ranks(2)
 def test_the_shortcut_and_the_dispatcher_agree():
-    class Watching(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            return op(*args, **(kwargs or {}))
-
     def program(a, b):
         a.fill_(3).mul_(b).add_(b, alpha=0.5).sub_(2).div_(-1).lerp_(b, 0.25).abs_().sqrt_()
         c = torch.add(a, b).clone().addcmul_(a, b, value=2).neg() * 1.5

@@ -47,8 +47,8 @@ def reads_values(func: Function) -> bool:
 
 @step
 def call(func: Function, args: Args, kwargs: Kwargs) -> Any:
-    if func in shortcut.SHORTCUTS:
-        result = shortcut.take(func, args, kwargs)
+    if found := shortcut.find(func):
+        result = shortcut.take(found, func, args, kwargs)
         if result is not NotImplemented:
             return result
     elif func in _SPECIAL:

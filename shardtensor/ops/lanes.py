@@ -5,12 +5,17 @@ from its vector loop. A shard ends at another place than the whole tensor, so it
 computed again, each in the position that it has in a vector of the whole.
 """
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from shardtensor import internals
 from shardtensor.dispatch import Args, Kwargs
 from shardtensor.internals import Op
-from shardtensor.ops.operands import name_of, replace, tensors_in
+from shardtensor.ops.operands import name_of, tensors_in
 
 # A multiple of the elements that any kernel takes in one turn of its vector loop.
 LANES = 128
@@ -30,15 +35,31 @@ def run(op: Op, args: Args, kwargs: Kwargs, first: int, last: int, total: int) -
     lead = next(t for t in tensors_in(args, kwargs) if t.dim())
     if not lead.is_cpu or (rounds_once(name_of(op)) and not kwargs and not lead.is_complex()):
         return op(*args, **kwargs)
+    return run_padded(op, args, kwargs, first, last, total)
 
+
+def run_padded(
+    function: Callable[..., Tensor], args: Args, kwargs: Kwargs, first: int, last: int, total: int
+) -> Tensor:
+    index, wanted, edge = _padding(first, last, total)
+
+    def pad(value: Any) -> Any:
+        return value.index_select(0, index) if isinstance(value, Tensor) and value.dim() else value
+
+    padded = function(*map(pad, args), **{name: pad(value) for name, value in kwargs.items()})
+    result = function(*args, **kwargs)
+    result[edge] = padded[wanted]
+    return result
+
+
+@functools.lru_cache(maxsize=1024)
+def _padding(first: int, last: int, total: int) -> tuple[Tensor, slice, slice]:
+    """The elements that make whole vectors of the edge, and its place in those and in the part."""
     edge = max(first, last - LANES)
     start, stop = edge // LANES * LANES, min(-(-last // LANES) * LANES, total)
-    index = torch.arange(start - first, stop - first, device="cpu").clamp_(0, last - first - 1)
-    padded_args, padded_kwargs = replace(Tensor, lambda t: t[index] if t.dim() else t, args, kwargs)
-    padded = op(*padded_args, **padded_kwargs)
-    result = op(*args, **kwargs)
-    result[edge - first :] = padded[edge - start : last - start]
-    return result
+    with internals.outside_user_modes():
+        index = torch.arange(start - first, stop - first, device="cpu").clamp_(0, last - first - 1)
+    return index, slice(edge - start, last - start), slice(edge - first, None)
 
 
 def is_even(first: int, last: int, total: int) -> bool:

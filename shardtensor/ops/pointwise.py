@@ -33,7 +33,7 @@ aten = torch.ops.aten
 # Where torch's `pointwise` tag is missing, and where it is wrong for our purpose.
 _UNTAGGED = {"copy", "fill", "floor_divide", "gelu", "hardswish", "masked_fill", "zero"}
 _MISTAGGED = {"clone", "equal", "frexp"}
-_OVERWRITING = {aten.copy_.default, aten.fill_.Scalar, aten.fill_.Tensor, aten.zero_.default}
+OVERWRITING = {aten.copy_.default, aten.fill_.Scalar, aten.fill_.Tensor, aten.zero_.default}
 
 
 def is_pointwise(op: Op) -> bool:
@@ -77,7 +77,7 @@ def _write(op: Op, args: Args, kwargs: Kwargs, target: ShardedTensor) -> Any:
     rehearse(op, args, kwargs)
     history = digest_of([*args, *kwargs.values()], skip=target)
     sources = [t for t in others if isinstance(t, ShardedTensor)]
-    replaces = op in _OVERWRITING and len(tensors) == len(others) + 1
+    replaces = op in OVERWRITING and len(tensors) == len(others) + 1
     replaces = replaces and not any(t._store is store for t in sources)
 
     is_all = not store.is_materialized and window.covers(store.numel, store.dtype)
