@@ -136,3 +136,16 @@ def test_dtensors_share_memory_both_ways():
     ShardedTensor.from_dtensor(dtensor)[3].zero_()
     dense[3] = 0
     assert_same_bits(dtensor.full_tensor(), dense)
+
+
+@on_ranks(2)
+def test_a_long_recipe_gives_the_dense_bits_block_by_block():
+    def build():
+        layer = nn.Linear(1499, 1501, bias=False)
+        weight = layer.weight.data
+        layer.derived = nn.Parameter((weight.sigmoid() * weight).mul_(3).bfloat16())
+        return layer
+
+    model, dense = build_twins(build, lazy=True)
+    assert not model.derived.is_materialized
+    assert_same_state(model, dense)

@@ -14,8 +14,10 @@ from shardtensor.ops.operands import is_laid_out_as, replace
 from shardtensor.storage import Storage, Write, replay
 from shardtensor.tensor import ShardedTensor
 
-# Operands are computed this many elements at a time, which bounds the temporaries.
+# For each thread, operands are computed this many elements at a time: enough to pay for a jump.
 _BLOCK = 1 << 20
+# An operator allocates its own result, and large ones that come and go fragment the heap.
+_STEP = 1 << 16
 # Longer chains are computed at once, well before Python's recursion limit.
 _DEEPEST = 48
 
@@ -40,16 +42,30 @@ class Recipe:
             _latest[store] = store.version, recipe
         return recipe
 
-    def values(self, start: int, numel: int, known: dict["Recipe", Tensor]) -> Tensor:
-        """A range of the values. With `known`, an operand that is used twice is computed once."""
-        if self not in known:
-            known[self] = block = torch.empty(numel, dtype=self.dtype, device=self.device)
-            for write in self.writes:
+
+class Block:
+    """A range of the recipes that one write depends on. Each is computed once for the range."""
+
+    def __init__(self) -> None:
+        self._memory: dict[Recipe, Tensor] = {}
+        self._known: dict[Recipe, Tensor] = {}
+
+    def move_to(self, start: int, numel: int) -> None:
+        """The memory is reused, so no range may be longer than the first."""
+        self.start, self.numel = start, numel
+        self._known.clear()
+
+    def values(self, recipe: Recipe) -> Tensor:
+        if recipe not in self._memory:
+            self._memory[recipe] = torch.empty(self.numel, dtype=recipe.dtype, device=recipe.device)
+        if recipe not in self._known:
+            self._known[recipe] = values = self._memory[recipe][: self.numel]
+            for write in recipe.writes:
                 if isinstance(write, Derived):
-                    write.fill_block(block, start, known)
+                    write.fill(values, self)
                 else:
-                    write(block, start)
-        return known[self]
+                    write(values, self.start)
+        return self._known[recipe]
 
 
 class Derived:
@@ -72,19 +88,25 @@ class Derived:
         self.args, self.kwargs = replace(Tensor, freeze, args, kwargs)
 
     def __call__(self, buffer: Tensor, start: int) -> None:
-        for at in range(0, len(buffer), _BLOCK):
-            self.fill_block(buffer[at : at + _BLOCK], start + at, {})
+        block, size = Block(), _BLOCK * torch.get_num_threads()
+        for at in range(0, len(buffer), size):
+            part = buffer[at : at + size]
+            block.move_to(start + at, len(part))
+            self.fill(part, block)
 
-    def fill_block(self, block: Tensor, start: int, known: dict[Recipe, Tensor]) -> None:
-        def values(operand: Recipe | Window) -> Tensor:
-            return (
-                operand.values(start, len(block), known) if isinstance(operand, Recipe) else block
-            )
+    def fill(self, target: Tensor, block: Block) -> None:
+        size = _STEP * torch.get_num_threads() if target.is_cpu else len(target)
+        for at in range(0, len(target), size):
+            span = slice(at, min(at + size, len(target)))
 
-        args, kwargs = replace((Recipe, Window), values, self.args, self.kwargs)
-        result = lanes.run(self.op, args, kwargs, start, start + len(block), self.numel)
-        if not self.in_place:
-            block.copy_(result)
+            def values(operand: Recipe | Window, span: slice = span) -> Tensor:
+                return (block.values(operand) if isinstance(operand, Recipe) else target)[span]
+
+            args, kwargs = replace((Recipe, Window), values, self.args, self.kwargs)
+            first, last = block.start + span.start, block.start + span.stop
+            result = lanes.run(self.op, args, kwargs, first, last, self.numel)
+            if not self.in_place:
+                target[span] = result
 
 
 class Joined:
