@@ -41,6 +41,20 @@ def test_weights_are_plain_inside_forward_and_nothing_changes_outside():
     assert set(vars(model[0])) == set(vars(dense[0]))
 
 
+@on_ranks(2)
+def test_wrapping_again_clears_an_interrupted_forward():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    model, dense = build_twins(mlp)
+    shardtensor.wrap(model)(batch(0))
+    with model[2].register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        model(batch(0))
+    assert isinstance(shardtensor.wrap(model)[2].weight, ShardedTensor)
+    backward_twins(model, dense, loss)
+    assert_same_gradients(model, dense)
+
+
 @pytest.mark.parametrize("reshard", [False, True])
 @on_ranks(2)
 def test_each_unit_is_gathered_once_or_twice_and_ahead_of_its_use(reshard):

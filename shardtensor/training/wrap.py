@@ -69,6 +69,10 @@ def unwrap(module: M) -> M:
         if (unit := vars(submodule).pop(planning.UNIT, None)) is not None:
             for handle in unit.handles:
                 handle.remove()
+            # Torch runs no forward hook after a KeyboardInterrupt.
+            while unit.schedule.running:
+                unit.schedule.running.pop().end((), None)
+            unit.schedule.end_pass()
     for parameter in module.parameters():
         if isinstance(parameter, ShardedTensor):
             parameter._store.compute_dtype = None
