@@ -1,4 +1,5 @@
 import copy
+import importlib.util
 import json
 import os
 
@@ -297,3 +298,44 @@ def test_the_trainer_follows_ddp_and_resumes_on_other_ranks(lora, tmp_path):
         assert results(2, tmp_path, "stock", save_strategy="no") == pytest.approx(
             expected, rel=1e-4
         )
+
+
+def fine_tune_with_trl(folder):
+    import datasets
+    import tokenizers
+    import trl
+
+    class Combined(shardtensor.hf.Trainer, trl.SFTTrainer):
+        pass
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<end>": 0}, "<end>"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>")
+    rows = [torch.randint(3, 100, (4 + i % 5,)).tolist() for i in range(16)]
+    results = []
+    for trainer_class, model in zip((Combined, trl.SFTTrainer), twins(), strict=True):
+        arguments = trl.SFTConfig(
+            folder / trainer_class.__name__,
+            use_cpu=True,
+            bf16=False,
+            max_steps=3,
+            learning_rate=0.01,
+            per_device_train_batch_size=2,
+            report_to=[],
+        )
+        torch.manual_seed(1)
+        trainer = trainer_class(
+            model,
+            arguments,
+            train_dataset=datasets.Dataset.from_dict({"input_ids": rows}),
+            processing_class=tokenizer,
+            peft_config=peft.LoraConfig(r=2, target_modules=["q_proj"]),
+        )
+        trainer.train()
+        results.append(trainer.model)
+    assert_cut(results[0])
+    assert_same_state(*results, assert_close, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.skipif(importlib.util.find_spec("trl") is None, reason="needs trl")
+def test_the_trainer_combines_with_that_of_trl(tmp_path):
+    assert ranks.run_doomed(2, fine_tune_with_trl, tmp_path) == [("ok", None)] * 2
