@@ -124,6 +124,16 @@ def test_ranks_with_other_seeds_follow_the_first_and_keep_their_own():
 
 
 @on_ranks(2)
+def test_a_draw_like_an_expanded_view_has_its_memory_order():
+    results = []
+    for tensor in tensor_twins(5, 4):
+        torch.manual_seed(1)
+        results.append(torch.randn_like(tensor.t().expand(2, 4, 5)))
+    assert results[0].stride() == results[1].stride()
+    assert_same_bits(*results)
+
+
+@on_ranks(2)
 def test_an_explicit_generator_follows_the_first_rank():
     tensor, dense = tensor_twins(9, 11)
     tensor.bernoulli_(0.5, generator=torch.Generator().manual_seed(dist.get_rank()))

@@ -117,13 +117,15 @@ def origin_of(window: Window, result: Window) -> int:
 
 @functools.lru_cache(maxsize=8192)
 def _window_like(window: Window, dtype: torch.dtype, order: torch.memory_format | None) -> Window:
-    if order in (None, torch.preserve_format):
+    order = order or torch.preserve_format
+    if order == torch.preserve_format and window.nested:
         return layout.compact(window, dtype)
-    return Window.of(torch.empty(window.shape, dtype=dtype, device="meta", memory_format=order))
+    meta = torch.empty_strided(window.shape, window.stride, dtype=dtype, device="meta")
+    return Window.of(torch.empty_like(meta, memory_format=order))
 
 
 def _stand_in(like: ShardedTensor, device: str | None = None) -> Tensor:
-    window = layout.compact(like._window, like.dtype)
+    window = _window_like(like._window, like.dtype, None)
     return torch.empty_strided(
         window.shape, window.stride, dtype=like.dtype, device=device or like.device
     )
