@@ -151,6 +151,12 @@ def test_the_shortcut_and_the_dispatcher_agree():
 
 
 @on_ranks(2)
+def test_an_empty_result_has_the_dense_strides():
+    tensor, dense = tensor_twins(4, 5)
+    assert (-tensor[4:, 0]).stride() == (-dense[4:, 0]).stride()
+
+
+@on_ranks(2)
 def test_ranks_may_read_different_parts():
     tensor, dense = tensor_twins(7, 5)
     row = 6 * dist.get_rank()

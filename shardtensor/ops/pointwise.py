@@ -163,7 +163,9 @@ def _compute(op: Op, args: Args, kwargs: Kwargs) -> Any:
     lead, cuts = found
     source, window = lead._store, lead._window
     dtype = rehearse(op, args, kwargs)
-    result = layout.compact(window, dtype)
+    result = (
+        layout.compact(window, dtype) if window.numel else Window.row_major(window.shape, dtype)
+    )
     origin = hash((digest.of_name(name_of(op)), window.key))
     store = source.derive(layout.compact_cuts(window, cuts), dtype, source.device, origin)
     store.record(name_of(op), result, digest_of([*args, *kwargs.values()]), replaces=True)
