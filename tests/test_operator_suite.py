@@ -17,10 +17,11 @@ def test_operators_are_right_or_refuse(size, part, request):
     is_thorough = request.config.getoption("--thorough")
     names = ranks.run(size, operator_suite.names)[0][part::_PARTS]
     names = names if is_thorough else names[size::8]
+    samples, limit = (1000, 1800) if is_thorough else (4, 240)
     wrong, refused = [], []
     for name in names:
         for problems, variants in ranks.run(
-            size, operator_suite.check, name, 1000 if is_thorough else 4
+            size, operator_suite.check, name, samples, timeout=limit
         ):
             wrong += problems[:2]
             refused += [name] if variants else []
