@@ -15,12 +15,12 @@ import torch
 
 _BLOCK = 624
 _DEGREE = 19937
-# `g` is cut into words of this many bits, each of which starts at a set bit.
-_WIDTH = 9
+# `g` is cut into words of this many bits, each of which starts at a set bit. Wider words need
+# fewer sums, but those no longer stay in the processor's cache.
+_WIDTH = 7
 _VALUES = 1 << (_WIDTH - 1)
-_RUN = _BLOCK + _WIDTH - 1
-# So many sums stay in the processor's cache.
-_BAND = 64
+# A block at each shift within a word, rounded up to whole cache lines.
+_RUN = _BLOCK + 16
 # Jumps are rounded down to this many blocks, so that similar distances share a polynomial.
 _STRIDE = 16
 # Below these numbers of blocks, walking is quicker than jumping, and drawing than walking.
@@ -98,9 +98,9 @@ def _jump(block: np.ndarray, blocks: int) -> np.ndarray:
     # Add up the runs whose words of `g` are equal, then apply each bit of that word once.
     steps, rows_by_value = _schedule(blocks)
     sums.fill(0)
-    for first, members in steps:
-        band = sums[first : first + len(members)]
-        band ^= runs[members]
+    for members in steps:
+        rows = sums[: len(members)]
+        rows ^= runs[members]
     by_value = sums[rows_by_value]
     result = np.zeros(_BLOCK, np.uint32)
     for bit in reversed(range(_WIDTH - 1)):
@@ -111,8 +111,8 @@ def _jump(block: np.ndarray, blocks: int) -> np.ndarray:
 
 
 @functools.lru_cache(maxsize=512)
-def _schedule(blocks: int) -> tuple[list[tuple[int, np.ndarray]], np.ndarray]:
-    """Plan the sums of `_jump` as steps that each add one run to each of some adjacent rows.
+def _schedule(blocks: int) -> tuple[list[np.ndarray], np.ndarray]:
+    """Plan the sums of `_jump` as steps that each add one run to each of the first rows.
 
     There is a row for each value of a word without its lowest bit, the most frequent first. Also
     returns the row of each value.
@@ -122,11 +122,8 @@ def _schedule(blocks: int) -> tuple[list[tuple[int, np.ndarray]], np.ndarray]:
     for word in re.finditer(f"1.{{,{_WIDTH - 1}}}", bits):
         places[int(word[0][::-1], 2) >> 1].append(word.start())
     frequent_first = sorted(range(_VALUES), key=lambda value: -len(places[value]))
-    steps = []
-    for first in range(0, _VALUES, _BAND):
-        band = [places[value] for value in frequent_first[first : first + _BAND]]
-        for turn in range(len(band[0])):
-            steps.append((first, np.array([row[turn] for row in band if turn < len(row)])))
+    rows = [places[value] for value in frequent_first]
+    steps = [np.array([row[i] for row in rows if i < len(row)]) for i in range(len(rows[0]))]
     return steps, np.argsort(frequent_first)
 
 
