@@ -75,6 +75,38 @@ def test_every_optimizer_follows_the_dense_one(name, options):
 
 
 @both_ways
+@on_ranks(2)
+def test_lbfgs_with_a_loss_that_all_ranks_share(wrapped):
+    model, dense = twins(wrapped)
+    for twin in (model, dense):
+
+        def closure(twin=twin):
+            twin.zero_grad()
+            total = loss(twin, 0)
+            total.backward()
+            return total
+
+        torch.optim.LBFGS(twin.parameters(), max_iter=3).step(closure)
+    assert_same_state(model, dense, assert_close, atol=1e-4, rtol=0)
+
+
+@on_ranks(2)
+def test_a_scheduler_that_moves_the_rate_and_the_momentum():
+    model, dense = twins(True)
+    schedulers = [
+        torch.optim.lr_scheduler.OneCycleLR(torch.optim.AdamW(m.parameters()), 0.1, total_steps=10)
+        for m in (model, dense)
+    ]
+    for _ in range(4):
+        backward_twins(model, dense, loss)
+        for scheduler in schedulers:
+            scheduler.optimizer.step()
+            scheduler.optimizer.zero_grad()
+            scheduler.step()
+    assert_same_state(model, dense, assert_close, atol=1e-4, rtol=0)
+
+
+@both_ways
 @on_ranks(1, 2)
 def test_accumulation_clipping_and_unfreezing(wrapped):
     model, dense = twins(wrapped)
