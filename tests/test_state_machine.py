@@ -52,7 +52,7 @@ STEPS = {
     "deepcopy": lambda a, b, n: copy.deepcopy(a),
     "product": lambda a, b, n: a * b,
     "negate": lambda a, b, n: -a,
-    "maximum": lambda a, b, n: a.amax(0),
+    "maximum": lambda a, b, n: a.amax(0) + 0,  # in torch too, either of 0.0 and -0.0 may win
     "set_data": lambda a, b, n: setattr(a, "data", b),
     "set_plain_data": lambda a, b, n: setattr(a, "data", torch.randn(3 + n, 2)),
 }
