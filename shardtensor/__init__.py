@@ -24,6 +24,7 @@ from shardtensor.errors import (
 )
 from shardtensor.interop import load, save, to_fsdp2
 from shardtensor.tensor import ShardedTensor
+from shardtensor.training.clip import clip_grad_norm_
 from shardtensor.training.wrap import no_sync, unwrap, wrap
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ __all__ = [
     "ShardedTensor",
     "UnsupportedError",
     "UsageError",
+    "clip_grad_norm_",
     "full_state_dict",
     "gathered",
     "init",

@@ -51,8 +51,7 @@ def of_argument(value: object) -> int:
     if isinstance(value, (float, int)):
         return of_number(value)
     if isinstance(value, Tensor):
-        # Reading a number off a GPU would stall it in every optimizer step.
-        return of_values(value) if value.is_cpu or value.dim() else 0
+        return of_values(value)
     if isinstance(value, list | tuple):
         return hash(tuple(map(of_argument, value)))
     if isinstance(value, torch.device):

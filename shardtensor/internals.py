@@ -2,21 +2,27 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+import torch.utils._python_dispatch as python_dispatch
 import torch.utils._pytree as pytree
 from torch import Tensor
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import forward_ad
 
 Op = torch._ops.OpOverload
+DispatchMode = python_dispatch.TorchDispatchMode
 T = TypeVar("T", bound=Tensor)
 
 # Contexts in which `__torch_function__` is skipped: for subclasses alone, or for modes as well.
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 without_torch_functions = torch._C.DisableTorchFunction
+# Undoes both.
+with_torch_functions = torch._C._EnableTorchFunction
+is_any_autocast_on = torch._C._is_any_autocast_enabled
 
 # Nested containers, including those that libraries have registered, such as model outputs.
 flatten_tree, unflatten_tree = pytree.tree_flatten, pytree.tree_unflatten
@@ -24,15 +30,28 @@ flatten_tree, unflatten_tree = pytree.tree_flatten, pytree.tree_unflatten
 # The code of the frame that is on the stack for as long as a module is being called.
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 
+# The same for a call of `backward()` or `autograd.grad()`.
+BACKWARD_CALL = torch.autograd.graph._engine_run_backward.__code__
+
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _BASE_DATA: Any = torch._C.TensorBase.__dict__["data"]
 
 
-@contextlib.contextmanager
-def outside_user_modes() -> Iterator[None]:
+class outside_user_modes:
     """Run as if no torch function mode, `inference_mode` or autograd were in force."""
-    with without_torch_functions(), torch.inference_mode(False), torch.no_grad():
-        yield
+
+    # A step enters this hundreds of times, so it is spelled with the C++ guards.
+    __slots__ = ("_functions", "_inference")
+
+    def __enter__(self) -> None:
+        self._functions, self._inference = without_torch_functions(), torch._C._InferenceMode(False)
+        self._functions.__enter__()
+        self._inference.__enter__()  # on leaving, this puts back the grad mode too
+        torch._C._set_grad_enabled(False)
+
+    def __exit__(self, *error: Any) -> None:
+        self._inference.__exit__(*error)
+        self._functions.__exit__(*error)
 
 
 def make_wrapper(
@@ -71,6 +90,15 @@ def copy_metadata(target: Tensor, source: Tensor) -> None:
     )
     with without_torch_functions(), torch._C._ExcludeDispatchKeyGuard(keys):
         _BASE_DATA.__set__(target, source)
+
+
+# A plain tensor's `.data`, as if its class did not override that.
+get_plain_data, set_plain_data = _BASE_DATA.__get__, _BASE_DATA.__set__
+
+
+def make_subclass(cls: type[T], plain: Tensor) -> T:
+    """An instance of `cls` on the memory of `plain`, made without calling the class."""
+    return Tensor._make_subclass(cls, plain)
 
 
 def swap_implementations(first: Tensor, second: Tensor) -> None:
@@ -198,6 +226,31 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def backward_id() -> int:
+    """Tells the running backward from those that it is nested in."""
+    return torch._C._current_graph_task_id()
+
+
+def running_node() -> Any:
+    """The node of the graph that backward is running, or whose hooks it is."""
+    return torch._C._current_autograd_node()
+
+
+def graph_position(node: Any = None) -> int:
+    """How many nodes this thread had recorded before `node`, or has recorded so far."""
+    return torch.autograd._get_sequence_nr() if node is None else node._sequence_nr()
+
+
+def gradient_hooks(leaf: Tensor) -> dict[int, Any]:
+    """What `register_hook` has added. Call this with torch functions off."""
+    return leaf._backward_hooks or {}
+
+
+def post_accumulate_hooks(leaf: Tensor) -> dict[int, Any]:
+    """The very dictionary that autograd calls. Call this with torch functions off."""
+    return leaf._post_accumulate_grad_hooks or {}
+
+
 def is_accumulating_gradient() -> bool:
     """Whether backward has reached a leaf, and runs its hooks or adds to its `.grad`."""
     return isinstance(torch._C._current_autograd_node(), torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined]
@@ -226,10 +279,17 @@ def after_backward(callback: Any) -> None:
 
 
 def can_hook_saved_tensors() -> bool:
-    """Whether `saved_tensors_hooks` are allowed here, and would not displace anyone else's."""
-    autograd = torch._C._autograd
-    allowed = autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
-    return allowed and not autograd._top_saved_tensors_default_hooks(False)
+    return torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
+
+
+def pack_hook() -> Any:
+    """The first of the `saved_tensors_hooks` that are in force, or None."""
+    return (torch._C._autograd._top_saved_tensors_default_hooks(False) or (None,))[0]
+
+
+def dispatch_mode() -> Any:
+    """The innermost `DispatchMode` that is in force, or None."""
+    return python_dispatch._get_current_dispatch_mode()
 
 
 def allow_foreach(cls: Any) -> None:
@@ -248,15 +308,55 @@ def start_fake_process_group(ranks: int) -> None:
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
 
 
-def start_all_gather(backend: Any, whole: Tensor, own: Tensor) -> Any:
-    """`all_gather_into_tensor` on a backend that is not one of torch's numbered groups."""
-    return backend._allgather_base(whole, own)
+def new_process_group(
+    name: str, ranks: list[int], backend: str, timeout: timedelta, options: Any
+) -> dist.ProcessGroup:
+    """`new_group`, called by the members alone, under a name that they choose.
+
+    The public function either needs every rank of the world, or derives the name from the number
+    of groups that the caller has, which need not be that of the other members.
+    """
+    c10d, world = dist.distributed_c10d, dist.distributed_c10d._get_default_group()
+    device = world.bound_device_id
+    # With a bound device, torch would split the world's communicator, which takes every rank.
+    world.bound_device_id = None
+    try:
+        group, _ = c10d._new_process_group_helper(
+            len(ranks),
+            ranks.index(world.rank()),
+            ranks,
+            dist.Backend(backend),
+            c10d._get_default_store(),
+            c10d.GroupName(name),
+            backend_options=options,
+            timeout=timeout,
+            group_desc="shardtensor",
+        )
+    finally:
+        world.bound_device_id = device
+    c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
+    return group
 
 
-def start_reduce_scatter(backend: Any, own: Tensor, whole: Tensor) -> Any:
-    return backend._reduce_scatter_base(own, whole)
+def backend_settings(
+    group: dist.ProcessGroup, device: torch.device
+) -> tuple[timedelta, Any] | None:
+    """The timeout and options of a group's backend for `device`, if it has one that tells them."""
+    try:
+        options = group._get_backend(device).options
+        return options._timeout, options
+    except (RuntimeError, AttributeError):
+        return None
 
 
-def default_store() -> dist.Store:
-    """The key-value store on which the default process group met."""
-    return dist.distributed_c10d._get_default_store()
+def start_all_gather(group: Any, wholes: list[Tensor], parts: list[Tensor]) -> Any:
+    """Several `all_gather_into_tensor` in one call. Torch 2.13 gave the method a new name."""
+    start = getattr(group, "all_gather_single_coalesced", None)
+    return (start or group.allgather_into_tensor_coalesced)(wholes, parts)
+
+
+def start_reduce_scatter(group: Any, sums: list[Tensor], wholes: list[Tensor]) -> Any:
+    start = getattr(group, "reduce_scatter_single_coalesced", None)
+    return (start or group.reduce_scatter_tensor_coalesced)(
+        sums, wholes, dist.ReduceScatterOptions()
+    )

@@ -2,11 +2,12 @@
 
 [Note: windows and cuts]
 A tensor is a window (shape, strides, offset) on a flat storage. Only the storage is cut: shard
-`i` holds the elements `cuts[i]:cuts[i + 1]`. The part of a window inside one shard is a few
+`i` holds the elements `cuts.span(i)`. The part of a window inside one shard is a few
 boxes of the window's index space, its pieces. Counted in memory order, which is the order
 that torch fills a tensor in, that part is one run of the window's elements.
 """
 
+import bisect
 import functools
 import math
 import zlib
@@ -15,8 +16,10 @@ from typing import NamedTuple
 
 import torch
 
-Cuts = tuple[int, ...]
 Box = tuple[slice, ...]
+
+# Up to this many, shards are compared one by one where no formula decides.
+_FEW_SHARDS = 8
 
 _cached = functools.lru_cache(maxsize=8192)
 
@@ -125,6 +128,38 @@ class Piece(NamedTuple):
     window: Window
 
 
+class Cuts(NamedTuple):
+    """Where `numel` elements are cut into `shards` ranges, as a formula rather than a table.
+
+    Shards are `chunk` long, after `skip` elements are taken off the front. Equal cuts have equal
+    fields. Those of a copy of `w[::3]` may be uneven, and are counted in its `source` instead.
+    """
+
+    shards: int
+    numel: int
+    chunk: int
+    skip: int = 0
+    source: "tuple[Window, Cuts] | None" = None
+
+    def at(self, shard: int) -> int:
+        """Where a shard begins."""
+        if self.source is not None:
+            return count_below(self.source[0], self.source[1].at(shard))
+        return min(max(shard * self.chunk - self.skip, 0), self.numel)
+
+    def span(self, shard: int) -> tuple[int, int]:
+        return self.at(shard), self.at(shard + 1)
+
+    def owners(self, start: int = 0, stop: int | None = None) -> range:
+        """The shards from the first to the last that holds any of `start:stop`."""
+        stop = self.numel if stop is None else stop
+        if start >= stop:
+            return range(0)
+        shards = range(self.shards)
+        first, last = (bisect.bisect_right(shards, n, key=self.at) for n in (start, stop - 1))
+        return range(first - 1, last)
+
+
 @functools.cache
 def _dtype_key(dtype: torch.dtype) -> int:
     return zlib.crc32(str(dtype).encode())
@@ -222,7 +257,24 @@ def compact(window: Window, dtype: torch.dtype) -> Window:
 @_cached
 def compact_cuts(window: Window, cuts: Cuts) -> Cuts:
     """The cuts of `compact(window)` that leave each element with its owner."""
-    return tuple(count_below(window, cut) for cut in cuts)
+    if window.dense and window.numel == cuts.numel:
+        return cuts
+    if not window.numel:
+        return chunk_cuts(0, cuts.shards)
+    geometry = Window(window.shape, window.stride, window.offset, torch.uint8)
+    counted = Cuts(cuts.shards, window.numel, 0, 0, (geometry, cuts))
+    owners = counted.owners()
+    head = counted.at(owners[0] + 1)
+    second = counted.at(owners[0] + 2) - head
+    chunk = max(head, second) if len(owners) <= 2 else second
+    even = Cuts(cuts.shards, window.numel, chunk, (owners[0] + 1) * chunk - head)
+    # The pattern repeats from shard to shard if each holds a whole number of outermost steps.
+    period = 1 if window.dense else window.stride[window.order[0]]
+    repeats = cuts.source is None and cuts.chunk % period == 0
+    is_even = repeats or (
+        len(owners) <= _FEW_SHARDS and all(even.span(i) == counted.span(i) for i in owners)
+    )
+    return even if is_even else counted
 
 
 @_cached
@@ -241,39 +293,51 @@ def cover(window: Window, dtype: torch.dtype) -> Window:
     return Window.flat(start // dtype.itemsize, -(-stop // dtype.itemsize), dtype)
 
 
-def chunk_bounds(size: int, shards: int) -> Cuts:
-    """Where `torch.chunk`, and so DTensor and FSDP2, cut a dimension."""
-    chunk = -(-size // shards)
-    return tuple(min(i * chunk, size) for i in range(shards + 1))
+def chunk_cuts(rows: int, shards: int, row: int = 1) -> Cuts:
+    """Where `torch.chunk`, and so DTensor and FSDP2, cut `rows` rows of `row` elements."""
+    return Cuts(shards, rows * row, -(-rows // shards) * row)
 
 
 @_cached
 def row_cuts(window: Window, shards: int) -> Cuts:
     """Cut a dense window by rows: those of dimension 0, unless another is outside it in memory."""
     if not window.shape or not window.numel:
-        return (0, *[window.numel] * shards)
+        return chunk_cuts(1, shards, window.numel)
     rows = window.shape[0] if window.shape[0] == 1 else window.shape[window.order[0]]
-    return tuple(row * (window.numel // rows) for row in chunk_bounds(rows, shards))
+    return chunk_cuts(rows, shards, window.numel // rows)
 
 
 @_cached
 def rescale(cuts: Cuts, itemsize: int, new_itemsize: int) -> Cuts | None:
-    """The same cuts in elements of another size, or None if they would split an element."""
-    if any(cut * itemsize % new_itemsize for cut in cuts):
+    """The same cuts in elements of another size, or None if they may split an element."""
+    if itemsize == new_itemsize:
+        return cuts
+    lengths = [length * itemsize for length in (cuts.numel, cuts.chunk, cuts.skip)]
+    if cuts.source is not None or any(length % new_itemsize for length in lengths):
         return None
-    return tuple(cut * itemsize // new_itemsize for cut in cuts)
+    numel, chunk, skip = (length // new_itemsize for length in lengths)
+    return Cuts(cuts.shards, numel, chunk, skip)
 
 
 @_cached
 def same_owners(lead: Window, lead_cuts: Cuts, other: Window, other_cuts: Cuts) -> bool:
-    """Whether every shard holds all the elements of `other` that pair with its part of `lead`."""
-    other = expand(other, lead.shape)
-    for i in range(len(lead_cuts) - 1):
-        for piece in pieces(lead, lead_cuts[i], lead_cuts[i + 1]):
-            needed = other.select(piece.box)
-            if needed.offset < other_cuts[i] or needed.end > other_cuts[i + 1]:
-                return False
-    return True
+    """Whether each shard is sure to hold all of `other` that pairs with its part of `lead`."""
+    other, owned = expand(other, lead.shape), compact_cuts(lead, lead_cuts)
+    if len(owned.owners()) <= 2:
+        return all(
+            other_cuts.at(i) <= needed.offset and needed.end <= other_cuts.at(i + 1)
+            for i in owned.owners()
+            for needed in (other.select(box) for box, _ in pieces(lead, *lead_cuts.span(i)))
+        )
+    if other.nested and other.order == lead.order:
+        return owned == compact_cuts(other, other_cuts)
+    # The two may still be cut between the same rows, as a weight and a scale for each row are.
+    d, other = lead.order[0], cover(other, other.dtype)
+    if other.order[:1] != (d,) or len(other.shape) != len(lead.shape):
+        return False
+    rows = rescale(owned, 1, lead.numel // lead.shape[d])
+    other_rows = rescale(compact_cuts(other, other_cuts), 1, other.numel // other.shape[d])
+    return rows is not None and rows == other_rows
 
 
 @_cached
@@ -285,8 +349,7 @@ def chunked_dim(window: Window, cuts: Cuts) -> int | None:
     for d, size in enumerate(window.shape):
         if size > 1 and window.numel and d != window.order[0]:
             continue
-        row = window.numel // max(size, 1)
-        if owned == tuple(bound * row for bound in chunk_bounds(size, len(cuts) - 1)):
+        if owned == chunk_cuts(size, cuts.shards, window.numel // max(size, 1)):
             return d
     return None
 

@@ -7,7 +7,7 @@ list; a write of the whole storage empties the list. A write is described in ter
 storage, so a storage that is still pending can be cut anew, or given to other ranks, for free.
 """
 
-import functools
+import weakref
 from collections.abc import Callable, Iterable
 from types import CodeType
 from typing import ClassVar, Protocol
@@ -19,6 +19,7 @@ from shardtensor import digest, internals, layout, pages
 from shardtensor.comm import callsite
 from shardtensor.comm.sharding import Sharding
 from shardtensor.comm.trace import format_bytes
+from shardtensor.comm.world import Ranks
 from shardtensor.errors import UnsupportedError
 from shardtensor.layout import Cuts, Piece, Window
 
@@ -33,6 +34,24 @@ _CPU, _FIRST_CPU = torch.device("cpu"), torch.device("cpu", 0)
 class Write(Protocol):
     def __call__(self, buffer: Tensor, start: int) -> None:
         """Write to the flat `buffer`, which holds the storage from element `start` on."""
+
+
+class Trainer(Protocol):
+    """What `wrap()` does for a parameter that is used outside its unit."""
+
+    # What forward sees the values as, and whether float activations are cast to meet them.
+    compute_dtype: torch.dtype | None
+    casts_inputs: bool
+
+    def gather(self, store: "Storage", op: object) -> Tensor | None:
+        """All of the storage, if a pass is running that can serve it."""
+
+    def on_gradient_held(self, parameter: Tensor) -> bool:
+        """Whether the unit will see to the gradient that a parameter's `.grad` now holds."""
+
+
+def zero(buffer: Tensor, start: int) -> None:
+    buffer.zero_()
 
 
 def replay(writes: Iterable[Write], buffer: Tensor, start: int) -> Tensor:
@@ -56,8 +75,8 @@ def copying(plain: Tensor, window: Window) -> Write:
 class Storage:
     # Inside `init(lazy=True)`, writes from plain tensors wait too, and hold on to their source.
     keep_sources: ClassVar[bool] = False
-    # The ranks of the innermost `init()`, whose generators are known to be in step.
-    building_on: ClassVar[frozenset[int]] = frozenset()
+    # The ranks of the innermost `init()`.
+    building_on: ClassVar[Ranks] = ()
 
     # Names the parameter that owns this storage, or that it was computed from.
     label: str | Callable[[], str] = "a sharded tensor"
@@ -72,12 +91,13 @@ class Storage:
     # All of the storage, inside `gathered()`.
     whole: Tensor | None = None
     modifier_rank: int | None = None
-    # What forward sees the values as, under `wrap(precision=...)`.
-    compute_dtype: torch.dtype | None = None
-    # Completes a transfer into the local buffer that is still under way.
+    trainer_ref: "weakref.ref[Trainer] | None" = None
+    # Brings the local buffer up to date, if something else has values that belong in it.
     arrival: Callable[[], None] | None = None
-    # This rank's whole gradient from under `no_sync()`, still to be averaged and added.
+    # This rank's whole gradient, still to be averaged and added.
     unreduced: Tensor | None = None
+    # The last `state` that the ranks are known to share.
+    agreed_state = 0
     # Tells apart the deep copies of one storage, whose gradients must not be mixed up.
     twin = 0
     copies = 0
@@ -139,9 +159,9 @@ class Storage:
         """Hold another range. The caller brings its values, unless they are all still pending."""
         self.sharding = sharding
         self.cuts = cuts
-        self.numel = cuts[-1]
+        self.numel = cuts.numel
         index = sharding.index
-        self.start, self.stop = (0, 0) if index is None else cuts[index : index + 2]
+        self.start, self.stop = (0, 0) if index is None else cuts.span(index)
         self._local = local
 
     def copy(self) -> "Storage":
@@ -149,29 +169,33 @@ class Storage:
         other = self.derive(self.cuts, self.dtype, self.device, digest.of_name("copy"))
         self.copies += 1
         other.twin = hash((self.twin, self.copies))
-        other._digest = self.state
         if self.is_materialized:
             with internals.outside_user_modes():
                 other._local = self.local.clone()
         else:
             other.pending = list(self.pending)
+        other._digest = self.state
         return other
 
     @property
     def is_deferred(self) -> bool:
         """Whether what is computed from this storage should wait, rather than fill it."""
-        return self._local is None and (self.lazy or self.sharding.index is None)
+        return not self.is_materialized and (self.lazy or self.sharding.index is None)
 
     def can_keep(self, *sources: Tensor) -> bool:
         """Whether a write from plain tensors should wait, and hold on to them."""
         is_small = sum(source.nbytes for source in sources) <= _LARGEST_KEPT
         # A rank outside the mesh may have to compute what a constructor reads.
         is_wanted = self.keep_sources or (self.sharding.index is None and bool(self.building_on))
-        return self._local is None and is_wanted and is_small
+        return not self.is_materialized and is_wanted and is_small
 
     @property
     def is_materialized(self) -> bool:
-        return self._local is not None
+        return self._local is not None or self.arrival is not None
+
+    @property
+    def trainer(self) -> Trainer | None:
+        return self.trainer_ref() if self.trainer_ref else None
 
     @property
     def local(self) -> Tensor:
@@ -234,10 +258,19 @@ class Storage:
     def write(self, write: Write, *, can_wait: bool = True) -> None:
         """Apply a write that `record` has been told of, now or at the first read."""
         has_room = self.is_deferred or len(self.pending) < _MOST_PENDING
-        if self._local is None and self.whole is None and can_wait and has_room:
+        if not self.is_materialized and self.whole is None and can_wait and has_room:
             self.pending.append(write)
         else:
             write(self.local, self.start)
+
+    def add(self, part: Tensor) -> None:
+        """Add to this rank's range. If that is still all zeros, `part` becomes its memory."""
+        if self._local is None and self.pending == [zero]:
+            self._local, self.pending = part, []
+            return
+        arrival, self.arrival = self.arrival, None
+        self.local.add_(part)
+        self.arrival = arrival
 
     def record(self, op: object, window: Window, operands: int, *, replaces: bool = False) -> None:
         """Add a write to the digest. It `replaces` if it does not depend on the old values."""
@@ -252,7 +285,7 @@ class Storage:
     def forget_values(self) -> None:
         self.overwrites += 1
         self._digest = self._first_values_left = 0
-        self._witness = self.unreduced = None
+        self._witness = self.unreduced = self.arrival = None
         self.divergence_reported = False
         self.pending = []
         if self.sharding.index is None:
@@ -263,10 +296,6 @@ class Storage:
         self.forget_values()
         self.version += 1
         self._digest = state
-
-    def unrecorded(self) -> Callable[[], None]:
-        """A function that takes the writes from now on out of the digest."""
-        return functools.partial(setattr, self, "_digest", self._digest)
 
     def fill_from(self, plain: Tensor, window: Window, *, share: bool = False) -> None:
         """Take the first values from this rank's copy of a plain tensor."""

@@ -31,7 +31,7 @@ _pickled: "weakref.WeakKeyDictionary[Storage, tuple[int, weakref.ref]]" = (
     weakref.WeakKeyDictionary()
 )
 
-_OWN_ATTRIBUTES = ("_store", "_window", "_is_param", "_is_watched", "_held_back")
+_OWN_ATTRIBUTES = ("_store", "_window", "_is_param", "_is_watched", "_skips_hooks")
 
 
 class ShardedTensor(Tensor):
@@ -56,6 +56,8 @@ class ShardedTensor(Tensor):
     ) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(cls.__torch_function__)(func, types, args, kwargs)
+        if len(types) > 1 and any(issubclass(kind, StandIn) for kind in types):
+            return NotImplemented
         with internals.without_subclass_functions():
             return steps["call"](func, args, kwargs or {})
 
@@ -257,6 +259,18 @@ class ShardedTensor(Tensor):
             plain = Parameter(plain, False) if self._is_param else plain
         plain.__dict__.update(user_attributes(self))
         return plain.requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+
+
+class StandIn(Parameter):
+    """A plain parameter that a wrapped module holds for a while in place of a sharded one."""
+
+    __slots__ = ("sharded",)
+    sharded: ShardedTensor
+
+
+def behind(parameter: Any) -> Any:
+    """The sharded parameter that this one stands in for, or else this one."""
+    return parameter.sharded if isinstance(parameter, StandIn) else parameter
 
 
 def sharded(store: Storage, window: Window) -> ShardedTensor:

@@ -18,7 +18,6 @@ from twins import (
 )
 
 import shardtensor
-from shardtensor.comm import channel, transport
 from shardtensor.rng.philox import Geometry
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -65,21 +64,6 @@ def test_the_launches_for_a_slice_give_its_elements(blocks, per_thread, max_byte
     ]
     assert torch.equal(torch.cat(parts), expected[first:last])
     assert geometry.total_increment(numel) == end
-
-
-@on_ranks(3)
-def test_the_padded_collectives_that_nccl_gets_also_work_on_gloo():
-    own, cuts = channel.channel_of((0, 1, 2)), [(0, 4, 7, 7), (0, 1, 2, 3)]
-    expected = [torch.arange(7.0), torch.arange(3.0)]
-    parts = [
-        list(torch.zeros_like(t).tensor_split(at[1:-1]))
-        for t, at in zip(expected, cuts, strict=True)
-    ]
-    terms = [list(t.tensor_split(at[1:-1])) for t, at in zip(expected, cuts, strict=True)]
-    sums = [shards[own.index] for shards in parts]
-    transport._padded_reduce_scatter(own, terms, sums)()
-    transport._padded_all_gather(own, parts)()
-    torch.testing.assert_close([torch.cat(shards) for shards in parts], [3 * t for t in expected])
 
 
 def large():

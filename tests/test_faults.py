@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from twins import assert_same_bits, assert_same_state, build_twins, mlp, tensor_twins, whole
 
 import shardtensor
-from shardtensor.comm import channel
+from shardtensor.comm import channel, groups
 
 
 def read_alone(how):
@@ -41,7 +41,7 @@ def test_a_rank_that_reads_alone_says_so_and_then_raises(how):
     for text in texts:
         for part in ("Rank 0 has waited", "0.weight", "test_faults.py", "gathered("):
             assert part in text
-    assert channel._NOTICE_AFTER < 30 < 600 < channel._DEFAULT_TIMEOUT
+    assert channel._NOTICE_AFTER < 30 < 600 < groups._DEFAULT_TIMEOUT
 
 
 @pytest.mark.parametrize("other", [1, 2])

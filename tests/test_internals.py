@@ -110,9 +110,45 @@ def test_where_backward_is(accumulates):
 
 
 def test_saved_tensor_hooks():
-    assert internals.can_hook_saved_tensors()
-    with torch.autograd.graph.save_on_cpu():
+    assert internals.can_hook_saved_tensors() and internals.pack_hook() is None
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.detach):
+        assert internals.pack_hook() is torch.clone
+    with torch.autograd.graph.disable_saved_tensors_hooks("no"):
         assert not internals.can_hook_saved_tensors()
+
+
+def test_the_graph_and_its_hooks():
+    leaf, seen, before = nn.Parameter(torch.ones(1)), [], internals.graph_position()
+    result = leaf * 2
+    assert before == internals.graph_position(result.grad_fn) == internals.graph_position() - 1
+    assert not internals.gradient_hooks(leaf) and not internals.post_accumulate_hooks(leaf)
+    leaf.register_hook(lambda _: seen.append(internals.running_node().variable))
+    handle = leaf.register_post_accumulate_grad_hook(print)
+    internals.post_accumulate_hooks(leaf)[handle.id] = lambda _: seen.append(
+        internals.backward_id()
+    )
+    for _ in range(2):
+        result.backward(retain_graph=True)
+    assert len(internals.gradient_hooks(leaf)) == 1
+    assert seen[0] is leaf and seen[1] != seen[3]
+
+
+def test_plain_data_and_classes():
+    class Hiding(nn.Parameter):
+        data = None
+
+    tensor = internals.make_subclass(Hiding, torch.ones(1))
+    internals.set_plain_data(tensor, torch.zeros(2))
+    assert type(tensor) is Hiding and internals.get_plain_data(tensor).tolist() == [0, 0]
+
+
+def test_what_is_in_force():
+    with internals.without_torch_functions(), internals.with_torch_functions():
+        assert wrapper(1).dim() == "intercepted"
+    assert not internals.is_any_autocast_on() and internals.dispatch_mode() is None
+    with torch.autocast("cpu"), FlopCounterMode(display=False):
+        assert internals.is_any_autocast_on()
+        assert isinstance(internals.dispatch_mode(), internals.DispatchMode)
 
 
 def test_modules():

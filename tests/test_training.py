@@ -242,15 +242,25 @@ def test_autograd_grad_through_checkpoints(wrapped):
 @both_ways
 @on_ranks(2)
 def test_gradients_of_gradients(wrapped):
-    def curvature(model, total):
-        slopes = torch.autograd.grad(total, list(model.parameters()), create_graph=True)
-        sum(slope.square().sum() for slope in slopes).backward()
-        return slopes
+    def penalty(model, rank):
+        slopes = torch.autograd.grad(loss(model, rank), list(model.parameters()), create_graph=True)
+        return sum(slope.square().sum() for slope in slopes)
 
     model, dense = twins(wrapped)
-    got = curvature(model, loss(model, dist.get_rank()))
-    want = curvature(dense, (loss(dense, 0) + loss(dense, 1)) / 2)
-    assert_close(got[0], want[0])
+    backward_twins(model, dense, penalty)
+    assert_same_gradients(model, dense)
+
+
+@pytest.mark.filterwarnings("ignore:Using backward")
+@both_ways
+@on_ranks(2)
+def test_a_mean_gradient_can_be_differentiated(wrapped):
+    model, dense = twins(wrapped)
+    for twin, ranks in ((model, [dist.get_rank()]), (dense, [0, 1])):
+        (sum(loss(twin, rank) for rank in ranks) / len(ranks)).backward(create_graph=True)
+        total = sum(parameter.grad.square().sum() for parameter in twin.parameters())
+        twin.zero_grad()
+        total.backward()
     assert_same_gradients(model, dense)
 
 

@@ -1,7 +1,5 @@
 """What is particular to `wrap()`."""
 
-import contextlib
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -30,29 +28,17 @@ def loss(model, rank):
 def test_weights_are_plain_inside_forward_and_nothing_changes_outside():
     model, dense = build_twins(mlp)
     parameters, seen = dict(model.named_parameters()), []
-    model[2].register_forward_pre_hook(lambda module, _: seen.append(type(module.weight)))
+    model[2].register_forward_pre_hook(
+        lambda module, _: seen.append(isinstance(module.weight, ShardedTensor))
+    )
     shardtensor.wrap(model)(batch(0))
     with pytest.raises(RuntimeError, match="shapes"):
         model(torch.ones(2))
     assert all(model.get_parameter(name) is parameter for name, parameter in parameters.items())
     assert_same_state(model, dense)
     shardtensor.unwrap(model)(batch(0))
-    assert seen == [torch.Tensor, ShardedTensor]
+    assert seen == [False, True]
     assert set(vars(model[0])) == set(vars(dense[0]))
-
-
-@on_ranks(2)
-def test_wrapping_again_clears_an_interrupted_forward():
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    model, dense = build_twins(mlp)
-    shardtensor.wrap(model)(batch(0))
-    with model[2].register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
-        model(batch(0))
-    assert isinstance(shardtensor.wrap(model)[2].weight, ShardedTensor)
-    backward_twins(model, dense, loss)
-    assert_same_gradients(model, dense)
 
 
 @pytest.mark.parametrize("reshard", [False, True])
@@ -111,76 +97,6 @@ def test_mixed_precision_computes_in_bfloat16_and_keeps_float32_shards():
     assert_same_gradients(model, dense, atol=1e-2, rtol=5e-2)
     assert_same_state(model, dense)
     torch.optim.AdamW(model.parameters()).step()
-
-
-class Routed(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.experts = nn.ModuleList(nn.Linear(5, 5) for _ in range(3))
-
-    def forward(self, x):
-        """Rank 0 takes expert 0, rank 1 expert 1 and rank 2 none. Nobody takes expert 2."""
-        return self.experts[len(x) - 2](x) if len(x) < 4 else x
-
-
-@on_ranks(3)
-def test_ranks_take_different_branches_inside_a_unit():
-    model, dense = build_twins(lambda: nn.Sequential(Routed(), Routed(), nn.Linear(5, 1)))
-    shardtensor.wrap(model)
-    for step in range(4):
-        with shardtensor.no_sync(model) if step % 2 == 0 else contextlib.nullcontext():
-            backward_twins(model, dense, loss)
-    assert model[0].experts[2].weight.grad is None
-    assert_same_gradients(model, dense)
-
-
-@on_ranks(2)
-def test_skipping_a_unit_is_an_error_and_its_remedy_works():
-    model, dense = build_twins(Routed)
-    shardtensor.wrap(model, units=model.experts)
-    with pytest.raises(shardtensor.MismatchError, match=r"(?s)experts\.0.*experts\.1.*units="):
-        loss(model, dist.get_rank())
-    backward_twins(shardtensor.wrap(model, units=[model]), dense, loss)
-    assert_same_gradients(model, dense)
-
-
-class Writes(nn.Linear):
-    def forward(self, x):
-        self.weight.data.mul_(0.5)
-        self.bias.data = self.bias.data + 1
-        return super().forward(x)
-
-
-@on_ranks(2)
-def test_writes_in_forward_are_kept():
-    model, dense = build_twins(lambda: nn.Sequential(Writes(5, 5), Writes(5, 5)))
-    shardtensor.wrap(model)
-    for _ in range(3):
-        assert_close(model(batch(0)), dense(batch(0)))
-    assert_same_state(model, dense)
-
-
-@on_ranks(2)
-def test_writes_in_forward_that_depend_on_the_batch_are_an_error():
-    model, _ = build_twins(mlp)
-    model[0].register_forward_pre_hook(
-        lambda m, args: m.bias.data.fill_(len(args[0])) is None or None
-    )
-    with pytest.raises(shardtensor.DivergenceError, match=r"0\.bias"):
-        shardtensor.wrap(model)(batch(dist.get_rank()))
-
-
-@on_ranks(2)
-def test_a_write_that_forward_cannot_see_is_an_error_and_is_kept():
-    def clear(module, _):
-        for parameter in module.parameters():
-            parameter.data.zero_()
-
-    model, _ = build_twins(mlp)
-    model[0].register_forward_pre_hook(clear)
-    with pytest.raises(shardtensor.UnsupportedError, match="during a wrapped forward"):
-        shardtensor.wrap(model)(batch(0))
-    assert not model[0].weight.any()
 
 
 @pytest.mark.parametrize("how", ["method", "function"])

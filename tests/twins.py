@@ -1,6 +1,7 @@
 """A sharded model or tensor beside its dense twin."""
 
 import contextlib
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -8,6 +9,7 @@ from torch import nn
 
 import shardtensor
 from shardtensor import ShardedTensor
+from shardtensor.comm import channel, collectives, transport
 
 
 def whole(tensor):
@@ -126,3 +128,17 @@ def tiny_config(kind, **overrides):
     return transformers.AutoConfig.for_model(
         kind, **{"vocab_size": 101, **sizes[kind], **overrides}
     )
+
+
+@contextlib.contextmanager
+def as_on_gpus(is_wanted=True):
+    """Move data with the collectives that NCCL gets, with limits that tiny tensors reach."""
+    with contextlib.ExitStack() as stack:
+        if is_wanted:
+            stack.enter_context(mock.patch.object(transport, "MOST_DIRECT_PEERS", 0))
+            stack.enter_context(mock.patch.multiple(collectives, SMALL_NUMEL=20, MOST_PADDING=16))
+        yield
+
+
+def meetings():
+    return channel.channel_of(range(dist.get_world_size())).meetings

@@ -14,7 +14,7 @@ import shardtensor
 from shardtensor import layout
 from shardtensor.cli.measure import measured
 from shardtensor.cli.models import ModelError, explaining, find_builder
-from shardtensor.comm.sharding import local_device, start_process_group
+from shardtensor.comm.groups import local_device, start_default_group
 from shardtensor.comm.trace import Event
 from shardtensor.construct.gathered import whole_copy
 from shardtensor.construct.summary import bytes_on_rank
@@ -30,7 +30,7 @@ def check(options: argparse.Namespace, show: Callable[[str], None]) -> Report:
         device = local_device(options.device)
     except UsageError as error:
         raise ModelError(str(error)) from None
-    start_process_group(device)
+    start_default_group(device)
     rank, ranks = dist.get_rank(), dist.get_world_size()
     torch.set_default_dtype(getattr(torch, options.dtype))
     plain, problem = None, None

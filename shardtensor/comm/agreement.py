@@ -2,23 +2,28 @@
 
 [Note: agreement]
 Nothing assumes that the ranks did the same things. Each storage has an identity, which comes
-from its origin, and a running digest of the writes to it. Before data moves, the ranks exchange
-what they are about to do, to which identities, with which digests. Every rank sees every
-message, so on a difference all of them raise the same error and stay in step.
+from its origin, and a running digest of the writes to it. Before data moves, the ranks meet and
+compare what they are about to do, to which identities, with which digests. That is a few bytes;
+details travel only after a difference. Every rank learns the outcome, so on a difference all of
+them raise the same error and stay in step.
 """
 
-import collections
-from collections.abc import Sequence
-from typing import Any, Protocol
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, Protocol
 
-from shardtensor.comm import callsite
-from shardtensor.comm.channel import Channel
+from shardtensor import digest
+from shardtensor.comm import callsite, tree, world
+from shardtensor.comm.channel import Channel, Purpose
+from shardtensor.comm.tree import Merge, Tally
 from shardtensor.errors import DivergenceError, MismatchError
+
+_MOST_SIDES = 8
 
 _SAME_ORDER_REMEDY = (
     "Every rank must use the same sharded tensors in the same order. Put code that differs by "
-    "rank inside `with shardtensor.gathered(...):`. If it is a branch in forward, use "
-    "`shardtensor.wrap(model, units=...)` with a unit that contains the whole branch."
+    "rank inside `with shardtensor.gathered(...):`. If it is a branch in forward, call "
+    "`shardtensor.wrap(model)` on a module whose forward contains it."
 )
 DIVERGENCE_REMEDY = (
     "Each rank applies a write to its own part only, so all must make the same one. To write on "
@@ -47,13 +52,18 @@ def agree(
     payload: Any = None,
     *,
     written: Sequence[Subject] | None = None,
-) -> list[Any]:
-    """Meet the other ranks to do `action` to `subjects`, and return each rank's `payload`.
+    merge: Merge | None = None,
+    identity: int = 0,
+    can_wait: bool = False,
+) -> Any:
+    """Meet the other ranks to do `action` to `subjects`.
 
-    The writes that must agree are those to `written`, which defaults to `subjects`.
+    An `identity` tells apart things that `action` calls by one name. Returns a `Tally` of the ranks' payloads or, with `merge`, all of them merged. The writes that
+    must agree are those to `written`, which defaults to `subjects`. With `can_wait`, the host may
+    wait for the device to check all of them.
     """
-    if len(channel.ranks) == 1:
-        return [payload]
+    if channel.size == 1:
+        return payload if merge else Tally(channel.say(payload))
     written = subjects if written is None else written
 
     def purpose() -> str:
@@ -61,36 +71,95 @@ def agree(
         more = f" and {len(subjects) - 3} more" if len(subjects) > 3 else ""
         return f"{action} {', '.join(listed)}{more}".rstrip()
 
-    intent = action, hash(tuple(subject.identity for subject in subjects))
-    state = hash(tuple(subject.state for subject in written))
-    messages = channel.exchange((intent, state, payload), purpose)
-    if any(message[0] != intent for message in messages):
-        sides = channel.exchange(f"came to {purpose()}\n    at {callsite.user_site()}", purpose)
-        raise MismatchError(
-            f"The ranks are doing different things.\n{by_rank(channel, sides)}\n"
-            f"{_SAME_ORDER_REMEDY}"
+    with channel.lock:
+        if channel.before_meeting is not None:
+            channel.before_meeting()
+        numbers = channel.device_numbers.take(channel.meetings, can_wait=can_wait)
+        repeats, channel.repeats = channel.repeats, 0
+        own = (
+            hash((digest.of_text(action), identity, repeats, *(s.identity for s in subjects))),
+            hash(tuple(subject.state for subject in written)),
+            digest.of_text(" ".join(number for number, _, _ in numbers)),
         )
-    if any(message[1] != state for message in messages):
-        states = channel.exchange([subject.state for subject in written], purpose)
-        differing = [s for s, *seen in zip(written, *states, strict=False) if len(set(seen)) > 1]
-        for subject in differing:
-            subject.divergence_reported = True
-        culprit = (differing or written)[0]
-        sides = channel.exchange(culprit.describe_writes(), purpose)
-        raise DivergenceError(
-            f"The ranks have written different things to {culprit.describe()}.\n"
-            f"{by_rank(channel, sides)}\nThis was found at {callsite.user_site()}\n"
-            f"{DIVERGENCE_REMEDY}"
-        )
-    return [message[2] for message in messages]
+
+        def merge_messages(low: Any, high: Any) -> Any:
+            # Payloads of ranks that came for something else mean something else.
+            header = tuple(a if a == b else None for a, b in zip(low[0], high[0], strict=True))
+            return header, (merge or tree.merge_runs)(low[1], high[1]) if header == own else None
+
+        message = own, payload if merge else channel.say(payload)
+        (intent, state, on_device), result = channel.combine(message, merge_messages, purpose)
+        if intent is None:
+            _raise_mismatch(channel, purpose, repeats)
+        if state is None:
+            _raise_divergence(channel, purpose, written)
+        if on_device is None:
+            _raise_other_numbers(channel, purpose, numbers)
+    return result if merge else Tally(result)
 
 
-def by_rank(channel: Channel, texts: Sequence[str]) -> str:
+def is_routine(channel: Channel, call: int) -> bool:
+    """Whether the ranks have last agreed on this very call, so that it needs no meeting.
+
+    A rank that repeats it alone starts a collective that never ends, so nothing gets mixed, and
+    the next meeting finds that the counts differ.
+    """
+    is_repeat = call == channel.routine and channel.before_meeting is None
+    channel.repeats += is_repeat
+    return is_repeat
+
+
+def by_rank(channel: Channel, tally: Tally[Any], show: Callable[[Any], str] = str) -> str:
     """List what each rank said, with the ranks that said the same on one line."""
-    ranks_by_text = collections.defaultdict(list)
-    for rank, text in zip(channel.ranks, texts, strict=True):
-        ranks_by_text[text].append(str(rank))
-    return "\n".join(
-        f"  rank{'s' * (len(ranks) > 1)} {', '.join(ranks[:8])}{', ...' * (len(ranks) > 8)}: {text}"
-        for text, ranks in ranks_by_text.items()
+    speakers: dict[str, list[int]] = {}
+    for value in tally:
+        indices = itertools.islice(tally.speakers(value), _MOST_SIDES + 1)
+        speakers.setdefault(show(value), []).extend(channel.ranks[i] for i in indices)
+    lines = [f"  {world.describe(sorted(ranks))}: {text}" for text, ranks in speakers.items()]
+    return "\n".join(lines[:_MOST_SIDES] + ["  ..."] * (len(lines) > _MOST_SIDES))
+
+
+def first_difference(channel: Channel, entries: Sequence[str], filler: str) -> tuple[int, str]:
+    """The first position at which the ranks' lists differ, and what each has there."""
+    lists = channel.exchange(tuple(entries), lambda: "compare their lists")
+    rows = itertools.zip_longest(*lists, fillvalue=filler)
+    at = next(i for i, row in enumerate(rows) if len(set(row)) > 1)
+    return at, by_rank(channel, lists, lambda own: own[at] if at < len(own) else filler)
+
+
+def _raise_mismatch(channel: Channel, purpose: Purpose, repeats: int) -> NoReturn:
+    earlier = f", after taking the norm of the gradients {repeats} time(s)" * bool(repeats)
+    sides = channel.exchange(
+        f"came to {purpose()}{earlier}\n    at {callsite.user_site()}", purpose
+    )
+    error = MismatchError(
+        f"The ranks are doing different things.\n{by_rank(channel, sides)}\n{_SAME_ORDER_REMEDY}"
+    )
+    if not channel.exchange(repeats, purpose).is_unanimous:
+        channel.give_up(error)
+    raise error
+
+
+def _raise_divergence(channel: Channel, purpose: Purpose, written: Sequence[Subject]) -> NoReturn:
+    def where_equal(low: list[Any], high: list[Any]) -> list[Any]:
+        return [a if a == b else None for a, b in zip(low, high, strict=False)]
+
+    states = channel.combine([subject.state for subject in written], where_equal, purpose)
+    differing = [s for s, state in zip(written, states, strict=False) if state is None]
+    for subject in differing:
+        subject.divergence_reported = True
+    culprit = next(iter(differing or written), None)
+    sides = channel.exchange(culprit.describe_writes() if culprit else "no write", purpose)
+    raise DivergenceError(
+        f"The ranks have written different things to {culprit.describe() if culprit else 'it'}.\n"
+        f"{by_rank(channel, sides)}\nThis was found at {callsite.user_site()}\n{DIVERGENCE_REMEDY}"
+    )
+
+
+def _raise_other_numbers(channel: Channel, purpose: Purpose, numbers: list[Any]) -> NoReturn:
+    uses = [f"used {number} in a write to {name}\n    at {site}" for number, name, site in numbers]
+    _, sides = first_difference(channel, uses, "made no such write")
+    raise DivergenceError(
+        f"The ranks have written with different numbers from their devices.\n{sides}\n"
+        f"{DIVERGENCE_REMEDY}"
     )

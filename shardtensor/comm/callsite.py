@@ -4,6 +4,8 @@ import contextlib
 import linecache
 import os
 import sys
+import threading
+from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import NamedTuple
 
@@ -55,9 +57,44 @@ def user_position(depth: int = 1) -> tuple[CodeType, int]:
         frame = sys._getframe(depth)
     except ValueError:  # a thread of the autograd engine has a short stack
         frame = sys._getframe()
-    while _is_library[(code := frame.f_code).co_filename] and frame.f_back is not None:
+    while _is_library[frame.f_code.co_filename] and frame.f_back is not None:
         frame = frame.f_back
-    return code, frame.f_lasti
+    if frame.f_back is None and internals.in_backward():
+        frame = _caller_of_backward() or frame
+    return frame.f_code, frame.f_lasti
+
+
+def _caller_of_backward() -> FrameType | None:
+    """Backward runs on a thread for each GPU, while the user's thread waits for it."""
+    for top in sys._current_frames().values():
+        is_waiting = False
+        for frame in _outwards(top):
+            is_waiting |= frame.f_code is internals.BACKWARD_CALL
+            if is_waiting and not _is_library[frame.f_code.co_filename]:
+                return frame
+    return None
+
+
+def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def is_running(frame: FrameType, thread: int) -> bool:
+    """Whether a frame of a thread has neither returned nor been left by an exception."""
+    is_own = thread == threading.get_ident()
+    return frame in _outwards(sys._getframe(1) if is_own else sys._current_frames().get(thread))
+
+
+def in_module_method() -> bool:
+    """Whether a method that the user wrote for a module is running, called in any way."""
+    return any(
+        code.co_varnames[: code.co_argcount][:1] == ("self",)
+        and isinstance(frame.f_locals.get("self"), torch.nn.Module)
+        for frame in _outwards(sys._getframe(1))
+        if not (code := frame.f_code).co_filename.startswith(_LIBRARY_FOLDERS)
+    )
 
 
 def module_call(*, outermost: bool = False) -> FrameType | None:
@@ -83,8 +120,7 @@ def is_computing() -> bool:
         return not internals.is_accumulating_gradient()
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        code = frame.f_code
-        if code is internals.MODULE_CALL or code.co_name == "forward":
+        if frame.f_code is internals.MODULE_CALL:
             return True
         frame = frame.f_back
     return False

@@ -1,187 +1,269 @@
 """A private connection among some ranks.
 
-The groups here are made straight from the store. The user's collectives cannot pair up with
-ours, and torch's numbering of the user's groups does not move.
+Its process groups are its own, so the user's collectives cannot pair up with ours, and torch's
+numbering of the user's groups does not move. Messages have a gloo group apart from the data, so
+they never queue behind a transfer or wait for a GPU.
 """
 
 import atexit
 import collections
 import contextlib
 import logging
-import math
 import os
 import pickle
+import queue
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from concurrent import futures
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from shardtensor import digest, internals
-from shardtensor.comm import callsite
+from shardtensor import digest
+from shardtensor.comm import callsite, groups, tree
+from shardtensor.comm.readback import DeviceNumbers
+from shardtensor.comm.tree import Merge, Tally
+from shardtensor.comm.world import Ranks
 from shardtensor.errors import RankLostError, RankTimeoutError, ShardError, UsageError
 
-_TIMEOUT_VARIABLE = "SHARDTENSOR_TIMEOUT"
-_DEFAULT_TIMEOUT = 1800.0
+T = TypeVar("T")
+H = TypeVar("H", bound=Hashable)
+Purpose = Callable[[], str]
+
 _NOTICE_AFTER = 15.0
-_POLL = timedelta(seconds=0.5)
-_SLOT_BYTES = 512
+_SLOT_BYTES = 256
 _LENGTH_BYTES = 8
+_CPU = torch.device("cpu")
 
 _LONE_RANK_REMEDY = (
     "Every rank must run this line, since each holds a part of the values. To use them on one "
     "rank, put its code inside `with shardtensor.gathered(...):`, which all ranks enter, or call "
     "`shardtensor.full_state_dict(model, rank=0)` on all ranks."
 )
+_OWN_COLLECTIVE_REMEDY = (
+    "A rank that waits in one of the model's own collectives, such as SyncBatchNorm's, cannot "
+    "serve the units that only other ranks run. If the ranks take different paths, give "
+    "`shardtensor.wrap(model, units=...)` a unit that contains the whole branch, and make the "
+    "module with the collective a unit."
+)
+_CONNECTION_REMEDY = (
+    "If the ranks cannot connect, gloo may have picked the wrong network interface: set "
+    "GLOO_SOCKET_IFNAME to the one that reaches the other hosts."
+)
 
 _log = logging.getLogger("shardtensor")
-_channels: dict[tuple[int, ...], "Channel"] = {}
+_channels: dict[Ranks, "Channel"] = {}
 # Keeps the keys of a new channel apart from those of an old one on the same store.
-_generations: collections.Counter[tuple[int, ...]] = collections.Counter()
-
-Purpose = Callable[[], str]
+_generations: collections.Counter[Ranks] = collections.Counter()
 
 
-def timeout_seconds() -> float:
-    text = os.getenv(_TIMEOUT_VARIABLE)
-    try:
-        seconds = float(text) if text else _DEFAULT_TIMEOUT
-    except ValueError:
-        seconds = math.nan
-    if not 0 < seconds < 1e9:
-        raise UsageError(
-            f"{_TIMEOUT_VARIABLE} is {text!r}. Set it to a positive number of seconds."
-        )
-    return seconds
-
-
-def channel_of(ranks: tuple[int, ...]) -> "Channel":
+def channel_of(ranks: Ranks, like: dist.ProcessGroup | None = None) -> "Channel":
     """The channel among these global ranks, of which the caller is one."""
     channel = _channels.get(ranks)
     if channel is None or channel.world is not dist.group.WORLD:
-        channel = _channels[ranks] = Channel(ranks)
+        if channel is not None:
+            channel.close()
+        channel = _channels[ranks] = Channel(ranks, like)
     return channel
 
 
 class Channel:
-    def __init__(self, ranks: tuple[int, ...]) -> None:
-        self.ranks = ranks
-        self.world = dist.group.WORLD
+    def __init__(self, ranks: Ranks, like: dist.ProcessGroup | None) -> None:
+        self.ranks, self.size = ranks, len(ranks)
+        self.world: Any = dist.group.WORLD
+        self.like: Any = like or self.world
         self.index = ranks.index(dist.get_rank())
         # Under the fake process group nobody answers, so every peer is taken to say what we say.
         self.is_fake = dist.get_backend() == "fake"
         self.tags: collections.Counter[tuple[str, int]] = collections.Counter()
-        # How many exchanges there have been: the same number on every rank.
-        self.exchanges = 0
-        self._groups: dict[str, Any] = {}
-        self._lock = threading.Lock()
+        # How many meetings there have been: the same number on every rank.
+        self.meetings = 0
+        # Held from a meeting until its transfer has begun, since backward has several threads.
+        self.lock = threading.RLock()
+        # Set during a wrapped pass, to bring the ranks to one place before they meet.
+        self.before_meeting: Callable[[], None] | None = None
+        self.device_numbers = DeviceNumbers()
+        # The last call that `agree_routinely` met for, and how often it has been repeated since.
+        self.routine, self.repeats = 0, 0
+        self._users_timeout = groups.users_timeout(like or self.world)
+        self._groups: dict[str, dist.ProcessGroup] = {}
+        self._backends: dict[str, str] = {}
+        self._jobs: queue.SimpleQueue[Any] | None = None
         self._failure: str | None = None
+        self._has_connected = False
         _generations[ranks] += 1
         attempt = os.getenv("TORCHELASTIC_RESTART_COUNT", "0")
-        self._prefix = f"shardtensor/{attempt}/{digest.of_text(str(ranks))}/{_generations[ranks]}"
+        members = ranks if isinstance(ranks, tuple) else (*ranks[:2], self.size)
+        self._name = f"shardtensor.{attempt}.{digest.of_text(str(members))}.{_generations[ranks]}"
 
-    def exchange(self, message: Any, purpose: Purpose) -> list[Any]:
-        """Send a small message to all ranks, and return each rank's."""
-        self.exchanges += 1
-        if len(self.ranks) == 1 or self.is_fake:
-            return [message] * len(self.ranks)
-        body = pickle.dumps(message)
-        packet = len(body).to_bytes(_LENGTH_BYTES, "little") + body
-        with self._lock, internals.outside_user_modes(), self.reporting_failures(purpose):
-            packets = self._all_gather(packet[:_SLOT_BYTES], _SLOT_BYTES, purpose)
-            longest = max(int.from_bytes(p[:_LENGTH_BYTES], "little") for p in packets)
-            if longest + _LENGTH_BYTES > _SLOT_BYTES:
-                packets = self._all_gather(packet, longest + _LENGTH_BYTES, purpose)
-        return [
-            message if p.startswith(packet) else pickle.loads(p[_LENGTH_BYTES:]) for p in packets
-        ]
+    @property
+    def timeout(self) -> timedelta:
+        """For gloo, which gives up just after we do, so that no thread is left waiting at exit."""
+        return timedelta(seconds=groups.timeout_seconds(self._users_timeout) + 2)
 
-    def gloo(self, name: str, purpose: Purpose) -> dist.ProcessGroupGloo:
-        """A gloo group of this channel. Data has its own, so messages never queue behind it."""
-        if name not in self._groups:
-            store = dist.PrefixStore(f"{self._prefix}/{name}", internals.default_store())
-            store.set(f"here/{self.index}", "")
-            everyone = [f"here/{i}" for i in range(len(self.ranks))]
+    def combine(self, value: T, merge: Merge, purpose: Purpose) -> T:
+        """Meet the other ranks, and return all their values merged, in the order of the ranks."""
+        with self.lock:
+            self.meetings += 1
+            if self.size == 1 or self.is_fake:
+                return value
+            with self.reporting_failures(purpose):
+                group = self._group("messages", _CPU, lazy=True)
+                result = self.wait(lambda: self._combine(group, value, merge), purpose)
+            self._has_connected = True
+            return result
 
-            def all_arrived() -> bool:
-                time.sleep(0.002)
-                return store.check(everyone)
+    def exchange(self, message: H, purpose: Purpose) -> Tally[H]:
+        return Tally(self.combine(self.say(message), tree.merge_runs, purpose))
 
-            self._wait(all_arrived, purpose)
-            limit = timedelta(seconds=max(timeout_seconds(), 60))
-            self._groups[name] = dist.ProcessGroupGloo(store, self.index, len(self.ranks), limit)
-        return self._groups[name]
+    def say(self, message: H) -> dict[H, tuple[tuple[int, int], ...]]:
+        """This rank's part of a `Tally`."""
+        return {message: ((0, self.size) if self.is_fake else (self.index, self.index + 1),)}
 
-    def collectives(self, device: torch.device) -> Any:
-        """The group whose own collectives move tensors on `device`: NCCL's, for a GPU."""
-        if device.type == "cpu":
-            return self.gloo("data", lambda: "exchange tensor data")
-        if "nccl" not in self._groups:
-            store = dist.PrefixStore(f"{self._prefix}/nccl", internals.default_store())
-            nccl = dist.ProcessGroupNCCL
-            self._groups["nccl"] = nccl(store, self.index, len(self.ranks), nccl.Options())
-        return self._groups["nccl"]
+    def backend(self, device: torch.device) -> str:
+        if device.type not in self._backends:
+            self._backends[device.type] = groups.backend_for(self.like, device)
+        return self._backends[device.type]
+
+    def data_group(self, device: torch.device, *, lazy: bool) -> dist.ProcessGroup:
+        """The group that moves tensors on `device`. All ranks ask for it first at one point."""
+        return self._group("cpu" if self.backend(device) == "gloo" else device.type, device, lazy)
+
+    def wait(self, job: Callable[[], T], purpose: Purpose) -> T:
+        """Run a job that blocks in gloo on another thread, so that this one can report a stall."""
+        if self._jobs is None:
+            self._jobs = queue.SimpleQueue()
+            threading.Thread(target=_work, args=(self._jobs,), daemon=True).start()
+        future: futures.Future[T] = futures.Future()
+        start, limit = time.monotonic(), groups.timeout_seconds(self._users_timeout)
+        self._jobs.put((job, future))
+        for patience in sorted({min(_NOTICE_AFTER, limit), limit}):
+            with contextlib.suppress(futures.TimeoutError):
+                result = future.exception(start + patience - time.monotonic())
+                if result is None or time.monotonic() < start + limit:
+                    return future.result()
+            remedy = _OWN_COLLECTIVE_REMEDY if self.before_meeting else _LONE_RANK_REMEDY
+            report = (
+                f"Rank {self.ranks[self.index]} has waited {patience:.0f} s for the other ranks to "
+                f"{purpose()}\n  at {callsite.user_site()}\n{remedy} If the others are only busy, "
+                f"they have {limit:g} s in all; {groups.TIMEOUT_VARIABLE} sets that."
+                + f" {_CONNECTION_REMEDY}"
+                * (not self._has_connected)
+            )
+            if patience < limit:
+                _log.warning(report)
+        raise RankTimeoutError(report)
 
     @contextlib.contextmanager
     def reporting_failures(self, purpose: Purpose) -> Iterator[None]:
-        """Turn gloo's errors into ours. After one, the ranks are out of step for good."""
+        """Turn the backend's errors into ours. After one, the ranks are out of step for good."""
+        rank = self.ranks[self.index]
         if self._failure:
             raise RankLostError(
-                f"Rank {self.ranks[self.index]} cannot {purpose()}: it lost touch with the other "
-                f"ranks earlier, so restart the job. The first error was:\n{self._failure}"
+                f"Rank {rank} cannot {purpose()}: it lost touch with the other ranks earlier, so "
+                f"restart the job. The first error was:\n{self._failure}"
             )
         try:
             yield
-        except ShardError as error:
-            if not isinstance(error, UsageError):
-                self._failure = str(error)
+        except UsageError:
             raise
-        except RuntimeError as error:
+        except BaseException as error:
+            if isinstance(error, ShardError | torch.OutOfMemoryError) or not isinstance(
+                error, RuntimeError
+            ):
+                self.give_up(error)
+                raise
             self._failure = (
-                f"Rank {self.ranks[self.index]} cannot {purpose()}: another rank has exited or "
-                f"failed.\n  at {callsite.user_site()}\nIf that rank crashed, its own log says "
-                f"why. If it only finished early: {_LONE_RANK_REMEDY}"
+                f"Rank {rank} cannot {purpose()}: another rank has exited or failed.\n  at "
+                f"{callsite.user_site()}\nIf that rank crashed, its own log says why. If it only "
+                f"finished early: {_LONE_RANK_REMEDY}"
+                + f" {_CONNECTION_REMEDY}"
+                * (not self._has_connected)
             )
             raise RankLostError(self._failure) from error
 
-    def _all_gather(self, packet: bytes, size: int, purpose: Purpose) -> list[bytes]:
-        mine = torch.frombuffer(bytearray(packet.ljust(size, b"\0")), dtype=torch.uint8)
-        received = torch.empty(len(self.ranks), size, dtype=torch.uint8, device="cpu")
-        # Gloo gives up just after we do, so that no thread is left waiting at exit.
-        limit = timedelta(seconds=timeout_seconds() + 2)
-        work = self.gloo("messages", purpose).allgather(list(received), mine, limit)  # type: ignore[attr-defined]
+    def give_up(self, error: BaseException) -> None:
+        """Note that an exchange was left half done."""
+        self._failure = self._failure or f"{type(error).__name__}: {error}"
 
-        def finished() -> bool:
-            with contextlib.suppress(RuntimeError):
-                work.wait(_POLL)
-            return work.is_completed()
+    def close(self) -> None:
+        self._groups.clear()
+        if self._jobs is not None:
+            self._jobs.put(None)
+            self._jobs = None
 
-        self._wait(finished, purpose)
-        work.wait()
-        return [row.tobytes() for row in received.numpy()]
-
-    def _wait(self, finished: Callable[[], bool], purpose: Purpose) -> None:
-        start, limit, told = time.monotonic(), timeout_seconds(), False
-        while not finished():
-            waited = time.monotonic() - start
-            if waited < limit and (told or waited < _NOTICE_AFTER):
-                continue
-            report = (
-                f"Rank {self.ranks[self.index]} has waited {waited:.0f} s for the other ranks to "
-                f"{purpose()}\n  at {callsite.user_site()}\n{_LONE_RANK_REMEDY} If the others are "
-                f"only busy, they have {limit:g} s in all; {_TIMEOUT_VARIABLE} sets that."
+    def _group(self, name: str, device: torch.device, lazy: bool) -> dist.ProcessGroup:
+        if name not in self._groups:
+            group = groups.new_group(
+                f"{self._name}.{name}", self.ranks, self.like, device, lazy=lazy
             )
-            if waited >= limit:
-                raise RankTimeoutError(report)
-            _log.warning(report)
-            told = True
+            if self.backend(device) != "gloo":
+                # NCCL connects in its first collective, and sends between some ranks need that.
+                dist.all_reduce(torch.zeros(1, device=device), group=group)
+            self._groups[name] = group
+        return self._groups[name]
+
+    def _combine(self, group: dist.ProcessGroup, value: Any, merge: Merge) -> Any:
+        lost: RuntimeError | None = None
+        for hop in tree.hops(self.index, self.size):
+            # An empty message passes on that a rank is lost, to those that do not talk to it.
+            try:
+                body = self._swap(group, hop, b"" if lost else pickle.dumps(value))
+            except RuntimeError as error:
+                lost = lost or error
+                continue
+            if hop.receives and not (body or lost):
+                lost = RuntimeError(f"rank {self.ranks[hop.peer]} has lost touch with another")
+            if hop.receives and not lost:
+                theirs = pickle.loads(body)
+                pair = (theirs, value) if hop.peer < self.index else (value, theirs)
+                value = theirs if hop.is_result else merge(*pair)
+        if lost:
+            raise lost
+        return value
+
+    def _swap(self, group: dist.ProcessGroup, hop: tree.Hop, body: bytes) -> bytes:
+        """One message of a fixed size, which gives the length, and another if more is needed."""
+        packet = (len(body).to_bytes(_LENGTH_BYTES, "little") + body).ljust(_SLOT_BYTES, b"\0")
+        parts = (packet[:_SLOT_BYTES], packet[_SLOT_BYTES:]) if hop.sends else ()
+        sends = [
+            group.send([torch.frombuffer(bytearray(part), dtype=torch.uint8)], hop.peer, tag)
+            for tag, part in enumerate(parts)
+            if part
+        ]
+
+        def receive(size: int, tag: int) -> bytearray:
+            memory = bytearray(size)
+            tensor = torch.frombuffer(memory, dtype=torch.uint8)
+            group.recv([tensor], hop.peer, tag).wait(self.timeout)
+            return memory
+
+        arrived = receive(_SLOT_BYTES, 0) if hop.receives else bytearray()
+        stop = _LENGTH_BYTES + int.from_bytes(arrived[:_LENGTH_BYTES], "little")
+        if stop > _SLOT_BYTES:
+            arrived = arrived + receive(stop - _SLOT_BYTES, 1)
+        for work in sends:
+            work.wait(self.timeout)
+        return bytes(arrived[_LENGTH_BYTES:stop])
+
+
+def _work(jobs: "queue.SimpleQueue[Any]") -> None:
+    while entry := jobs.get():
+        job, future = entry
+        try:
+            result, finish = job(), future.set_result
+        except BaseException as error:
+            result, finish = error, future.set_exception
+        del entry, job, future  # the caller is to hold the last reference to any buffer
+        finish(result)
+        del result, finish
 
 
 @atexit.register
 def _close_channels() -> None:
-    """Join gloo's threads while the interpreter is whole: later, one of them may abort it."""
+    """Let go of the groups while the interpreter is whole: later, gloo's threads may abort it."""
     for channel in _channels.values():
-        channel._groups.clear()
+        channel.close()

@@ -1,8 +1,7 @@
 """Which ranks hold a tensor, and which of them hold the same part."""
 
-import atexit
 import functools
-import os
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,78 +11,139 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
 from shardtensor import internals
-from shardtensor.comm import world
+from shardtensor.comm import groups, world
 from shardtensor.comm.channel import Channel, channel_of
+from shardtensor.comm.world import Ranks
 from shardtensor.errors import PlacementError, RankLostError, UsageError
 from shardtensor.layout import Cuts
 
 Mesh = DeviceMesh | dist.ProcessGroup
-Grid = tuple[tuple[int, ...], ...]
 
 # Stands for the members of a process group that this rank is not in, which torch does not tell.
 UNKNOWN_RANK = -1
 
 
 class Sharding:
-    """A mesh and its placements, reduced to a grid of global ranks.
+    """A mesh and its placements, seen as a grid of global ranks.
 
-    Each row of the grid holds one whole copy, and each column holds one shard. `shard_dim` is
-    the dimension of the mesh that the rows run along.
+    Each row of the grid holds one whole copy, and each column holds one shard. `members` are the
+    mesh's ranks in its own order, and a row runs along `shard_dim`, whose `stride` is given.
     """
 
-    def __init__(self, grid: Grid, mesh: Mesh | None, shard_dim: int | None) -> None:
-        self.grid = grid
+    def __init__(
+        self, members: Ranks, shards: int, stride: int, mesh: Mesh | None, shard_dim: int | None
+    ) -> None:
+        self.members, self.shards, self.stride = members, shards, stride if shards > 1 else 1
         self.mesh = mesh
         self.shard_dim = shard_dim
         self.world = dist.group.WORLD
-        self.ranks = tuple(sorted(rank for row in grid for rank in row))
-        self.shards = len(grid[0])
+        self.ranks = world.in_order(members)
         self.rank = world.rank()
-        self.row = next((row for row in grid if self.rank in row), ())
+        self.first_rank = members[0]
         # This rank's shard, or None outside the mesh.
-        self.index = self.row.index(self.rank) if self.row else None
-        self.column = () if self.index is None else tuple(row[self.index] for row in grid)
-        self.key = hash(grid)
+        self.index = self.index_of(self.rank)
+        self.row = self.row_of(self.rank)
+        self.key = hash((members[0], members[-1], len(members), shards, self.stride))
+        if isinstance(members, tuple):
+            self.key = hash((self.key, members))
         # What was asked for, if this is only the `replicated` form that scalars get.
         self.sharded = self
 
+    def index_of(self, rank: int) -> int | None:
+        if rank not in self.members:
+            return None
+        return self.members.index(rank) // self.stride % self.shards
+
+    def row_of(self, rank: int) -> Ranks:
+        """The ranks that hold one copy together with `rank`, in the order of their shards."""
+        if (index := self.index_of(rank)) is None:
+            return ()
+        first = self.members.index(rank) - index * self.stride
+        return world.compress(self.members[first : first + self.shards * self.stride : self.stride])
+
+    def column_of(self, index: int) -> Ranks:
+        """The ranks that hold a shard."""
+        block, first = self.shards * self.stride, index * self.stride
+        if self.stride == 1:
+            return world.compress(self.members[first::block])
+        runs = (
+            self.members[at : at + self.stride] for at in range(first, len(self.members), block)
+        )
+        return world.compress([rank for run in runs for rank in run])
+
     @property
-    def first_rank(self) -> int:
-        return self.grid[0][0]
+    def copies(self) -> int:
+        return len(self.members) // self.shards
+
+    @property
+    def holds_first_copy(self) -> bool:
+        return self.index is not None and self.row[0] == self.first_rank
 
     def matches(self, other: "Sharding") -> bool:
-        return self is other or self.grid == other.grid
+        return self.key == other.key
 
     def span(self, cuts: Cuts, rank: int) -> tuple[int, int]:
         """The range that a global rank holds of a storage with these cuts."""
-        index = next((row.index(rank) for row in self.grid if rank in row), None)
-        return (0, 0) if index is None else (cuts[index], cuts[index + 1])
+        index = self.index_of(rank)
+        return (0, 0) if index is None else cuts.span(index)
 
     def require_member(self, name: str) -> int:
         if self.index is None:
-            where = "other ranks" if UNKNOWN_RANK in self.ranks else f"ranks {list(self.ranks)}"
+            where = "other ranks" if UNKNOWN_RANK in self.ranks else world.describe(self.ranks)
             raise PlacementError(
                 f"Rank {self.rank} holds no part of {name}, which lives on {where}. Read it on "
                 "those ranks, or move it with shardtensor.shard()."
             )
         return self.index
 
-    def channel(self, ranks: tuple[int, ...] | None = None) -> Channel:
-        """The channel among all ranks of the mesh, or among some."""
+    def channel(self) -> Channel:
+        """The channel among all ranks of the mesh, on which they meet."""
+        self._require_world()
+        return self._channel
+
+    def row_channel(self) -> Channel:
+        self._require_world()
+        return self._row_channel
+
+    def column_channel(self) -> Channel:
+        self._require_world()
+        return self._column_channel
+
+    @functools.cached_property
+    def _channel(self) -> Channel:
+        return channel_of(self.ranks, self._users_group)
+
+    @functools.cached_property
+    def _row_channel(self) -> Channel:
+        return channel_of(self.row, self._users_group)
+
+    @functools.cached_property
+    def _column_channel(self) -> Channel:
+        assert self.index is not None
+        return channel_of(self.column_of(self.index), self._users_group)
+
+    @property
+    def _users_group(self) -> dist.ProcessGroup | None:
+        """The group whose timeout and options ours take."""
+        if isinstance(self.mesh, DeviceMesh):
+            is_member = self.index is not None
+            return self.mesh.get_group(self.shard_dim or 0) if is_member else None
+        return self.mesh
+
+    def _require_world(self) -> None:
         if self.world is not dist.group.WORLD:
             raise RankLostError(
                 "The process group that this tensor was sharded over has been destroyed, so only "
                 "this rank's part (`.to_local()`) can be read. Call shardtensor.full_state_dict() "
                 "or shardtensor.save() before destroy_process_group()."
             )
-        return channel_of(ranks or self.ranks)
 
     @functools.cached_property
     def replicated(self) -> "Sharding":
         """The same mesh with a whole copy on every rank."""
         if self.shard_dim is None:
             return self
-        copies = Sharding(tuple((rank,) for row in self.grid for rank in row), self.mesh, None)
+        copies = Sharding(self.members, 1, 1, self.mesh, None)
         copies.sharded = self
         return copies
 
@@ -103,65 +163,37 @@ class Sharding:
         ranks = f"{len(self.ranks)} rank{'s' * (len(self.ranks) > 1)}"
         if self.shard_dim is None:
             return f"replicated on {ranks}"
-        return f"sharded over {ranks}" + (f" in {len(self.grid)} copies" * (len(self.grid) > 1))
+        return f"sharded over {ranks}" + (f" in {self.copies} copies" * (self.copies > 1))
 
 
 def resolve(mesh: Mesh | None, placements: Sequence[Any] | None, device: torch.device) -> Sharding:
     """Check the user's mesh and placements, and start the default process group if need be."""
     if isinstance(mesh, int) and mesh == dist.GroupMember.NON_GROUP_MEMBER:
-        return Sharding(((UNKNOWN_RANK,),), None, 0)
+        return Sharding(world.compress([UNKNOWN_RANK]), 1, 1, None, 0)
     if mesh is not None and not isinstance(mesh, DeviceMesh | dist.ProcessGroup):
         raise UsageError(f"mesh must be a DeviceMesh or a process group, not {mesh!r}.")
     ndim = mesh.ndim if isinstance(mesh, DeviceMesh) else 1
     shard_dim = ndim - 1 if placements is None else _shard_dim(placements, ndim)
-    start_process_group(device)
-    with internals.outside_user_modes():
-        if isinstance(mesh, DeviceMesh):
-            ranks = mesh.mesh
-        else:
-            ranks = torch.tensor(dist.get_process_group_ranks(mesh or dist.group.WORLD))
-        if shard_dim is None:
-            rows = ranks.reshape(-1, 1)
-        else:
-            rows = ranks.movedim(shard_dim, -1).reshape(-1, ranks.size(shard_dim))
-        return Sharding(tuple(map(tuple, rows.tolist())), mesh, shard_dim)
+    groups.start_default_group(device)
+    if isinstance(mesh, DeviceMesh):
+        members, shape = _members_of(mesh), mesh.shape
+    else:
+        is_world = mesh is None or mesh is dist.group.WORLD
+        listed = range(world.size()) if is_world else dist.get_process_group_ranks(mesh)
+        members, shape = world.compress(listed), (len(listed),)
+    if shard_dim is None:
+        return Sharding(members, 1, 1, mesh, None)
+    return Sharding(members, shape[shard_dim], math.prod(shape[shard_dim + 1 :]), mesh, shard_dim)
 
 
 def alone() -> Sharding:
     """All of a tensor on this rank, and no business of any other."""
-    return Sharding(((world.rank(),),), None, 0)
+    return Sharding(world.compress([world.rank()]), 1, 1, None, 0)
 
 
-def local_device(device: torch.device | str | int) -> torch.device:
-    """`device`, with an accelerator's missing index taken from the launcher."""
-    try:
-        device = torch.device(device)
-    except (RuntimeError, TypeError) as error:
-        raise UsageError(f'{device!r} is not a device. Use one such as "cpu" or "cuda".') from error
-    if device.type == "meta":
-        raise UsageError("A meta tensor has no values to shard. Use init(lazy=True) instead.")
-    if device.type == "cpu":
-        return torch.device("cpu")
-    count = getattr(torch, device.type).device_count() if hasattr(torch, device.type) else 0
-    if not count:
-        raise UsageError(f'This machine has no {device.type} device. Use device="cpu".')
-    if device.index is None:
-        device = torch.device(device.type, int(os.getenv("LOCAL_RANK", "0")) % count)
-    torch.accelerator.set_device_index(device)
-    return device
-
-
-def start_process_group(device: torch.device) -> None:
-    if dist.is_initialized():
-        return
-    backend = "gloo"
-    if device.type != "cpu":
-        backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
-    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        dist.init_process_group(backend)
-    else:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+def _members_of(mesh: DeviceMesh) -> Ranks:
+    with internals.outside_user_modes():
+        return world.compress(mesh.mesh.flatten().numpy())
 
 
 @functools.lru_cache(maxsize=16)

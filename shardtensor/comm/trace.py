@@ -70,6 +70,10 @@ def on_gather(mode: Mode) -> Iterator[None]:
         _modes.pop()
 
 
+def is_on() -> bool:
+    return bool(_traces)
+
+
 def record(kind: Kind, op: object, name: str, nbytes: int) -> None:
     if _traces:
         event = Event(kind, str(op), name, nbytes, str(callsite.user_site()))

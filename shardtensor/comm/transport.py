@@ -1,172 +1,166 @@
-"""Moving tensor data among the ranks of a channel, after they have agreed to.
+"""Torch's collectives on a channel, after its ranks have agreed to them.
 
-Every function starts a transfer and returns a function that completes it. Gloo's own all-gather
-and reduce-scatter are three times slower than sends straight into place, and make a hidden copy,
-so they are built from sends here. NCCL's own are the fast ones, and are used as they are.
+Every function starts a transfer and returns a function that completes it. On a GPU, completing
+orders the streams, and the host does not wait.
 """
 
+import functools
+import warnings
 from collections.abc import Callable, Sequence
-from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from shardtensor import internals
-from shardtensor.comm.channel import Channel, timeout_seconds
-from shardtensor.layout import Cuts
+from shardtensor.comm.channel import Channel, Purpose
 
 Finish = Callable[[], None]
 # Contiguous tensors, each with the index in the channel of the rank that it goes to or comes from.
 Parcels = Sequence[tuple[int, Tensor]]
 
-
-def has_collectives(device: torch.device) -> bool:
-    """Whether the default process group has NCCL for `device`."""
-    backends = dict(pair.split(":") for pair in dist.get_backend_config().split(","))
-    return backends.get(device.type) == "nccl"
+# Gloo's all-gather and reduce-scatter make hidden copies. Among a few ranks, sends straight into
+# place are faster; `benchmarks/transport.py` measures it.
+MOST_DIRECT_PEERS = 8
 
 
-def swap(channel: Channel, sends: Parcels, receives: Parcels) -> Finish:
-    """Send and receive. Between two ranks, parcels pair up in order."""
+def prefers_sends(channel: Channel, device: torch.device) -> bool:
+    return channel.size <= MOST_DIRECT_PEERS and channel.backend(device) == "gloo"
+
+
+def swap(
+    channel: Channel, device: torch.device, sends: Parcels, receives: Parcels, purpose: Purpose
+) -> Finish:
+    """Send and receive. All ranks call this. Between two of them, parcels pair up in order."""
     sends = [(peer, _as_bytes(tensor)) for peer, tensor in sends if tensor.numel()]
     receives = [(peer, _as_bytes(tensor)) for peer, tensor in receives if tensor.numel()]
-    if channel.is_fake:
-        for _, tensor in receives:
-            tensor.zero_()
-        return _nothing
 
-    def purpose() -> str:
-        return "exchange tensor data"
+    def start(group: Any, incoming: list[Tensor], outgoing: list[Tensor]) -> list[Any]:
+        parcels = [("recv", peer, t) for (peer, _), t in zip(receives, incoming, strict=True)]
+        parcels += [("send", peer, t) for (peer, _), t in zip(sends, outgoing, strict=True)]
+        if channel.backend(device) != "gloo":
+            calls: Any = {"send": dist.isend, "recv": dist.irecv}
+            batch = [
+                dist.P2POp(calls[how], t, group=group, group_peer=to) for how, to, t in parcels
+            ]
+            return dist.batch_isend_irecv(batch) if batch else []
+        works = []
+        for how, peer, tensor in parcels:
+            channel.tags[how, peer] += 1
+            works.append(getattr(group, how)([tensor], peer, channel.tags[how, peer] % 2**31))
+        return works
 
-    # Gloo moves host memory only; these transfers of a GPU's tensors are rare or for testing.
-    outgoing = [(peer, tensor.cpu()) for peer, tensor in sends]
-    incoming = [
-        (peer, t if t.is_cpu else torch.empty_like(t, device="cpu")) for peer, t in receives
-    ]
-    works = []
-    with channel.reporting_failures(purpose):
-        group = channel.gloo("data", purpose)
-        for direction, parcels in (("recv", incoming), ("send", outgoing)):
-            for peer, tensor in parcels:
-                channel.tags[direction, peer] += 1
-                tag = channel.tags[direction, peer] % 2**31
-                works.append(getattr(group, direction)([tensor], peer, tag))
-
-    def finish() -> None:
-        limit = timedelta(seconds=timeout_seconds())
-        with channel.reporting_failures(purpose):
-            while works:
-                works.pop().wait(limit)
-        for (_, target), (_, arrived) in zip(receives, incoming, strict=True):
-            if arrived is not target:
-                target.copy_(arrived)
-
-    return finish
+    return _run(channel, device, [t for _, t in receives], [t for _, t in sends], start, purpose)
 
 
-def all_gather(channel: Channel, wholes: Sequence[Tensor], cuts: Sequence[Cuts]) -> Finish:
-    """Complete flat tensors of which each rank has filled in its own range."""
-    if len(channel.ranks) == 1:
-        return _nothing
-    parts = [_split(whole, at) for whole, at in zip(wholes, cuts, strict=True)]
-    if not channel.is_fake and has_collectives(wholes[0].device):
-        return _padded_all_gather(channel, [list(map(_as_bytes, shards)) for shards in parts])
-    peers = _peers(channel)
-    return swap(
-        channel,
-        [(peer, shards[channel.index]) for peer in peers for shards in parts],
-        [(peer, shards[peer]) for peer in peers for shards in parts],
+def all_gather(
+    channel: Channel, wholes: list[Tensor], parts: list[Tensor], purpose: Purpose
+) -> Finish:
+    """Fill flat tensors, `channel.size` times as long as `parts`, in one call."""
+    wholes, parts = ([t.view(torch.uint8) for t in tensors] for tensors in (wholes, parts))
+    return _run(
+        channel, wholes[0].device, wholes, parts, _listed(internals.start_all_gather), purpose
     )
 
 
 def reduce_scatter(
-    channel: Channel, wholes: Sequence[Tensor], cuts: Sequence[Cuts], sums: Sequence[Tensor]
+    channel: Channel, sums: list[Tensor], wholes: list[Tensor], purpose: Purpose
 ) -> Finish:
-    """Fill `sums` with this rank's range of each flat tensor, added up over the ranks."""
-    parts = [_split(whole, at) for whole, at in zip(wholes, cuts, strict=True)]
-    peers = _peers(channel)
-    if not peers:
-        for total, whole in zip(sums, wholes, strict=True):
-            total.copy_(whole)
-        return _nothing
-    if not channel.is_fake and has_collectives(wholes[0].device):
-        return _padded_reduce_scatter(channel, parts, sums)
-    # The first peer's terms arrive in place, so a world of two needs no buffer.
-    terms = [sums, *([torch.empty_like(total) for total in sums] for _ in peers[1:])]
-    arrive = swap(
-        channel,
-        [(peer, shards[peer]) for peer in peers for shards in parts],
-        [(peer, term) for peer, row in zip(peers, terms, strict=True) for term in row],
+    """Fill `sums` with this rank's chunk of each of `wholes`, added over the ranks, in one call."""
+    sums, wholes = list(map(_as_real, sums)), list(map(_as_real, wholes))
+    return _run(
+        channel, sums[0].device, sums, wholes, _listed(internals.start_reduce_scatter), purpose
     )
 
-    def finish() -> None:
-        arrive()
-        for shards, total, *others in zip(parts, *terms, strict=True):
-            for term in (shards[channel.index], *others):
-                total.add_(term)
 
-    return finish
-
-
-def _padded_all_gather(channel: Channel, parts: list[list[Tensor]]) -> Finish:
-    widths = [max(map(len, shards)) for shards in parts]
-    table = parts[0][0].new_empty(len(channel.ranks), sum(widths))
-    cells = _cells(table, parts, widths)
-    torch._foreach_copy_(cells[channel.index], [shards[channel.index] for shards in parts])
-    work = internals.start_all_gather(
-        channel.collectives(table.device), table.view(-1), table[channel.index]
-    )
-
-    def finish() -> None:
-        work.wait()
-        for peer in _peers(channel):
-            torch._foreach_copy_([shards[peer] for shards in parts], cells[peer])
-
-    return finish
-
-
-def _padded_reduce_scatter(
-    channel: Channel, parts: list[list[Tensor]], sums: Sequence[Tensor]
+def all_reduce(
+    channel: Channel, tensors: list[Tensor], purpose: Purpose, op: Any = dist.ReduceOp.SUM
 ) -> Finish:
-    widths = [max(map(len, shards)) for shards in parts]
-    table = sums[0].new_zeros(len(channel.ranks), sum(widths))
-    for peer, row in enumerate(_cells(table, parts, widths)):
-        torch._foreach_copy_(row, [shards[peer] for shards in parts])
-    reduced = table.new_empty(sum(widths))
-    work = internals.start_reduce_scatter(
-        channel.collectives(table.device), reduced, table.view(-1)
-    )
+    """Reduce flat tensors of one dtype in place, in one call."""
+
+    def start(group: Any, outputs: list[Tensor], _: list[Tensor]) -> list[Any]:
+        options = dist.AllreduceCoalescedOptions()
+        options.reduceOp = op
+        return [group.allreduce_coalesced(outputs, options)]
+
+    return _run(channel, tensors[0].device, list(map(_as_real, tensors)), [], start, purpose)
+
+
+def broadcast(channel: Channel, parcels: Parcels, purpose: Purpose) -> Finish:
+    """Give every rank the values that each tensor has on the rank that is named with it."""
+
+    def start(group: Any, outputs: list[Tensor], _: list[Tensor]) -> list[Any]:
+        return [group.broadcast(t, root) for (root, _), t in zip(parcels, outputs, strict=True)]
+
+    tensors = [_as_bytes(tensor) for _, tensor in parcels]
+    return _run(channel, tensors[0].device, tensors, [], start, purpose)
+
+
+def reduce(channel: Channel, parcels: Parcels, purpose: Purpose) -> Finish:
+    """Add up each tensor on the rank that is named with it. Elsewhere it is left undefined."""
+
+    def start(group: Any, outputs: list[Tensor], _: list[Tensor]) -> list[Any]:
+        return [group.reduce(t, root) for (root, _), t in zip(parcels, outputs, strict=True)]
+
+    tensors = [_as_real(tensor) for _, tensor in parcels]
+    return _run(channel, tensors[0].device, tensors, [], start, purpose)
+
+
+def _run(
+    channel: Channel,
+    device: torch.device,
+    outputs: list[Tensor],
+    inputs: list[Tensor],
+    start: Callable[[Any, list[Tensor], list[Tensor]], list[Any]],
+    purpose: Purpose,
+) -> Finish:
+    is_gloo, targets = channel.backend(device) == "gloo", outputs
+    if is_gloo and device.type != "cpu":
+        _warn_of_gloo(device.type)
+        outputs, inputs = [t.cpu() for t in outputs], [t.cpu() for t in inputs]
+    with channel.lock, channel.reporting_failures(purpose):
+        group = channel.data_group(device, lazy=channel.size > MOST_DIRECT_PEERS)
+        works = start(group, outputs, inputs)
+
+    def wait_for_gloo() -> None:
+        limit = channel.timeout
+        while works:
+            works.pop().wait(limit)
 
     def finish() -> None:
-        work.wait()
-        for total, cell in zip(sums, reduced.split(widths), strict=True):
-            total.copy_(cell[: len(total)])
+        with channel.reporting_failures(purpose):
+            if is_gloo and works:
+                channel.wait(wait_for_gloo, purpose)
+            while works:
+                works.pop().wait()
+        if outputs is not targets:
+            for target, arrived in zip(targets, outputs, strict=True):
+                target.copy_(arrived)
+        inputs.clear()
 
     return finish
 
 
-def _cells(table: Tensor, parts: list[list[Tensor]], widths: list[int]) -> list[list[Tensor]]:
-    """Where each rank's shard of each tensor lies in a table with one padded row for each rank."""
-    return [
-        [cell[: len(shards[peer])] for cell, shards in zip(row.split(widths), parts, strict=True)]
-        for peer, row in enumerate(table)
-    ]
+@functools.cache
+def _warn_of_gloo(device_type: str) -> None:
+    backend = dist.Backend.default_device_backend_map.get(device_type, "its own backend")
+    warnings.warn(
+        f"Tensors on {device_type} travel through host memory and gloo, which is slow, because the "
+        f"process group has no other backend for them. Give each rank a device of its own, and "
+        f'call torch.distributed.init_process_group("cpu:gloo,{device_type}:{backend}") first.',
+        stacklevel=2,
+    )
 
 
-def _peers(channel: Channel) -> list[int]:
-    """The other ranks, from the next one on, so that no rank is everyone's first."""
-    size = len(channel.ranks)
-    return [(channel.index + step) % size for step in range(1, size)]
-
-
-def _split(whole: Tensor, cuts: Cuts) -> list[Tensor]:
-    return list(whole.tensor_split(cuts[1:-1]))
+def _listed(start: Callable[..., Any]) -> Callable[..., list[Any]]:
+    return lambda *arguments: [start(*arguments)]
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
-def _nothing() -> None:
-    pass
+def _as_real(flat: Tensor) -> Tensor:
+    """NCCL has no complex types."""
+    return torch.view_as_real(flat).view(-1) if flat.is_complex() else flat

@@ -6,22 +6,43 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
+from torch.nn import Module, Parameter
 
 from shardtensor import internals, layout
 from shardtensor.comm.sharding import Sharding
 from shardtensor.layout import Window
 from shardtensor.ops.assign import placeholders, settle, turn_sharded
+from shardtensor.ops.gradients import is_ranks_own
 from shardtensor.storage import Storage
+from shardtensor.tensor import ShardedTensor, StandIn, behind
 
 
 def can_adopt(parameter: Tensor | None) -> bool:
     """Whether this is an ordinary plain parameter that has its memory."""
-    if parameter is None or torch.nn.parameter.is_lazy(parameter):
+    if parameter is None or isinstance(parameter, StandIn) or torch.nn.parameter.is_lazy(parameter):
         return False
     with internals.without_torch_functions():
         is_dense = parameter.layout == torch.strided and not parameter.is_quantized
         return internals.is_plain(parameter) and is_dense and not parameter.is_meta
+
+
+def shared_buffers(model: Module, sharding: Sharding) -> list[tuple[str, Tensor]]:
+    """The plain buffers, apart from those of modules that are a rank's own or on other ranks."""
+
+    def is_elsewhere(parameter: Tensor) -> bool:
+        if isinstance(parameter := behind(parameter), ShardedTensor):
+            return parameter._store.sharding.ranks != sharding.ranks
+        return is_ranks_own(parameter)
+
+    found: dict[int, tuple[str, Tensor]] = {}
+    for path, module in model.named_modules():
+        if module._buffers and not (
+            (own := list(module.parameters(recurse=False))) and all(map(is_elsewhere, own))
+        ):
+            for name, buffer in module.named_buffers(path, recurse=False):
+                if can_adopt(buffer) and not is_ranks_own(buffer):
+                    found.setdefault(id(buffer), (name, buffer))
+    return list(found.values())
 
 
 def by_memory(parameters: Iterable[Parameter]) -> list[list[Parameter]]:

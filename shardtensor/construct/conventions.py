@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from shardtensor.comm import world
 from shardtensor.errors import UnsupportedError
-from shardtensor.tensor import ShardedTensor
+from shardtensor.tensor import ShardedTensor, behind
 
 
 class NeedsAllRanks:
@@ -26,7 +26,8 @@ def announce(model: nn.Module) -> None:
     """Make `generate` keep stepping on ranks that have finished, until all have."""
     for module in model.modules():
         if hasattr(type(module), "generate"):
-            cut = [p for p in module.parameters() if isinstance(p, ShardedTensor) and p.shape]
+            parameters = map(behind, module.parameters())
+            cut = [p for p in parameters if isinstance(p, ShardedTensor) and p.shape]
             if cut:
                 # The smallest, since it stays alive here even if the model drops it.
                 smallest = min(cut, key=lambda parameter: parameter._window.numel)

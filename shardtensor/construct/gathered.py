@@ -1,6 +1,7 @@
 """`gathered()` and `full_state_dict()`: whole parameters, on request."""
 
 import contextlib
+import functools
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -21,7 +22,7 @@ from shardtensor.errors import (
 )
 from shardtensor.ops.streams import follow, generators_for
 from shardtensor.storage import Storage
-from shardtensor.tensor import ShardedTensor
+from shardtensor.tensor import ShardedTensor, behind
 
 
 @contextlib.contextmanager
@@ -77,8 +78,8 @@ def whole_copy(store: Storage, op: str, rank: int | None) -> Tensor:
     sharding = store.sharding
     if rank is not None and rank not in sharding.ranks:
         raise PlacementError(
-            f"Rank {rank} holds no part of {store.name}, which lives on ranks "
-            f"{list(sharding.ranks)}. Ask for it on one of those, or use shardtensor.save()."
+            f"Rank {rank} holds no part of {store.name}, which lives on "
+            f"{world.describe(sharding.ranks)}. Ask for it on one of those, or use shardtensor.save()."
         )
     is_wanted = rank in (None, sharding.rank)
     if sharding.index is None and not is_wanted:
@@ -101,10 +102,10 @@ def _storages(params: Any, modifier_rank: int | None) -> list[list[Storage]]:
     for tensor in _tensors(params):
         store = tensor._store
         sharding = store.sharding
-        if modifier_rank not in (None, *sharding.ranks):
+        if modifier_rank is not None and modifier_rank not in sharding.ranks:
             raise UsageError(
-                f"modifier_rank is {modifier_rank}, but {store.name} lives on ranks "
-                f"{list(sharding.ranks)}. Choose one of those."
+                f"modifier_rank is {modifier_rank}, but {store.name} lives on "
+                f"{world.describe(sharding.ranks)}. Choose one of those."
             )
         is_covered = store.whole is not None and modifier_rank in (None, store.modifier_rank)
         if sharding.index is not None and len(sharding.ranks) > 1 and not is_covered:
@@ -116,7 +117,7 @@ def _tensors(params: Any) -> Iterator[ShardedTensor]:
     if isinstance(params, ShardedTensor):
         yield params
     elif isinstance(params, nn.Module):
-        yield from _tensors([*params.parameters(), *params.buffers()])
+        yield from _tensors([*map(behind, params.parameters()), *params.buffers()])
     elif isinstance(params, Iterable) and not isinstance(params, Tensor | str):
         for entry in params:
             yield from _tensors(entry)
@@ -134,15 +135,17 @@ def _whole(stores: list[Storage], modifier_rank: int | None) -> Iterator[None]:
         store.materialize()
     # Naming a modifier is the way to repair a difference, once it has been reported.
     checked = [s for s in new if modifier_rank is None or not s.divergence_reported]
-    modifiers = agree(channel, "enter gathered() with", stores, modifier_rank, written=checked)
-    if len(set(modifiers)) > 1:
-        sides = by_rank(channel, [f"modifier_rank={rank}" for rank in modifiers])
+    action = "enter gathered() with"
+    modifiers = agree(channel, action, stores, modifier_rank, written=checked, can_wait=True)
+    if not modifiers.is_unanimous:
+        sides = by_rank(channel, modifiers, "modifier_rank={}".format)
         raise MismatchError(
             f"The ranks entered gathered() differently.\n{sides}\nPass the same one."
         )
-    wholes = [store.allocate(store.numel) for store in new]
-    if new:
-        transfer.start_gather(new, wholes, "gathered()")()
+    for store in new:
+        if store.sharding.shards > 1:
+            trace.record("gather", "gathered()", store.name, store.numel * store.dtype.itemsize)
+    wholes = [transfer.start_gather(store)() for store in new]
     outer_modifiers = [store.modifier_rank for store in stores]
     old_states = {store: store.state for store in new}
     for store, whole in zip(new, wholes, strict=True):
@@ -180,20 +183,23 @@ def _reconcile(stores: list[Storage], modifier_rank: int | None) -> list[int]:
     channel = sharding.channel()
     with internals.outside_user_modes():
         own = [digest.of_values(store.resident, exact=True) for store in stores]
-    checksums = agree(channel, "leave gathered() with", stores, own, written=())
-    for store, *seen in zip(stores, *checksums, strict=True):
-        if len(set(seen)) == 1:
+    checksums = agree(channel, "leave gathered() with", stores, tuple(own), written=())
+    for at, store in enumerate(stores):
+        if len({seen[at] for seen in checksums}) == 1:
             continue
         if modifier_rank is None:
-            sides = by_rank(channel, [f"checksum {checksum:08x}" for checksum in seen])
+            sides = by_rank(channel, checksums, functools.partial(_show_checksum, at))
             raise DivergenceError(
                 f"Inside gathered(), the ranks wrote different things to {store.describe()}, "
                 f"so all writes of the block were undone.\n{sides}\n{DIVERGENCE_REMEDY}"
             )
         trace.record("scatter", "gathered()", store.name, store.resident.nbytes)
-        copies, cuts = sharding.replicated, (0, store.numel)
-        transfer.scatter(channel, modifier_rank, store.resident, copies, cuts, store.resident)
+        transfer.broadcast(channel, modifier_rank, store.resident, store.name)
     if modifier_rank is not None and Storage.building_on:
         # The modifier may have drawn alone, and the rest of the model is drawn by all.
         follow(channel, modifier_rank, generators_for(stores[0].device), "leave gathered()")
     return checksums[0 if modifier_rank is None else channel.ranks.index(modifier_rank)]
+
+
+def _show_checksum(at: int, checksums: tuple[int, ...]) -> str:
+    return f"checksum {checksums[at]:08x}"

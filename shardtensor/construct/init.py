@@ -12,11 +12,12 @@ from torch.distributed.tensor import Placement
 from torch.nn.modules import module as hooks
 
 from shardtensor.arguments import require_floating
-from shardtensor.comm.sharding import Mesh, local_device, resolve
+from shardtensor.comm.groups import local_device
+from shardtensor.comm.sharding import Mesh, resolve
 from shardtensor.construct import conventions
 from shardtensor.construct.placeholders import PlaceholderMode, settle_all
 from shardtensor.construct.session import Session
-from shardtensor.ops.streams import following, generators_for
+from shardtensor.ops import streams
 from shardtensor.storage import Storage
 
 
@@ -69,11 +70,10 @@ def init(
         sharding = resolve(mesh, placements, device or torch.get_default_device())
 
     with contextlib.ExitStack() as stack:
-        if sharding.index is not None:
-            generators = generators_for(device or torch.device("cpu"))
-            stack.enter_context(
-                following(sharding.channel(), sharding.first_rank, generators, "enter init()")
-            )
+        shared = stack.enter_context(streams.SharedStreams(sharding))
+        shared.include(streams.generators_for(device or torch.device("cpu")), "enter init()")
+        streams.building.append(shared)
+        stack.callback(streams.building.pop)
         session = Session(sharding, device, lazy or (outer is not None and outer.lazy), outer)
         if dtype is not None:
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
@@ -104,7 +104,7 @@ def _entered(session: Session | None) -> Iterator[None]:
     before = Storage.keep_sources, Storage.building_on
     _open.sessions.append(session)
     if session is not None:
-        Storage.keep_sources, Storage.building_on = session.lazy, frozenset(session.sharding.ranks)
+        Storage.keep_sources, Storage.building_on = session.lazy, session.sharding.ranks
     try:
         yield
     finally:

@@ -21,8 +21,10 @@ from shardtensor.comm.sharding import alone
 from shardtensor.dispatch import Args, Kwargs
 from shardtensor.layout import Window, lay
 from shardtensor.ops.assign import cut, placeholders, settle
+from shardtensor.ops.calls import may_draw
 from shardtensor.ops.operands import overloads_named, replace, tensors_in
 from shardtensor.ops.pointwise import is_pointwise
+from shardtensor.ops.streams import use_device
 from shardtensor.storage import Storage
 from shardtensor.tensor import ShardedTensor, sharded
 
@@ -57,6 +59,8 @@ class PlaceholderMode(TorchFunctionMode):
         self, func: Function, types: Any, args: Args = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if _has_accelerator() and (may_draw(func) or func is torch.nn.init.kaiming_uniform_):
+            _before_draw(args, kwargs)
         if func is torch.empty_like:
             return _track(func(*args, **kwargs), None, {})
         if func in _FILLS or func is torch.full or func is torch.normal:
@@ -77,6 +81,20 @@ class PlaceholderMode(TorchFunctionMode):
                     if memory in placeholders:
                         settle(memory)
         return func(*args, **kwargs)
+
+
+@functools.cache
+def _has_accelerator() -> bool:
+    return torch.accelerator.current_accelerator() is not None
+
+
+def _before_draw(args: Args, kwargs: Kwargs) -> None:
+    """A device may be named by a factory's argument, by `torch.device(...)`, or by a move."""
+    tensors = tensors_in(args, kwargs)
+    if kwargs.get("generator") is None:
+        is_like = tensors and kwargs.get("device") is None
+        like = tensors[0] if is_like else torch.empty(0, device=kwargs.get("device"))
+        use_device(like.device)
 
 
 def settle_all() -> None:

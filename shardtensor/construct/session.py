@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from shardtensor import digest
-from shardtensor.comm.agreement import agree, by_rank
+from shardtensor.comm.agreement import agree, first_difference
 from shardtensor.comm.sharding import Sharding
 from shardtensor.comm.trace import format_shape
 from shardtensor.construct import adopt
@@ -55,7 +55,7 @@ class Session:
         self._numbers: dict[Place, int] = {}
         self._waiting: dict[int, tuple[nn.Parameter, Place, str, int]] = {}
         self._log: dict[tuple[int, str], list[str]] = {}
-        self._serial = 0 if sharding.index is None else sharding.channel().exchanges
+        self._serial = 0 if sharding.index is None else sharding.channel().meetings
 
     def on_module(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
         if child is None:
@@ -162,13 +162,11 @@ class Session:
     def _compare_with_other_ranks(self) -> None:
         channel, action = self.sharding.channel(), "finish init()"
         log = [history[-1] for history in self._log.values()]
-        if len(set(agree(channel, action, (), digest.of_text("\n".join(log))))) == 1:
+        if agree(channel, action, (), digest.of_text("\n".join(log))).is_unanimous:
             return
-        logs = channel.exchange(log, lambda: action)
-        rows = itertools.zip_longest(*logs, fillvalue="no more parameters")
-        number, sides = next((i, row) for i, row in enumerate(rows, 1) if len(set(row)) > 1)
+        at, sides = first_difference(channel, log, "no more parameters")
         raise MismatchError(
-            f"The ranks have built different models. They first differ at parameter {number}:\n"
-            f"{by_rank(channel, sides)}\nBuild the same model on every rank of the mesh. For "
+            f"The ranks have built different models. They first differ at parameter {at + 1}:\n"
+            f"{sides}\nBuild the same model on every rank of the mesh. For "
             "pipeline stages, give each stage a mesh of its own."
         )

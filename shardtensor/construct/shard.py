@@ -1,6 +1,5 @@
 """`shard()` and `materialize()`: placing and filling what exists already."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -9,8 +8,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import Placement
 
 from shardtensor import digest, internals, layout, transfer
-from shardtensor.comm import trace
-from shardtensor.comm.agreement import agree, by_rank
+from shardtensor.comm import trace, tree
+from shardtensor.comm.agreement import agree, first_difference
 from shardtensor.comm.sharding import Mesh, Sharding, resolve
 from shardtensor.construct import adopt, conventions
 from shardtensor.errors import MismatchError, UnsupportedError, UsageError
@@ -18,7 +17,7 @@ from shardtensor.layout import Window
 from shardtensor.ops import gradients
 from shardtensor.ops.assign import cut, placeholders, settle, turn_sharded
 from shardtensor.storage import Storage
-from shardtensor.tensor import ShardedTensor, sharded
+from shardtensor.tensor import ShardedTensor, behind, sharded
 
 T = TypeVar("T", nn.Module, Tensor)
 Named = list[tuple[str, Any]]
@@ -102,7 +101,11 @@ def adopt_parameters(named: Named, sharding: Sharding) -> None:
 def _named_tensors(subject: object, caller: str) -> Named:
     if isinstance(subject, nn.Module):
         named = subject.named_parameters()
-        return [(name, p) for name, p in named if not nn.parameter.is_lazy(p)]
+        return [
+            (name, behind(p))
+            for name, p in named
+            if not (nn.parameter.is_lazy(p) or gradients.is_ranks_own(p))
+        ]
     if isinstance(subject, Tensor):
         return [(f"a tensor of shape {tuple(subject.shape)}", subject)]
     raise UsageError(f"{caller}() takes a module or a tensor, not {type(subject).__name__}.")
@@ -130,7 +133,7 @@ def _move(tensor: ShardedTensor, sharding: Sharding) -> None:
                 target = sharding if window.shape else sharding.replicated
                 cuts = layout.row_cuts(window, target.shards)
             else:
-                target, cuts = sharding, layout.chunk_bounds(store.numel, sharding.shards)
+                target, cuts = sharding, layout.chunk_cuts(store.numel, sharding.shards)
             transfer.redistribute(store, target, cuts, "shard()")
 
 
@@ -138,7 +141,7 @@ def _cut_first_ranks(named: Named, sharding: Sharding) -> Any:
     """Yield this rank's part of each of the first rank's tensors. Equal ones are not sent."""
     facts, serial = _compare(named, sharding), 0
     if sharding.index is not None:
-        serial = sharding.channel().exchanges
+        serial = sharding.channel().meetings
     for (name, plain), (window, device_type, is_same) in zip(named, facts, strict=True):
         identity = hash((serial, digest.of_text(name)))
         device = torch.device(device_type) if plain.is_meta else plain.device
@@ -156,11 +159,13 @@ def _cut_first_ranks(named: Named, sharding: Sharding) -> Any:
 def _scatter(plain: Tensor, window: Window, store: Storage, name: str) -> None:
     sharding = store.sharding
     with internals.outside_user_modes():
-        whole = gradients.flatten(plain, window) if sharding.rank == sharding.first_rank else None
-    trace.record("scatter", "shard()", name, window.nbytes)
-    transfer.scatter(
-        sharding.channel(), sharding.first_rank, whole, sharding, store.cuts, store.local
-    )
+        is_first = sharding.rank == sharding.first_rank
+        whole = (
+            gradients.flatten(plain.detach(), window) if is_first else store.allocate(store.numel)
+        )
+        trace.record("scatter", "shard()", name, window.nbytes)
+        transfer.broadcast(sharding.channel(), sharding.first_rank, whole.to(store.device), name)
+        store.local.copy_(whole[store.start : store.stop])
 
 
 def _compare(named: Named, sharding: Sharding) -> list[tuple[Window, str, bool]]:
@@ -177,27 +182,36 @@ def _compare(named: Named, sharding: Sharding) -> list[tuple[Window, str, bool]]
     if sharding.index is None or not named:
         return [(window, device.replace("meta", "cpu"), False) for _, window, device, _ in own]
     channel = sharding.channel()
+    texts = [entry[0] for entry in own]
+    if not agree(channel, "shard", (), digest.of_text("\n".join(texts))).is_unanimous:
+        raise MismatchError(
+            f"The ranks are sharding different things.\n{first_difference(channel, texts, 'nothing')[1]}\n"
+            "Give shard() the same model on every rank of the mesh."
+        )
+
+    def merge(low: Any, high: Any) -> Any:
+        same = [a if a == b else None for a, b in zip(low[1], high[1], strict=True)]
+        return tree.first_given(low[0], high[0]), same
+
+    is_first = sharding.rank == sharding.first_rank or channel.is_fake
+    summaries = [
+        hash((window.key, digest.of_text(kind), values)) for _, window, kind, values in own
+    ]
+    firsts, same = channel.combine((own if is_first else None, summaries), merge, lambda: "shard")
     facts = []
-    for row in itertools.zip_longest(*agree(channel, "shard", (), own), fillvalue=("nothing",)):
-        if len({entry[0] for entry in row}) > 1:
-            sides = by_rank(channel, [entry[0] for entry in row])
-            raise MismatchError(
-                f"The ranks are sharding different things.\n{sides}\n"
-                "Give shard() the same model on every rank of the mesh."
-            )
-        text, window, device, _ = row[channel.ranks.index(sharding.first_rank)]
+    for (text, window, device, _), summary in zip(firsts or (), same, strict=True):
         if device == "meta":
             raise UsageError(
                 f"{text} is on the meta device, and has no values to shard. Build the model under "
                 "shardtensor.init(lazy=True), or give it values on the first rank."
             )
-        facts.append((window, device, len(set(row)) == 1))
+        facts.append((window, device, summary is not None))
     return facts
 
 
 def _share_buffers(module: nn.Module, sharding: Sharding) -> None:
     """Buffers stay plain, and take the first rank's values."""
-    named = [(name, b) for name, b in module.named_buffers() if adopt.can_adopt(b)]
+    named = adopt.shared_buffers(module, sharding)
     if sharding.index is None:
         return
     for (name, buffer), (window, _, is_same) in zip(named, _compare(named, sharding), strict=True):

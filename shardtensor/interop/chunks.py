@@ -22,7 +22,7 @@ def write_items(tensor: ShardedTensor, key: str) -> list[Any]:
     # A background save would pair this message with one of the training loop.
     if store.sharding.index is not None and threading.current_thread() is threading.main_thread():
         store.materialize()
-        agree(store.sharding.channel(), "save", [store])
+        agree(store.sharding.channel(), "save", [store], can_wait=True)
     properties = TensorProperties(dtype=tensor.dtype, requires_grad=tensor.requires_grad)
     return [
         WriteItem(

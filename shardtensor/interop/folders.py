@@ -37,15 +37,15 @@ def write(state: dict[str, Any], folder: Path) -> None:
     with together.staging(folder, action, intact) as staging:
         with _explaining(action, intact):
             planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
-            metadata = dcp.save(
-                state, checkpoint_id=staging, planner=planner, no_dist=world.size() == 1
-            )
+            dcp.save(state, checkpoint_id=staging, planner=planner, no_dist=world.size() == 1)
         with together.on_all_ranks(action, intact):
             if world.rank() == 0:
-                _commit(metadata, staging, folder)
+                _commit(staging, folder)
 
 
-def _commit(metadata: Any, staging: Path, folder: Path) -> None:
+def _commit(staging: Path, folder: Path) -> None:
+    # What `dcp.save` returns does not say where the data is, in torch 2.11.
+    metadata: Any = dcp.FileSystemReader(staging).read_metadata()
     mark = uuid.uuid4().hex[:8]
     names: dict[str, str] = {}
     for index, place in metadata.storage_data.items():

@@ -3,20 +3,22 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from pathlib import Path
+from typing import Any
 
 from shardtensor.comm import world
 from shardtensor.comm.agreement import agree
 from shardtensor.comm.channel import channel_of
+from shardtensor.comm.tree import Tally
 from shardtensor.errors import CheckpointError, ShardError
 
 
-def meet(action: str, payload: object = None) -> list:
+def meet(action: str, payload: Hashable = None) -> Tally[Any]:
     """Wait for the whole world, and return each rank's `payload`."""
     if world.size() == 1:
-        return [payload]
-    return agree(channel_of(tuple(range(world.size()))), action, (), payload)
+        return Tally({payload: ((0, 1),)})
+    return agree(channel_of(range(world.size())), action, (), payload, can_wait=True)
 
 
 @contextlib.contextmanager
@@ -28,9 +30,9 @@ def on_all_ranks(action: str, consequence: str) -> Iterator[None]:
     except Exception as error:
         failure = error
     reasons = meet(action, None if failure is None else describe(failure))
-    for failed, reason in enumerate(reasons):
+    for reason in reasons:
         if reason is not None:
-            where = "" if len(set(reasons)) == 1 else f" on rank {failed}"
+            where = "" if reasons.is_unanimous else f" on rank {next(reasons.speakers(reason))}"
             raise CheckpointError(f"Could not {action}{where}: {reason} {consequence}") from failure
 
 

@@ -111,7 +111,7 @@ def _replace_storage(target: ShardedTensor, source: ShardedTensor) -> None:
     rebind(target, store, source._window)
     store.is_gradient |= old.is_gradient
     if not store.is_owned:
-        store.label, store.twin, store.compute_dtype = old.label, old.twin, old.compute_dtype
+        store.label, store.twin, store.trainer_ref = old.label, old.twin, old.trainer_ref
     if target._is_param:
         take_ownership(target)
 

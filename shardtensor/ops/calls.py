@@ -15,8 +15,9 @@ from torch import Tensor
 from shardtensor import internals
 from shardtensor.comm import callsite
 from shardtensor.dispatch import Args, Kwargs, run, step, table
-from shardtensor.ops import copies, gradients, shortcut
+from shardtensor.ops import copies, gradients, like, shortcut
 from shardtensor.ops.operands import overloads_named, replace, tensors_in, written_names
+from shardtensor.storage import Storage
 from shardtensor.tensor import ShardedTensor, read
 
 Function = Callable[..., Any]
@@ -45,6 +46,15 @@ def reads_values(func: Function) -> bool:
     return any("Tensor" in result for result in results) and not any(op.is_view for op in overloads)
 
 
+@functools.lru_cache(maxsize=4096)
+def may_draw(func: Function) -> bool:
+    """Whether `func` may make noise. What is written in Python, such as Gumbel's, does not tell."""
+    overloads = overloads_named(getattr(func, "__name__", "").partition(".")[0])
+    if not overloads:
+        return getattr(func, "__module__", "") == "torch.nn.functional"
+    return any(torch.Tag.nondeterministic_seeded in op.tags for op in overloads)
+
+
 @step
 def call(func: Function, args: Args, kwargs: Kwargs) -> Any:
     if found := shortcut.find(func):
@@ -58,6 +68,8 @@ def call(func: Function, args: Args, kwargs: Kwargs) -> Any:
             return copies.call_with_plain_out(func, args, kwargs)
     elif reads_values(func) and _uses_local_data(func, args, kwargs):
         return copies.call_on_copies(func, args, kwargs)
+    elif getattr(func, "__name__", "").endswith("_like") and _is_for_this_rank(func, args, kwargs):
+        args, kwargs = replace(ShardedTensor, like.stand_in, args, kwargs)
     result = func(*args, **kwargs)
     if kwargs and kwargs.get("requires_grad") and isinstance(result, ShardedTensor):
         gradients.watch(result)
@@ -70,12 +82,22 @@ def _uses_local_data(func: Function, args: Args, kwargs: Kwargs) -> bool:
     weights = [t for t in tensors if isinstance(t, ShardedTensor)]
     if func.__name__ in copies.HIDDEN_WRITES and not all(t.requires_grad for t in weights):
         return False
-    if callsite.is_computing():
+    if callsite.is_computing() or (may_draw(func) and not Storage.building_on):
         return True
     if not (kwargs.get("sparse") or copies.activation_dtypes(tensors)):
+        return _is_for_this_rank(func, args, kwargs)
+    return _is_recorded(tensors) or any(map(copies.compute_dtype, weights))
+
+
+def _is_for_this_rank(func: Function, args: Args, kwargs: Kwargs) -> bool:
+    """Whether autograd records noise, or the work of a module's method, outside a module call."""
+    if Storage.building_on or not _is_recorded(tensors_in(args, kwargs)):
         return False
-    is_recorded = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
-    return is_recorded or any(t._store.compute_dtype for t in weights)
+    return may_draw(func) or callsite.in_module_method()
+
+
+def _is_recorded(tensors: list[Tensor]) -> bool:
+    return torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from shardtensor import digest, internals, layout
+from shardtensor.comm import callsite
 from shardtensor.dispatch import Args, Kwargs
-from shardtensor.ops import gradients, loans
+from shardtensor.ops import gradients, saved
 from shardtensor.ops.fallback import write_back
 from shardtensor.ops.operands import replace, tensors_in
 from shardtensor.storage import Storage
@@ -34,36 +35,54 @@ def activation_dtypes(tensors: list[Tensor]) -> set[torch.dtype]:
 def call_on_copies(func: Function, args: Args, kwargs: Kwargs) -> Any:
     name = f"torch.{func.__name__}"
     gradients.warn_of_plain_parameters()
-    borrowed: dict[Storage, tuple[loans.StorageLoan, Tensor, int]] = {}
+    gathered: dict[Storage, tuple[saved.SavedStorage, Tensor, int]] = {}
     copies: dict[int, Tensor] = {}
+    args, kwargs, dtype = _apply_precision(args, kwargs)
 
     def gather(tensor: ShardedTensor) -> Tensor:
         store = tensor._store
-        if store not in borrowed:
-            loan, buffer = loans.borrow(store, name)
-            borrowed[store] = loan, buffer, internals.write_count(buffer)
+        if store not in gathered:
+            handle, buffer = saved.gather_once(store, name)
+            gathered[store] = handle, buffer, internals.write_count(buffer)
         if id(tensor) not in copies:
-            loan, buffer, _ = borrowed[store]
-            loan.watch(tensor)
+            handle, buffer, _ = gathered[store]
+            handle.watch(tensor)
             copy = gradients.stand_in(tensor, layout.lay(tensor._window, buffer).detach())
-            # A loss that is computed outside a mixed-precision forward meets its activations.
-            dtype = store.compute_dtype
-            if dtype and activation_dtypes(tensors_in(args, kwargs)) == {dtype}:
-                copy = copy.to(dtype)
-            copies[id(tensor)] = copy
+            copies[id(tensor)] = copy.to(dtype) if dtype and compute_dtype(tensor) else copy
         return copies[id(tensor)]
 
     with internals.outside_transforms():
         plain_args, plain_kwargs = replace(ShardedTensor, gather, args, kwargs)
-    with loans.not_saving():
+    with saved.NotSaving():
         result = func(*plain_args, **plain_kwargs)
-    for store, (loan, buffer, writes) in borrowed.items():
+    for store, (handle, buffer, writes) in gathered.items():
         if internals.write_count(buffer) != writes:  # as by `embedding(max_norm=...)`
             with torch.no_grad():
                 everything = layout.Window.flat(0, store.numel, store.dtype)
                 write_back(store, everything, buffer, 0, name, digest.of_values(buffer))
-            loan.version = store.version
+            handle.version = store.version
     return result
+
+
+def compute_dtype(tensor: ShardedTensor) -> torch.dtype | None:
+    trainer = tensor._store.trainer
+    return trainer.compute_dtype if trainer else None
+
+
+def _apply_precision(args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs, torch.dtype | None]:
+    """For a weight that is used outside its unit: the arguments, and the dtype to cast it to."""
+    tensors = tensors_in(args, kwargs)
+    weight = next((t for t in tensors if isinstance(t, ShardedTensor) and compute_dtype(t)), None)
+    if weight is None or (trainer := weight._store.trainer) is None:
+        return args, kwargs, None
+    dtype, found = trainer.compute_dtype, activation_dtypes(tensors)
+    if found == {dtype}:  # as for a loss that is computed after forward
+        return args, kwargs, dtype
+    if callsite.module_call() is None or (found and not trainer.casts_inputs):
+        return args, kwargs, None
+    return *replace(
+        Tensor, lambda t: t.to(dtype) if activation_dtypes([t]) else t, args, kwargs
+    ), dtype
 
 
 def call_with_plain_out(func: Function, args: Args, kwargs: Kwargs) -> Any:

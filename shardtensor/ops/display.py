@@ -30,7 +30,7 @@ def _contents(tensor: ShardedTensor) -> str:
         return f"{who} is outside the mesh"
     if not tensor.is_materialized:
         return "not materialized"
-    if store.unreduced is not None:
+    if store.is_gradient and store.arrival is not None:
         return "not yet averaged over the ranks"
     if store.is_resident:
         return f"{who} holds all:\n{layout.lay(window, store.resident)}"

@@ -12,7 +12,7 @@ from shardtensor.comm import callsite
 from shardtensor.dispatch import Args, Kwargs, rule, step
 from shardtensor.internals import Op
 from shardtensor.layout import Window
-from shardtensor.ops import loans
+from shardtensor.ops import saved
 from shardtensor.ops.operands import by_name, digest_of, name_of, replace, tensors_in, written_names
 from shardtensor.ops.streams import shared_stream
 from shardtensor.storage import Storage
@@ -96,7 +96,7 @@ def _fetch(
     buffers = {}
     for store, wanted in windows.items():
         if computing and not for_writing:
-            buffers[store] = loans.borrow(store, op)[1], 0
+            buffers[store] = saved.gather_once(store, op)[1], 0
         elif computing or everything:
             buffers[store] = transfer.fetch_whole(store, op), 0
         else:

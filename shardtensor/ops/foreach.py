@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardtensor import digest, internals, layout
+from shardtensor import digest, internals, layout, transfer
 from shardtensor.comm import callsite
-from shardtensor.comm.agreement import agree
 from shardtensor.dispatch import Args, Kwargs, rule
 from shardtensor.internals import Op
-from shardtensor.ops import reduce
+from shardtensor.ops import norms, reduce
 from shardtensor.ops.fallback import gather_and_run
 from shardtensor.ops.operands import by_name, digest_of, name_of, written_names
 from shardtensor.tensor import ShardedTensor, sharded
@@ -52,8 +51,8 @@ def foreach(op: Op, args: Args, kwargs: Kwargs) -> Any:
 
     results: list[Any] = [None] * count
     if local:
-        history = digest_of(shared)
-        histories = [hash((history, digest_of(rows[position]))) for position in local]
+        history = _digest_without_waiting(shared, rows[local[0]][0] if written else None)
+        histories = [hash((history, _digest_without_waiting(rows[position]))) for position in local]
         parts = op(*call_with([list(map(_local, rows[position])) for position in local]), **kwargs)
         names = [argument.name for argument in internals.schema(op).arguments]
         changed = [column for column, i in enumerate(lists) if names[i] in written]
@@ -82,18 +81,18 @@ def norm_each(op: Op, args: Args, kwargs: Kwargs) -> list[Tensor]:
     arguments = by_name(op, args, kwargs)
     tensors, order, dtype = args[0], arguments["ord"], arguments["dtype"]
     groups = defaultdict(list)
-    for position, tensor in enumerate(tensors):
-        if isinstance(tensor, ShardedTensor) and tensor.dim() and reduce.is_worth_reducing(tensor):
-            dims = tuple(range(tensor.dim()))
-            if reduction := reduce.plan("norm", arguments, tensor._window, dims):
-                groups[tensor._store.sharding.key].append((position, (tensor, dims, reduction)))
-    norms = {}
-    for members in groups.values():
-        merged = reduce.reduce_together(op, digest_of([order, dtype]), [job for _, job in members])
-        for (position, (tensor, _, _)), (norm,) in zip(members, merged or (), strict=False):
-            norms[position] = norm.reshape(()).to(tensor.device, dtype or tensor.dtype)
+    if norms.can_combine(order) and reduce.may_regroup_sums(tensors[0].dtype):
+        for position, tensor in enumerate(tensors):
+            if _lead([tensor]) is not None and reduce.is_worth_reducing(tensor):
+                groups[tensor._store.sharding.key, tensor._store.device, tensor.dtype].append(
+                    position
+                )
+    found: dict[int, Tensor] = {}
+    for positions in groups.values():
+        results = norms.of_each([tensors[position]._store for position in positions], order, dtype)
+        found.update(zip(positions, results.unbind(), strict=True))
     return [
-        norms[position] if position in norms else torch.linalg.vector_norm(t, order, dtype=dtype)
+        found[position] if position in found else torch.linalg.vector_norm(t, order, dtype=dtype)
         for position, t in enumerate(tensors)
     ]
 
@@ -106,16 +105,33 @@ def unscale(op: Op, args: Args, kwargs: Kwargs) -> Any:
     if not all(_lead([gradient]) is not None for gradient in parts):
         return NotImplemented
     op(list(map(_local, gradients)), found, inverse_scale)
-    history = digest_of([inverse_scale])
+    history = _digest_without_waiting([inverse_scale], parts[0])
     for gradient in parts:
         gradient._store.record(op, gradient._window, history)
-    shardings = {g._store.sharding.ranks: g._store.sharding for g in parts}
-    for sharding in shardings.values():
+    for sharding in {g._store.sharding.ranks: g._store.sharding for g in parts}.values():
         if sharding.index is not None:
-            found.fill_(
-                max(agree(sharding.channel(), "look for infinite gradients", (), found.item()))
+            action, own = "look for infinite gradients", found.flatten().clone()
+            anywhere = transfer.all_reduce(
+                sharding.channel(), action, (), own, is_max=True, can_repeat=False
             )
+            found.copy_(anywhere.view_as(found))
     return None
+
+
+def _digest_without_waiting(values: list[Any], written: Tensor | None = None) -> int:
+    """Reading a number off a GPU would stall each optimizer step, so the ranks compare it later."""
+    if not any(map(is_device_number, values)):
+        return digest_of(values)
+    store = written._store if isinstance(written, ShardedTensor) else None
+    if store and (store.is_owned or store.is_gradient) and store.sharding.index is not None:
+        channel = store.sharding.channel()
+        for number in filter(is_device_number, values) if channel.size > 1 else ():
+            channel.device_numbers.add(number, store.name, channel.meetings)
+    return digest_of([value for value in values if not is_device_number(value)])
+
+
+def is_device_number(value: Any) -> bool:
+    return type(value) is Tensor and not value.is_cpu and value.numel() == 1
 
 
 def _lead(row: list[Any]) -> ShardedTensor | None:

@@ -1,13 +1,17 @@
 """From each rank's whole gradient to its shard of the mean.
 
-Backward computes plain, whole gradients from the rank's own batch. A hook on each leaf averages
-and scatters them, which covers operators, checkpointing and custom functions alike. A gradient
-that is sharded already has been averaged already.
+[Note: held gradients]
+Backward computes plain, whole gradients from the rank's own batch, and as under DDP that is what
+tensor hooks and `autograd.grad` see. Just before autograd would add one to `.grad`, we take it, and
+`.grad` holds it on the side. It is averaged at once, or with its unit under `wrap()`, or in a later
+backward under `no_sync()`; reading `.grad` before then averages it there. Post-accumulate hooks,
+in which optimizers step, run when all that is done. A sharded gradient is a mean already.
 """
 
 import functools
 import warnings
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,41 +20,52 @@ from torch import Tensor
 from shardtensor import digest, internals, layout, transfer
 from shardtensor.comm import callsite, world
 from shardtensor.comm.agreement import agree
-from shardtensor.errors import UnsupportedError
-from shardtensor.layout import Window
-from shardtensor.storage import Storage
-from shardtensor.tensor import ShardedTensor, read, sharded
+from shardtensor.layout import Cuts, Window
+from shardtensor.storage import Storage, zero
+from shardtensor.tensor import ShardedTensor, StandIn, read, sharded
 
+# Marks a plain parameter or buffer that differs by rank, and that we leave alone.
+RANKS_OWN = "_is_ranks_own"
 _CHECKED_KEY = "shardtensor checked"
+_HOOK_KEY = "shardtensor hook"
 
-# The parameters inside `no_sync()`, by the identity of their attribute dictionaries.
+# The parameters inside `no_sync()`, by their `id`.
 unsynced: dict[int, ShardedTensor] = {}
+
+
+def is_ranks_own(tensor: Tensor) -> bool:
+    return RANKS_OWN in vars(tensor)
 
 
 def watch(tensor: ShardedTensor) -> None:
     """Average the gradients of a leaf. Autograd takes a hook only while `requires_grad` is set."""
     if not tensor._is_watched and tensor.requires_grad and tensor.is_leaf:
         tensor._is_watched = True
-        # The hook holds the attributes and not the tensor, which would make a cycle.
-        tensor.register_hook(functools.partial(_on_gradient, vars(tensor)))
+        tensor.register_hook(_hook_accumulator)
 
 
 def warn_of_plain_parameters() -> None:
     """Look, once in each training forward, for parameters whose gradients nobody averages."""
     frame = callsite.module_call(outermost=True) if torch.is_grad_enabled() else None
-    if frame is None or _CHECKED_KEY in frame.f_locals:
+    if frame is None or _CHECKED_KEY in frame.f_locals or world.size() == 1:
         return
     frame.f_locals[_CHECKED_KEY] = True
     model = frame.f_locals["self"]
     if isinstance(model, torch.nn.parallel.DistributedDataParallel):
         return
-    trained = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
-    plain = [name for name, p in trained if not isinstance(p, ShardedTensor)]
-    if plain and world.size() > 1:
+    plain = [
+        f"{path}.{name}".lstrip(".")
+        for path, module in model.named_modules()
+        for name, p in module._parameters.items()
+        if not isinstance(p, (ShardedTensor, StandIn))
+        if p is not None and p.requires_grad and not is_ranks_own(p)
+    ]
+    if plain:
         warnings.warn(
             f"{plain[0]} is a plain trainable parameter in a sharded model ({len(plain)} in all). "
             "Its gradient is not averaged, so the ranks' copies will drift apart. Call "
-            "shardtensor.shard(model) or shardtensor.wrap(model) after adding parameters.",
+            "shardtensor.shard(model) or shardtensor.wrap(model) after adding parameters. If it is "
+            "meant to differ by rank, pass it to wrap() in ignored_params.",
             stacklevel=2,
         )
 
@@ -62,14 +77,19 @@ def stand_in(tensor: ShardedTensor, values: Tensor) -> Tensor:
     return values
 
 
+@functools.lru_cache(maxsize=8192)
+def layout_for(window: Window, cuts: Cuts, dtype: torch.dtype) -> tuple[Window, Cuts]:
+    """How the gradient of a window on a storage with these cuts and this dtype is laid out."""
+    result = layout.compact(window, window.dtype)
+    scaled = layout.rescale(cuts, dtype.itemsize, window.dtype.itemsize)
+    if scaled is not None and window.nested:
+        return result, layout.compact_cuts(window, scaled)
+    return result, layout.row_cuts(result, cuts.shards)
+
+
 def allocate(store: Storage, window: Window) -> ShardedTensor:
     """An unwritten gradient for a window, with the same owners."""
-    result = layout.compact(window, window.dtype)
-    cuts = layout.rescale(store.cuts, store.dtype.itemsize, window.dtype.itemsize)
-    if cuts is not None and window.nested:
-        cuts = layout.compact_cuts(window, cuts)
-    else:
-        cuts = layout.row_cuts(result, store.sharding.shards)
+    result, cuts = layout_for(window, store.cuts, store.dtype)
     origin = hash((digest.of_name("gradient"), window.key, store.twin))
     gradient = store.derive(cuts, window.dtype, store.device, origin)
     gradient.is_gradient, gradient.lazy = True, False
@@ -78,93 +98,146 @@ def allocate(store: Storage, window: Window) -> ShardedTensor:
 
 def flatten(gradient: Tensor, window: Window) -> Tensor:
     """A whole gradient in the memory order of the dense `window`."""
-    gradient = gradient.detach().resolve_conj().resolve_neg()
+    if gradient.is_complex() or gradient.is_neg():
+        gradient = gradient.resolve_conj().resolve_neg()
     if gradient.stride() != window.stride:
         gradient = gradient.new_empty_strided(window.shape, window.stride).copy_(gradient)
     return gradient.as_strided((window.numel,), (1,))
 
 
-def mark_reduced(store: Storage) -> None:
-    """Make the digest differ from that of every other gradient, and of this one a step ago."""
-    serial = store.sharding.channel().exchanges
-    store.record("backward", Window.flat(0, store.numel, store.dtype), serial, replaces=True)
-
-
-def take_held_back(attributes: dict[str, Any]) -> Tensor | None:
-    """The flat gradient that a parameter has accumulated under `no_sync()`, to reduce it now."""
-    parameter, placeholder = attributes.pop("_held_back", (None, None))
-    gradient = None if parameter is None else parameter.grad
+def has_usual_gradient(parameter: ShardedTensor) -> bool:
+    """Whether `.grad` is None or is laid out as ours are. Call this with torch functions off."""
+    gradient, store = parameter.grad, parameter._store
     if not isinstance(gradient, ShardedTensor):
-        return None
-    whole, gradient._store.unreduced = gradient._store.unreduced, None
-    if whole is not None and gradient._store is placeholder:
-        parameter.grad = None  # as on the ranks that have not used the parameter
-    return whole
+        return gradient is None
+    own, (window, cuts) = gradient._store, layout_for(parameter._window, store.cuts, store.dtype)
+    return (
+        gradient._window.key == window.key
+        and (own.cuts, own.dtype, own.whole) == (cuts, window.dtype, None)
+        and own.sharding.key == store.sharding.key
+        and not gradient.requires_grad
+    )
 
 
-def _on_gradient(attributes: dict[str, Any], gradient: Tensor | None) -> Tensor | None:
-    if gradient is None or isinstance(gradient, ShardedTensor):
-        return None
-    store, window = attributes["_store"], attributes["_window"]
-    if gradient.layout != torch.strided:
-        raise UnsupportedError(
-            f"A custom backward gave {store.name} a sparse gradient. Return `.to_dense()` from it."
-        )
-    with internals.without_torch_functions():
-        is_involved = id(attributes) in unsynced or "_held_back" in attributes
-        if is_involved and internals.will_accumulate():
-            if id(attributes) in unsynced:
-                return _hold_back(unsynced[id(attributes)], gradient)
-            if (earlier := take_held_back(attributes)) is not None:
-                gradient = gradient + layout.lay(layout.compact(window, window.dtype), earlier)
-        return _Average.apply(gradient, store, window)
+def gradient_of(parameter: ShardedTensor) -> ShardedTensor:
+    """`.grad`, which is made of zeros that cost nothing if there is none."""
+    gradient: Any = parameter.grad
+    if gradient is None:
+        gradient = parameter.grad = allocate(parameter._store, parameter._window)
+        gradient._store.pending.append(zero)
+    return gradient
 
 
-def _hold_back(parameter: ShardedTensor, whole: Tensor) -> Tensor:
-    """Keep a gradient on this rank until the next reduction, or until someone reads `.grad`."""
-    store, window = parameter._store, parameter._window
-    _, placeholder = vars(parameter).get("_held_back", (None, None))
-    if parameter.grad is None:
-        parameter.grad = zeros = allocate(store, window)
-        zeros.zero_()
-        placeholder = zeros._store
-    elif placeholder is not None and placeholder.unreduced is None:
-        placeholder = None  # it has been read since, and holds a real sum
-    total = parameter.grad
-    if not isinstance(total, ShardedTensor):
-        return _Average.apply(whole, store, window)
-    flat, kept = flatten(whole, total._window), total._store
-    kept.unreduced = flat.clone() if kept.unreduced is None else kept.unreduced.add_(flat)
-    kept.arrival = functools.partial(_reduce_held_back, weakref.ref(kept))
-    vars(parameter)["_held_back"] = parameter, placeholder
-    # Autograd must add something. That is no write to agree on: other ranks may not get here.
-    internals.after_backward(kept.unrecorded())
-    return allocate(store, window).zero_()
-
-
-def _reduce_held_back(reference: "weakref.ref[Storage]") -> None:
-    store = reference()
-    if store is None or internals.is_accumulating_gradient():
+def accept(parameter: ShardedTensor, whole: Tensor) -> None:
+    """Take a gradient for a parameter that `has_usual_gradient`. See [Note: held gradients]."""
+    gradient, is_unsynced = gradient_of(parameter), id(parameter) in unsynced
+    store, flat = gradient._store, flatten(whole, gradient._window)
+    if store.unreduced is not None:
+        flat = store.unreduced.to(store.dtype) + flat  # neither is ours alone to write to
+    elif is_unsynced:
+        flat = flat.to(store.dtype, copy=True)
+    store.unreduced = flat
+    average_when_read(store, parameter._store)
+    if (trainer := parameter._store.trainer) and trainer.on_gradient_held(parameter):
         return
-    whole, store.unreduced, store.arrival = store.unreduced, None, None
-    if whole is not None:
-        window = Window.flat(0, store.numel, store.dtype)
-        with internals.outside_user_modes():
-            mean = _average(whole, store, window)._store
-            store.local.add_(mean.local)
-        store.record("backward", window, mean.state)
+    if not is_unsynced:
+        store.materialize()
+    run_post_accumulate_hooks(parameter)
 
 
-def _average(whole: Tensor, store: Storage, window: Window) -> ShardedTensor:
-    result = allocate(store, window)
-    target = result._store
-    target.sharding.require_member(store.name)
+def average_when_read(gradient: Storage, parameter: Storage) -> None:
+    if gradient.arrival is None:
+        gradient.arrival = functools.partial(_average_held, weakref.ref(gradient), parameter)
+
+
+def mark_reduced(store: Storage, serial: int) -> None:
+    """Make the digest differ from that of every other gradient, and of this one a step ago."""
+    was_agreed = store.state == store.agreed_state
+    store.record("backward", _NOTHING, serial)
+    if was_agreed:
+        store.agreed_state = store.state
+
+
+def run_post_accumulate_hooks(parameter: ShardedTensor) -> None:
+    with internals.without_torch_functions():
+        hooks = list(internals.post_accumulate_hooks(parameter).values())
+    for hook in hooks:
+        with internals.with_torch_functions(), torch.no_grad():
+            (hook.hook if isinstance(hook, _Gate) else hook)(parameter)
+
+
+def has_users_hooks(parameter: ShardedTensor, node: Any = None) -> bool:
+    """Whether anyone else wants to see a leaf's gradient, at the leaf or at its accumulator."""
+    if len(internals.gradient_hooks(parameter)) > 1:
+        return True
+    return node is not None and len(_own_hook(node).hooks_dict_ref()) > 1
+
+
+class _Gate:
+    """Autograd runs post-accumulate hooks even when it has added nothing."""
+
+    def __init__(self, hook: Callable[[Tensor], None]) -> None:
+        self.hook = hook
+
+    def __call__(self, parameter: Tensor) -> None:
+        if not vars(parameter).get("_skips_hooks"):
+            self.hook(parameter)
+
+
+_NOTHING = Window.flat(0, 0, torch.uint8)
+
+
+def _hook_accumulator(_: Tensor | None) -> None:
+    """A leaf that kept its accumulator alive could never be freed, so each is hooked as it runs."""
+    if internals.is_accumulating_gradient():
+        _own_hook(internals.running_node())
+
+
+def _own_hook(node: Any) -> Any:
+    metadata = node.metadata
+    if _HOOK_KEY not in metadata:
+        metadata[_HOOK_KEY] = node.register_prehook(_before_accumulating)
+    return metadata[_HOOK_KEY]
+
+
+def _before_accumulating(gradients: tuple[Tensor | None]) -> tuple[Tensor | None] | None:
+    (gradient,), parameter = gradients, internals.running_node().variable
+    if not isinstance(parameter, ShardedTensor):
+        return None
+    with internals.without_torch_functions():
+        if gradient is None or not parameter.requires_grad:
+            gradient = None
+        elif not isinstance(gradient, ShardedTensor):
+            whole, gradient = gradient.to_dense(), None
+            if torch.is_grad_enabled() or not has_usual_gradient(parameter):
+                gradient = _Average.apply(whole, parameter._store, parameter._window)
+            else:
+                accept(parameter, whole)
+        if hooks := internals.post_accumulate_hooks(parameter):
+            hooks.update({k: _Gate(hook) for k, hook in hooks.items() if type(hook) is not _Gate})
+            vars(parameter)["_skips_hooks"] = gradient is None
+    return (gradient,)
+
+
+def _average_held(reference: "weakref.ref[Storage]", parameter: Storage) -> None:
+    if (store := reference()) is not None:
+        _average(store, parameter)
+
+
+def _average(gradient: Storage, parameter: Storage) -> None:
+    """Add the mean of what the ranks hold on the side, where one that holds nothing gives zeros."""
+    gradient.sharding.require_member(parameter.name)
+    channel = gradient.sharding.channel()
     # Replicas are never gathered, so this is where a difference between them comes to light.
-    replicas = [store] if store.is_resident and store.whole is None else []
-    agree(target.sharding.channel(), "average", [target], written=replicas)
-    mark_reduced(target)
-    transfer.start_average([target], [flatten(whole, result._window)], "backward")()
-    return result
+    replicas = [parameter] if parameter.is_resident and parameter.whole is None else []
+    with channel.lock, internals.outside_user_modes():
+        agree(channel, "average", [gradient], written=replicas)
+        whole, gradient.unreduced, gradient.arrival = gradient.unreduced, None, None
+        if whole is None:
+            whole = gradient.allocate(gradient.numel).zero_()
+        mark_reduced(gradient, channel.meetings)
+        plan = transfer.plan_for(gradient, [gradient.cuts], gradient.dtype)
+        transfer.Averaging(plan, [gradient], [whole.detach()], "backward").complete()
 
 
 class _StandIn(torch.autograd.Function):
@@ -174,14 +247,19 @@ class _StandIn(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient if gradient.layout == torch.strided else gradient.to_dense(), None
+        return gradient.to_dense(), None
 
 
 class _Average(torch.autograd.Function):
+    """For `backward(create_graph=True)`, and for a `.grad` that the user has laid out."""
+
     @staticmethod
     def forward(ctx: Any, whole: Tensor, store: Storage, window: Window) -> ShardedTensor:
-        ctx.place = store, window
-        return _average(whole, store, window)
+        ctx.place, result = (store, window), allocate(store, window)
+        result._store.pending.append(zero)
+        result._store.unreduced = flatten(whole, result._window)
+        _average(result._store, store)
+        return result
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:

@@ -7,7 +7,7 @@ import torch
 
 from shardtensor.dispatch import Args, Kwargs, rule
 from shardtensor.internals import Op
-from shardtensor.layout import Window
+from shardtensor.layout import Window, chunk_cuts
 from shardtensor.ops.operands import by_name, digest_of
 from shardtensor.ops.recipes import Joined, Recipe
 from shardtensor.tensor import ShardedTensor, sharded
@@ -38,7 +38,7 @@ def join_unread(op: Op, args: Args, kwargs: Kwargs) -> Any:
     if rounds > _MOST_ROUNDS:
         return NotImplemented
     first = tensors[0]._store
-    store = first.derive((0, window.numel), window.dtype, first.device, window.key)
+    store = first.derive(chunk_cuts(window.numel, 1), window.dtype, first.device, window.key)
     store.record(op, window, digest_of([tensors, dim]), replaces=True)
     runs = [(Recipe.of(t._store), t._window.offset, t.numel() // rounds) for t in tensors]
     store.write(Joined(runs, rounds))

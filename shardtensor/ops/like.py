@@ -20,7 +20,7 @@ aten = torch.ops.aten
 @rule("local", aten.empty_like.default)
 def empty_like(op: Op, args: Args, kwargs: Kwargs) -> Tensor:
     result = _allocate(args[0], kwargs)
-    return op(_stand_in(args[0]), **kwargs) if result is None else result
+    return op(stand_in(args[0]), **kwargs) if result is None else result
 
 
 @rule(
@@ -42,7 +42,7 @@ def filled_like(op: Op, args: Args, kwargs: Kwargs) -> Tensor:
 def copy(op: Op, args: Args, kwargs: Kwargs) -> Any:
     (source,) = args
     if kwargs.get("device") == torch.device("meta"):
-        return op(_stand_in(source, "meta"), **kwargs)
+        return op(stand_in(source, "meta"), **kwargs)
     store, window = source._store, source._window
     result = _allocate(source, kwargs) if store.cuts_for(window) is not None else None
     if result is None:
@@ -124,7 +124,7 @@ def _window_like(window: Window, dtype: torch.dtype, order: torch.memory_format 
     return Window.of(torch.empty_like(meta, memory_format=order))
 
 
-def _stand_in(like: ShardedTensor, device: str | None = None) -> Tensor:
+def stand_in(like: ShardedTensor, device: str | None = None) -> Tensor:
     window = _window_like(like._window, like.dtype, None)
     return torch.empty_strided(
         window.shape, window.stride, dtype=like.dtype, device=device or like.device

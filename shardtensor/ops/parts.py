@@ -35,7 +35,7 @@ def local_box(tensor: ShardedTensor) -> Box:
     box, dim = [slice(0, size) for size in shape], sharded_dim(tensor)
     if dim is not None:
         index = sharding.require_member(tensor._store.name)
-        box[dim] = slice(*layout.chunk_bounds(shape[dim], sharding.shards)[index : index + 2])
+        box[dim] = slice(*layout.chunk_cuts(shape[dim], sharding.shards).span(index))
     return tuple(box)
 
 

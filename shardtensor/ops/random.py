@@ -43,7 +43,14 @@ def draw(op: Op, args: Args, kwargs: Kwargs) -> Any:
     if window.dtype.is_complex or (op in _CONTIGUOUS_ONLY and not window.is_row_major):
         return NotImplemented
 
-    contiguous = op is not aten.normal_.default or tensor.is_contiguous()
+    is_cpu = store.device.type == "cpu"
+    if (
+        not (is_cpu or window.dense)
+        and (window.end - window.offset) * window.dtype.itemsize >= 2**31
+    ):
+        return NotImplemented  # a GPU splits such a draw by its strides, and not in halves
+
+    contiguous = not is_cpu or op is not aten.normal_.default or tensor.is_contiguous()
     kernel = Kernel(op, tuple(parameters), window.dtype, store.device, contiguous)
     with shared_stream(store, kwargs.get("generator")) as (generator, position):
         values = Draw(kernel, window.numel, generator.get_state())

@@ -1,6 +1,7 @@
 """The rule for reductions: each rank reduces its pieces, and the ranks exchange the results."""
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,8 +9,9 @@ import torch
 from torch import Tensor
 
 from shardtensor import digest
-from shardtensor.comm import callsite, trace
+from shardtensor.comm import callsite, trace, tree
 from shardtensor.comm.agreement import agree
+from shardtensor.comm.tree import Merge
 from shardtensor.dispatch import Args, Kwargs, rule
 from shardtensor.internals import Op
 from shardtensor.layout import Box, Window
@@ -19,6 +21,9 @@ from shardtensor.storage import Storage
 from shardtensor.tensor import ShardedTensor
 
 aten = torch.ops.aten
+
+# A summary as arrays of the result's shape, and then one that says which elements it covers.
+_Partial = list[Any]
 
 
 @rule(
@@ -45,7 +50,11 @@ def reduce(op: Op, args: Args, kwargs: Kwargs) -> Any:
     dims = _dims(None if dim == [] and name_of(op) not in ("any", "all") else dim, window)
     if dims is None or not is_worth_reducing(tensor):
         return NotImplemented
-    reduction = plan(name_of(op), arguments, window, dims)
+    if depends_on_order(name_of(op)) and not may_regroup_sums(
+        arguments.get("dtype") or window.dtype
+    ):
+        return NotImplemented
+    reduction = reduction_for(name_of(op), arguments, window, dims)
     if reduction is None:
         return NotImplemented
     # The stand-in raises what the real call would, and shows the dtypes of the results.
@@ -54,7 +63,7 @@ def reduce(op: Op, args: Args, kwargs: Kwargs) -> Any:
     )
     expected = op(stand_in, *args[1:], **{k: v for k, v in kwargs.items() if k != "correction"})
     call = digest_of([*args[1:], *kwargs.values()])
-    merged = reduce_together(op, call, [(tensor, dims, reduction)])
+    merged = _reduce(op, call, tensor, dims, reduction)
     if merged is None:
         return NotImplemented
     examples = expected if isinstance(expected, tuple) else (expected,)
@@ -62,7 +71,7 @@ def reduce(op: Op, args: Args, kwargs: Kwargs) -> Any:
         (values if arguments.get("keepdim") else values.squeeze(dims)).to(
             tensor.device, example.dtype
         )
-        for values, example in zip(merged[0], examples, strict=True)
+        for values, example in zip(merged, examples, strict=True)
     )
     return results if isinstance(expected, tuple) else results[0]
 
@@ -73,8 +82,8 @@ def item(op: Op, args: Args, kwargs: Kwargs) -> Any:
     if not is_worth_reducing(tensor) or tensor.numel() != 1:
         return NotImplemented
     own = [op(tensor._store.view(piece.window)) for piece in tensor._store.pieces(tensor._window)]
-    values = _exchange(op, 0, [tensor], own)
-    return next((found[0] for found in values or () if found), NotImplemented)
+    found = _exchange(op, 0, [tensor], own or None, tree.first_given)
+    return found[0] if found else NotImplemented
 
 
 @rule("reduce", aten.equal.default, aten.allclose.default)
@@ -96,15 +105,14 @@ def compare(op: Op, args: Args, kwargs: Kwargs) -> Any:
     )
     # Each rank sees only its part of a plain operand, so all of it must be the same everywhere.
     plain = [digest.of_values(t, exact=True) for t in pair if not isinstance(t, ShardedTensor)]
-    verdicts = _exchange(op, digest_of([plain, *args[2:], *kwargs.values()]), operands, own)
-    return NotImplemented if verdicts is None else all(verdicts)
+    call = digest_of([plain, *args[2:], *kwargs.values()])
+    verdict = _exchange(op, call, operands, own, operator.and_)
+    return NotImplemented if verdict is None else verdict
 
 
-def plan(name: str, arguments: Kwargs, window: Window, dims: Dims) -> Reduction | None:
-    """`reduction_for`, except that what a constructor computes has the bits of one process."""
-    if Storage.building_on and depends_on_order(name, arguments.get("dtype") or window.dtype):
-        return None
-    return reduction_for(name, arguments, window, dims)
+def may_regroup_sums(dtype: torch.dtype) -> bool:
+    """What a constructor computes must have the bits of one process."""
+    return not (Storage.building_on and (dtype.is_floating_point or dtype.is_complex))
 
 
 def is_worth_reducing(tensor: ShardedTensor) -> bool:
@@ -118,66 +126,52 @@ def is_worth_reducing(tensor: ShardedTensor) -> bool:
     )
 
 
-def reduce_together(
-    op: Op, call: int, jobs: Sequence[tuple[ShardedTensor, Dims, Reduction]]
-) -> list[Summary] | None:
-    """Do reductions on one sharding in one exchange. None if the ranks asked for different ones."""
-    own = [
-        [
-            (
-                box,
-                [
-                    _widen(part).numpy()
-                    for part in reduction.summarise(tensor._store.view(piece), box)
-                ],
-            )
-            for box, piece in tensor._store.pieces(tensor._window)
-        ]
-        for tensor, _, reduction in jobs
-    ]
-    shares = _exchange(op, call, [tensor for tensor, _, _ in jobs], own)
-    # Under the fake process group every rank echoes this one, which may hold nothing.
-    if shares is None or not all(map(any, zip(*shares, strict=True))):
+def _reduce(
+    op: Op, call: int, tensor: ShardedTensor, dims: Dims, reduction: Reduction
+) -> Summary | None:
+    """None if the ranks asked for different reductions."""
+    kept = [1 if d in dims else size for d, size in enumerate(tensor.shape)]
+
+    def spread(box: Box, piece: Window) -> _Partial:
+        at = tuple(slice(None) if d in dims else span for d, span in enumerate(box))
+        parts = [*map(_widen, reduction.summarise(tensor._store.view(piece), box))]
+        parts.append(torch.ones_like(parts[0], dtype=torch.bool))
+        totals = [part.new_zeros(kept) for part in parts]
+        for total, part in zip(totals, parts, strict=True):
+            total[at] = part
+        return [total.numpy() for total in totals]
+
+    def merge(low: _Partial, high: _Partial) -> _Partial:
+        (*a, in_a), (*b, in_b) = (map(torch.from_numpy, side) for side in (low, high))
+        merged = zip(reduction.merge(tuple(a), tuple(b)), a, b, strict=True)
+        totals = (torch.where(in_a & in_b, both, x.where(in_a, y)) for both, x, y in merged)
+        return [total.numpy() for total in (*totals, in_a | in_b)]
+
+    pieces = [spread(*piece) for piece in tensor._store.pieces(tensor._window)]
+    found = _exchange(
+        op, call, [tensor], functools.reduce(merge, pieces) if pieces else None, merge
+    )
+    if found is None:
         return None
-    results = []
-    for (tensor, dims, reduction), *by_rank in zip(jobs, *shares, strict=True):
-        parts = [
-            (box, tuple(map(torch.from_numpy, arrays)))
-            for share in by_rank
-            for box, arrays in share
-        ]
-        merged = _merge(parts, reduction, tensor.shape, dims)
-        if merged[0].numel() > 1:
-            trace.record("reduce", op, tensor._store.name, merged[0].numel() * tensor.itemsize)
-        results.append(reduction.finish(merged))
-    return results
+    if found[0].size > 1:
+        trace.record("reduce", op, tensor._store.name, found[0].size * tensor.itemsize)
+    return reduction.finish(tuple(map(torch.from_numpy, found[:-1])))
 
 
-def _exchange(op: Op, call: int, tensors: Sequence[ShardedTensor], own: Any) -> list[Any] | None:
-    """What each rank of this row found, or None if they did not all make the same call."""
+def _exchange(op: Op, call: int, tensors: Sequence[ShardedTensor], own: Any, merge: Merge) -> Any:
+    """What the ranks of the first copy found, or None if they did not all make the same call."""
     sharding = tensors[0]._store.sharding
     call = hash((digest.of_name(op), call, *(t._window.key for t in tensors)))
-    answers = agree(sharding.channel(), "read", [t._store for t in tensors], (call, own))
-    if any(theirs != call for theirs, _ in answers):
-        return None
-    return [answers[sharding.ranks.index(rank)][1] for rank in sharding.row]
 
+    def merge_answers(low: tuple[int, Any], high: tuple[int, Any]) -> tuple[int | None, Any]:
+        if not low[0] == high[0] == call:
+            return None, None
+        is_one_sided = low[1] is None or high[1] is None
+        return call, (tree.first_given if is_one_sided else merge)(low[1], high[1])
 
-def _merge(
-    parts: list[tuple[Box, Summary]], reduction: Reduction, shape: torch.Size, dims: Dims
-) -> Summary:
-    if len(dims) == len(shape):
-        return functools.reduce(reduction.merge, (summary for _, summary in parts))
-    kept = [1 if d in dims else size for d, size in enumerate(shape)]
-    totals = tuple(part.new_zeros(kept) for part in parts[0][1])
-    seen = torch.zeros(kept, dtype=torch.bool, device="cpu")
-    for box, summary in parts:
-        at = tuple(slice(None) if d in dims else span for d, span in enumerate(box))
-        merged = reduction.merge(tuple(total[at] for total in totals), summary)
-        for total, both, alone in zip(totals, merged, summary, strict=True):
-            total[at] = torch.where(seen[at], both, alone)
-        seen[at] = True
-    return totals
+    channel, stores = sharding.channel(), [t._store for t in tensors]
+    answer = call, own if sharding.holds_first_copy or channel.is_fake else None
+    return agree(channel, "read", stores, answer, merge=merge_answers, can_wait=True)[1]
 
 
 def _widen(values: Tensor) -> Tensor:

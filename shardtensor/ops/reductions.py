@@ -66,10 +66,9 @@ def reduction_for(name: str, arguments: Kwargs, window: Window, dims: Dims) -> R
     return _spread(name, dims, wide, count - correction) if count > correction else None
 
 
-def depends_on_order(name: str, dtype: torch.dtype) -> bool:
-    """Whether the last bits of a reduction depend on how its terms are grouped."""
-    adds = name in ("sum", "nansum", "mean") or name.startswith(("var", "std")) or "norm" in name
-    return adds and dtype.is_floating_point
+def depends_on_order(name: str) -> bool:
+    """Whether the last bits of a reduction of floats depend on how its terms are grouped."""
+    return name in ("sum", "nansum", "mean") or name.startswith(("var", "std")) or "norm" in name
 
 
 def _extreme_with_index(side: str, window: Window, dims: Dims, index_only: bool) -> Reduction:

@@ -114,7 +114,7 @@ def _grow(store: Storage, window: Window, numel: int, op: Op) -> None:
     old = transfer.fetch_whole(store, op) if store.numel else store.allocate(0)
     shards = store.sharding.shards
     is_everything = window.covers(numel, store.dtype)
-    cuts = layout.row_cuts(window, shards) if is_everything else layout.chunk_bounds(numel, shards)
+    cuts = layout.row_cuts(window, shards) if is_everything else layout.chunk_cuts(numel, shards)
     store.recut(store.sharding, cuts, None)
     store.pending = []
     kept = old[store.start : store.stop]

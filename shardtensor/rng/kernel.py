@@ -15,7 +15,7 @@ class Kernel:
     args: tuple[Any, ...]
     dtype: torch.dtype
     device: torch.device
-    # `normal_` samples a contiguous tensor in another way than a strided one.
+    # On the CPU, `normal_` samples a contiguous tensor in another way than a strided one.
     contiguous: bool
 
     def __call__(self, out: Tensor, generator: torch.Generator) -> None:

@@ -5,6 +5,7 @@ pass filling the next run of elements and moving the offset by 4. A slice theref
 pass boundary, and is long enough to be given the same grid as the whole.
 """
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -98,7 +99,12 @@ def end_state(kernel: Kernel, state: Tensor, numel: int) -> Tensor:
     return generator.get_state()
 
 
+@functools.lru_cache(maxsize=1024)
 def _geometry(kernel: Kernel) -> Geometry:
     device = torch.cuda.get_device_properties(kernel.device)
     blocks = device.multi_processor_count * (device.max_threads_per_multi_processor // _BLOCK)
-    return Geometry(blocks, 2 if kernel.dtype.itemsize == 8 else 4, kernel.dtype.itemsize)
+    # A thread makes two or four values in a pass, by the dtype or, for `random_`, by the range.
+    generator = torch.Generator(kernel.device)
+    kernel.sample(4 * _BLOCK * blocks, generator)
+    passes = generator.get_offset() // _OFFSET_PER_PASS
+    return Geometry(blocks, max(4 // max(passes, 1), 1), kernel.dtype.itemsize)

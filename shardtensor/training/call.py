@@ -1,240 +1,270 @@
 """One call of a unit, from its forward to the end of its backward.
 
-[Note: shadows]
-For the length of a call, whole plain tensors in each module's `__dict__` hide the sharded
-parameters in its `_parameters`. One autograd node makes all of a unit's shadows, so its backward
-has all of their gradients at once. Another sits on the unit's outputs. It is the first of the unit
-to run in backward and gathers the weights again, and it makes the first node run even on a rank
-whose branch used no parameter. Shadows are put up in backward too, for checkpointed parts.
+Inputs and outputs stay the user's own objects. Backward is noticed by a hook on the nodes that made
+the outputs, or failing that when it asks for a saved weight. It leaves the unit at the node that
+links the unsharded parameters to the sharded ones, which has all of their gradients at once.
 """
 
-import contextlib
 import functools
+import itertools
+import threading
 import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardtensor import internals, layout
-from shardtensor.layout import Window
-from shardtensor.ops import loans
-from shardtensor.ops.operands import tensors_in
+from shardtensor import internals
+from shardtensor.comm import callsite
+from shardtensor.comm.channel import Channel
+from shardtensor.ops import gradients, saved
 from shardtensor.storage import Storage
 from shardtensor.tensor import ShardedTensor
-from shardtensor.training.gather import Bundle, Schedule
-from shardtensor.training.reduce import reduce_unit
-from shardtensor.training.units import Slot, Unit
-from shardtensor.training.writes import WriteWatch
+from shardtensor.training import passes
+from shardtensor.training.gather import Gathered, Layout, Section, gather_alone
+from shardtensor.training.in_place import InPlace
+from shardtensor.training.schedule import Pass
+from shardtensor.training.unit import Unit
+from shardtensor.training.unsharded import link
+
+
+class _Forwards(threading.local):
+    def __init__(self) -> None:
+        self.calls: list[Call] = []
+
+
+# The calls whose forward is running on this thread, and those that backward is in.
+forwards = _Forwards()
+_reopened: list["Call"] = []
+_clock = itertools.count(1)
 
 
 class Call:
     def __init__(self, unit: Unit) -> None:
-        self.unit, members = unit, unit.members()
-        self.parameters = list({id(parameter): parameter for _, parameter in members}.values())
-        self.slots = [(slot, id(parameter)) for slot, parameter in members]
-        self.bundle = Bundle([parameter._store for parameter in self.parameters], unit.is_root)
-        self.buffer: Tensor | None = None
-        self.token: Tensor | None = None
-        self.began = self.ended = self.openings = 0
-        # The shadows of backward: leaves, which collect gradients from reentrant checkpoints.
-        self.leaves: dict[int, Tensor] = {}
-        self._take_down: Any = None
-        self._forward = contextlib.ExitStack()
+        self.unit = unit
+        self.began = self.ended = next(_clock)
+        self.position = internals.graph_position()
+        self.frame = None if forwards.calls else callsite.module_call()
+        # The pass that this call has begun, and whether it ran in any.
+        self.own_pass: Pass | None = None
+        self.had_pass = False
+        self.channel: Channel | None = None
+        self.gathered: Gathered | None = None
+        self.undo_casts: list[Callable[[], None]] = []
+        self._is_in_place = False
+        self._backward: int | None = None
+        self._handles: list[_SavedSection] = []
+        self._not_saving = saved.NotSaving()
 
-    def begin(self) -> None:
-        schedule = self.unit.schedule
-        self.began = schedule.clock = schedule.clock + 1
-        if self.bundle.stores:
-            # A checkpoint runs forward again just after backward has gathered the same weights.
-            again = (
-                c
-                for c in (*schedule.reopened, *schedule.running)
-                if c.bundle.places == self.bundle.places
-            )
-            self.buffer = next((c.buffer for c in again if c.buffer is not None), None)
-            if self.buffer is None:
-                phase = "recomputation" if internals.in_backward() else "forward"
-                self.buffer = schedule.gather(self.unit, self.bundle, phase)
-        wholes, shadows = self._make_shadows()
-        held = self._lend()
-        trained = [p for p in self.parameters if p.requires_grad] if torch.is_grad_enabled() else []
-        if trained:
-            self.token, *tracked = _Gather.apply(self, [shadows[id(p)] for p in trained], *trained)
-            shadows.update(zip(map(id, trained), tracked, strict=True))
-        for parameter in self.parameters:
-            watch = WriteWatch(parameter, shadows[id(parameter)], wholes[parameter._store])
-            self._forward.callback(watch.keep_writes, schedule)
-        self._forward.callback(held.clear)  # the loans last until then
-        self._forward.callback(_take_down, _put_up(self.slots, shadows))
-        self._forward.enter_context(loans.not_saving())
+    def begin(self, during: Pass | None) -> None:
+        self.had_pass = during is not None
+        is_recorded = torch.is_grad_enabled()
+        self._enter(during)
+        with internals.without_torch_functions():
+            self._link(is_recorded)
+            if is_recorded and self.gathered is not None:
+                buffers = self.gathered.buffers.items()
+                self._handles = [_SavedSection(self, *pair) for pair in buffers]
+        self._not_saving.__enter__()
 
-    def end(self, inputs: Any, output: Any) -> Any:
-        token, self.token = self.token, None
-        self._forward.close()
-        self.ended = self.unit.schedule.clock
-        if not (torch.is_grad_enabled() and (self.unit.keeps_weights or internals.in_backward())):
-            self.buffer = None
-        if not (torch.is_grad_enabled() and self.parameters):
-            return output
-        leaves, structure = (
-            ([output], None) if type(output) is Tensor else internals.flatten_tree(output)
-        )
-        plain = {
-            id(x): x for x in leaves if isinstance(x, Tensor) and not isinstance(x, ShardedTensor)
-        }
-        chosen = [x for x in plain.values() if x.requires_grad]
-        if not chosen and token is not None:  # this rank's branch may hand its input straight on
-            chosen = [x for x in tensors_in(inputs) if id(x) in plain and x.is_floating_point()]
-        if not chosen:
-            return output
-        anchored = dict(zip(map(id, chosen), _Anchor.apply(self, token, *chosen), strict=True))
-        leaves = [anchored.get(id(x), x) for x in leaves]
-        return leaves[0] if structure is None else internals.unflatten_tree(leaves, structure)
+    def end(self) -> None:
+        """Undo `begin`, or as much of it as has happened."""
+        self.ended, self.frame = next(_clock), None
+        in_place, handles, self._handles = self.unit.in_place, self._handles, []
+        try:
+            self._leave(is_forward=True)
+        finally:
+            self._not_saving.__exit__()
+            for handle in handles:
+                handle.retire()
+                handle.kept = in_place.replaced.get(handle.section)
+            while self.undo_casts:
+                self.undo_casts.pop()()
+            if not (
+                torch.is_grad_enabled() and (self.unit.keeps_weights or internals.in_backward())
+            ):
+                self.gathered = None
 
-    def reopen(self) -> None:
+    def watch_outputs(self, outputs: Sequence[Tensor]) -> None:
+        """A rank must join backward even if its outermost call has only handed an input on."""
+        first = 0 if self.own_pass else self.position
+        with internals.without_torch_functions():
+            nodes = {output.grad_fn for output in outputs}
+            for node in nodes - {None}:
+                if internals.graph_position(node) >= first:
+                    node.register_prehook(self.reopen)  # type: ignore[union-attr]
+            for output in outputs if self.own_pass and nodes == {None} else ():
+                if output.requires_grad and not isinstance(output, ShardedTensor):
+                    _hook_once(output, self.reopen)
+
+    def reopen(self, _: object = None) -> None:
         """Have the weights whole for backward."""
-        schedule = self.unit.schedule
-        if self in schedule.reopened:
+        if self._backward is not None:
             return
         # Backward visits calls in reverse, so those that began after this one ended are over.
-        for finished in [call for call in schedule.reopened if call.began > self.ended]:
+        for finished in [call for call in _reopened if call.began > self.ended]:
             finished.close()
-        _end_with_backward(schedule)
-        if self.buffer is None and self.bundle.stores:
-            self.buffer = schedule.gather(self.unit, self.bundle, "backward")
-        schedule.reopened.append(self)
-        self.openings += 1
-        with internals.without_torch_functions():
-            self.leaves = self._make_shadows()[1]
-            for parameter in self.parameters:
-                self.leaves[id(parameter)].requires_grad_(parameter.requires_grad)
-        self._take_down = functools.partial(_take_down, _put_up(self.slots, self.leaves))
+        unit = self.unit
+        unit.refresh()
+        may_begin = self.had_pass or bool(unit.layout.remote)
+        during = passes.running(self.channel, may_begin=may_begin)
+        passes.send_gradients()
+        self._backward = internals.backward_id()
+        _reopened.append(self)
         # If backward fails, the engine drops its callbacks, and this one goes with them.
         internals.after_backward(_Closing(self))
+        self._enter(during)
 
     def close(self) -> None:
-        if self in self.unit.schedule.reopened:
-            self.unit.schedule.reopened.remove(self)
-            self._take_down()
-        self.buffer, self.leaves, self._take_down = None, {}, None
+        if self._backward is not None:
+            self._backward = self.gathered = None
+            _reopened.remove(self)
+            self._leave(is_forward=False)
 
-    def _make_shadows(self) -> tuple[dict[Storage, Tensor], dict[int, Tensor]]:
-        wholes = {} if self.buffer is None else self.bundle.wholes(self.buffer)
-        shadows = {}
-        with internals.outside_user_modes():
-            for parameter in self.parameters:
-                store, window = parameter._store, parameter._window
-                if store not in wholes:
-                    wholes[store] = store.resident.to(store.compute_dtype or store.dtype)
-                if (dtype := wholes[store].dtype) != window.dtype:
-                    window = Window(window.shape, window.stride, window.offset, dtype)
-                shadows[id(parameter)] = layout.lay(window, wholes[store]).detach()
-        return wholes, shadows
+    def _enter(self, during: Pass | None) -> None:
+        unit = self.unit
+        if unit.is_entrance:
+            return
+        if not unit.depth:
+            unit.refresh()
+            kept = self.gathered
+            if kept is None or kept.layout is not unit.layout or not kept.is_current():
+                kept = self.gathered = None  # frees the memory first
+                kept = unit.gather.fetch(during)
+            unit.in_place = InPlace(unit, kept, during, recover)
+        unit.depth += 1
+        self._is_in_place, self.gathered = True, unit.in_place.gathered
+        if unit.depth == 1:
+            with internals.outside_user_modes():
+                unit.in_place.put_up()
 
-    def _lend(self) -> list[loans.Loan]:
-        shared = None if self.buffer is None else _UnitLoan(self, self.buffer)
-        held: list[loans.Loan] = []
-        for parameter in self.parameters:
-            store = parameter._store
-            is_shared = store in self.bundle.places
-            held.append(shared if shared and is_shared else loans.borrow(store, "forward")[0])
-            held[-1].watch(parameter)
-        return held
+    def _leave(self, *, is_forward: bool) -> None:
+        unit, was_in_place, self._is_in_place = self.unit, self._is_in_place, False
+        if was_in_place:
+            unit.depth -= 1
+        if was_in_place and not unit.depth:
+            in_place, unit.in_place = unit.in_place, None
+            with internals.outside_user_modes():
+                in_place.take_down(is_forward=is_forward)
+
+    def _link(self, is_recorded: bool) -> None:
+        members = self.unit.members if self._is_in_place else []
+        if not is_recorded:
+            link(
+                [
+                    m.unsharded
+                    for m in members
+                    if m.unsharded.requires_grad != m.parameter.requires_grad
+                ]
+            )
+            return
+        # A hook on a parameter that goes unused must not be called, so those have a node each.
+        hooked = [m for m in members if gradients.has_users_hooks(m.parameter)]
+        on_backward = functools.partial(_on_gradients, weakref.ref(self))
+        link([m.unsharded for m in members if m not in hooked], on_backward)
+        for member in hooked:
+            link([member.unsharded])
 
 
-def _put_up(
-    slots: list[tuple[Slot, int]], shadows: dict[int, Tensor]
-) -> list[tuple[Slot, Any, Any]]:
-    """Hide the parameters. Returns each slot with its shadow, and the shadow that it had before."""
-    changes = []
-    for slot, key in slots:
-        changes.append((slot, shadows[key], vars(slot.owner).get(slot.name)))
-        vars(slot.owner)[slot.name] = shadows[key]
-    return changes
+def recover() -> None:
+    """End the calls of a forward that a `KeyboardInterrupt` has left, since torch runs no hook."""
+    calls = forwards.calls
+    if calls and calls[0].frame and not callsite.is_running(calls[0].frame, threading.get_ident()):
+        end_calls(0)
 
 
-def _take_down(changes: list[tuple[Slot, Any, Any]]) -> None:
-    for (owner, name), shadow, earlier in changes:
-        if vars(owner).get(name) is shadow:
-            del vars(owner)[name]
-            if earlier is not None:
-                vars(owner)[name] = earlier
-    for owner in {slot.owner for slot, _, _ in changes}:
-        if isinstance(owner, torch.nn.RNNBase):
-            internals.refresh_weight_list(owner)
+def end_calls(depth: int) -> None:
+    """End the running calls from this one inwards, all of them even if one raises."""
+    if len(forwards.calls) > depth:
+        try:
+            forwards.calls.pop().end()
+        finally:
+            end_calls(depth)
 
 
-def _end_with_backward(schedule: Schedule) -> None:
-    """End the pass with the outermost backward; a reentrant checkpoint runs others inside it."""
-    if schedule.ending is None or schedule.ending() is None:
+def _on_gradients(
+    reference: "weakref.ref[Call]",
+    parameters: Sequence[ShardedTensor],
+    wholes: list[Tensor | None],
+    leaves: Sequence[tuple[Any, int]],
+) -> None:
+    """Take the gradients that nobody else wants to see, before autograd casts them to the leaves'."""
+    if not torch.is_grad_enabled():
+        with internals.without_torch_functions():
+            for at, (parameter, whole, (leaf, _)) in enumerate(
+                zip(parameters, wholes, leaves, strict=True)
+            ):
+                if (
+                    whole is not None
+                    and parameter.requires_grad
+                    and internals.will_accumulate(leaf)
+                    and not gradients.has_users_hooks(parameter, leaf)
+                    and gradients.has_usual_gradient(parameter)
+                ):
+                    gradients.accept(parameter, whole)
+                    wholes[at] = None
+    # A reentrant checkpoint inside the unit gets here in a backward of its own.
+    if (call := reference()) is not None and call._backward == internals.backward_id():
+        call.close()
+    if all(whole is None for whole in wholes):
+        passes.send_gradients()
 
-        def end() -> None:
-            schedule.ending = None
-            schedule.end_pass()
 
-        schedule.ending = weakref.ref(end)
-        internals.after_backward(end)
+def _hook_once(leaf: Tensor, hook: Callable[[], None]) -> None:
+    def run(_: Tensor) -> None:
+        handle.remove()
+        hook()
+
+    handle = leaf.register_hook(run)
 
 
 class _Closing:
     """Closes a call when it is called or dropped, unless a later backward has reopened it."""
 
     def __init__(self, call: Call) -> None:
-        self.call, self.opening = call, call.openings
+        self.call, self.backward = call, call._backward
 
     def __call__(self) -> None:
-        if self.opening == self.call.openings:
+        if self.backward == self.call._backward:
             self.call.close()
 
     __del__ = __call__
 
 
-class _UnitLoan(loans.Loan):
-    def __init__(self, call: Call, buffer: Tensor) -> None:
-        super().__init__(buffer)
-        self.call = call
+class _SavedSection(saved.SavedMemory):
+    """See [Note: saved weights]."""
 
-    def renew(self) -> Tensor:
-        call = self.call
+    def __init__(self, call: Call, section: Section, buffer: Tensor) -> None:
+        super().__init__(buffer)
+        self.call, self.section = call, section
+        self.kept: Tensor | None = None
+        self._members = call.unit.members_on
+
+    def stamp(self, tensor: Tensor) -> tuple[Storage, int]:
+        offset = int(tensor.storage_offset()) * tensor.itemsize // self.section.dtype.itemsize
+        store = self.section.store_at(offset)
+        return store, self._writes(store)
+
+    def renew(self, stamp: tuple[Storage, int]) -> Tensor:
+        call, section, (store, writes) = self.call, self.section, stamp
+        with internals.without_torch_functions():
+            if self._writes(store) != writes:
+                saved.raise_modified(store.name)
         if internals.in_backward():
             call.reopen()
-        if call.buffer is None:
-            return call.unit.schedule.gather(call.unit, call.bundle, "backward")
-        return call.buffer
+        if self.kept is not None:
+            return self.kept
+        if call.gathered is not None and section in call.gathered.buffers:
+            return call.gathered.buffers[section]
+        # The parameters have been replaced since, or the user looks at what was saved.
+        again = Layout((store, section.dtype) for store in section.stores)
+        again.sections = [section]
+        self.kept = gather_alone(again, "backward", call.unit.gather.action).buffers[section]
+        return self.kept
 
+    def version_of(self, stamp: tuple[Storage, int]) -> int:
+        return stamp[0].version
 
-class _Gather(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, call: Call, shadows: list[Tensor], *parameters: ShardedTensor
-    ) -> tuple[Tensor, ...]:
-        ctx.set_materialize_grads(False)
-        ctx.call, ctx.parameters = call, parameters
-        return shadows[0].new_empty(0), *shadows
-
-    @staticmethod
-    def backward(ctx: Any, _: None, *wholes: Tensor | None) -> tuple[Tensor | None, ...]:
-        call, totals = ctx.call, list(wholes)
-        for i, parameter in enumerate(ctx.parameters):
-            leaf = call.leaves.get(id(parameter))
-            if leaf is not None and leaf.grad is not None:
-                totals[i] = leaf.grad if totals[i] is None else totals[i] + leaf.grad
-        call.close()
-        _end_with_backward(call.unit.schedule)
-        nodes = [node for node, _ in ctx.next_functions]
-        return None, None, *reduce_unit(call.unit, ctx.parameters, totals, nodes)
-
-
-class _Anchor(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, call: Call, token: Tensor | None, *outputs: Tensor) -> tuple[Tensor, ...]:
-        ctx.set_materialize_grads(False)
-        ctx.call = call
-        # Not the outputs themselves, which autograd would turn into views that cannot be written.
-        return tuple(output.detach() for output in outputs)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        ctx.call.reopen()
-        return None, None, *gradients
+    def _writes(self, store: Storage) -> int:
+        return sum([member.write_count for member in self._members[store]])

@@ -1,159 +1,188 @@
-"""Gathering a unit's storages into one buffer, and the next unit's meanwhile."""
+"""Gathering a unit's storages: where they lie in memory, and the transfer that brings them."""
 
-import weakref
-from collections import defaultdict
-from collections.abc import Iterable
-from typing import Any, NamedTuple, Protocol
+import bisect
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-from shardtensor import internals, layout, transfer
+from shardtensor import internals, transfer
+from shardtensor.comm import trace
 from shardtensor.comm.agreement import DIVERGENCE_REMEDY, agree
+from shardtensor.comm.channel import Channel
 from shardtensor.comm.transport import Finish
 from shardtensor.errors import DivergenceError
-from shardtensor.layout import Window
 from shardtensor.storage import Storage
+from shardtensor.training.itinerary import Key
+from shardtensor.training.schedule import Pass
+from shardtensor.training.schedule import Schedule as Schedule  # pickled models name it here
 
-_ALIGNMENT = 256
 # The unit in use and the one being fetched, and one more for a gap between them.
 _POOL_SIZE = 3
+_SMALLEST_POOLED_BYTES = 256 << 10
 
 
-class Bundle:
-    """Where the storages that have to be gathered lie in one buffer of bytes."""
-
-    def __init__(self, stores: Iterable[Storage], is_root: bool) -> None:
-        self.is_root = is_root
-        self.places: dict[Storage, Window] = {}
-        self.nbytes = 0
-        for store in stores:
-            if not store.is_resident and store not in self.places:
-                dtype = store.compute_dtype or store.dtype
-                start = self.nbytes // dtype.itemsize
-                self.places[store] = Window.flat(start, start + store.numel, dtype)
-                self.nbytes += (store.numel * dtype.itemsize // _ALIGNMENT + 1) * _ALIGNMENT
-        self.stores = list(self.places)
-
-    @property
-    def key(self) -> int:
-        """Equal on ranks that would gather the same values to the same places."""
-        return hash(tuple((s.identity, s.state, place.key) for s, place in self.places.items()))
-
-    def wholes(self, buffer: Tensor) -> dict[Storage, Tensor]:
-        with internals.outside_user_modes():
-            return {store: layout.lay(place, buffer) for store, place in self.places.items()}
-
-
-class Gatherable(Protocol):
-    name: str
-
-    def bundle(self) -> Bundle: ...
-
-
-class _Fetch(NamedTuple):
-    stores: list[Storage]
-    key: int
-    buffer: Tensor
-    finishes: list[Finish]
-
-    def wait(self) -> Tensor:
-        while self.finishes:
-            self.finishes.pop(0)()
-        return self.buffer
-
-
-class Schedule:
-    """What the units of one model share: the order they ran in last time, and work in flight."""
+class Pool:
+    """Reuses host memory, which is slow to get fresh. A GPU's allocator does so itself."""
 
     def __init__(self) -> None:
-        # The calls whose forward is running, and those that backward has reached.
-        self.running: list[Any] = []
-        self.reopened: list[Any] = []
-        self.clock = 0
-        # Checksums of storages that a forward wrote to through `.data`, by identity.
-        self.written: dict[int, tuple[int, str]] = {}
-        self.reduction: Finish | None = None
-        # The callback that ends the running backward pass, for as long as the engine holds it.
-        self.ending: weakref.ref[Finish] | None = None
-        self._successors: dict[tuple[str, Gatherable], Gatherable] = {}
-        self._last: tuple[str, Gatherable] | None = None
-        self._ahead: _Fetch | None = None
-        self._pool: list[Tensor] = []
+        self._buffers: dict[torch.dtype, list[Tensor]] = {}
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Schedule, ()  # a copy of the model starts afresh
+        return Pool, ()
 
-    def gather(self, unit: Gatherable, bundle: Bundle, phase: str) -> Tensor:
-        """Gather a bundle, and start on the unit that followed this one last time."""
-        if self._last is not None:
-            self._successors[self._last] = unit
-        self._last = phase, unit
-        sharding = bundle.stores[0].sharding
-        successor = self._successors.get(self._last, unit)
-        following = None if successor is unit else successor.bundle()
-        if following is not None and not (
-            following.stores and following.stores[0].sharding.ranks == sharding.ranks
-        ):
-            following = None
+    def take(self, section: "Section") -> Tensor:
+        assert section.plan is not None
+        buffers = self._buffers.setdefault(section.dtype, [])
+        for memory in buffers:
+            if len(memory) == section.plan.numel and internals.tensors_on_memory_of(memory) == 1:
+                return memory.detach()
+        memory = transfer.allocate_for(section.plan, section.stores[0])
+        if memory.is_cpu and memory.nbytes >= _SMALLEST_POOLED_BYTES:
+            buffers[:] = [*buffers[1 - _POOL_SIZE :], memory.detach()]
+        return memory
 
-        ahead, self._ahead = self._ahead, None
-        is_ready = ahead is not None and (ahead.stores, ahead.key) == (bundle.stores, bundle.key)
-        if ahead is not None:
-            ahead.wait()
-        written, self.written = self.written, {}
-        plan = is_ready, following and following.key, written
-        plans = agree(sharding.channel(), f"run {phase} of {unit.name}, with", bundle.stores, plan)
-        _compare_writes([theirs[2] for theirs in plans])
-        if ahead is None or not all(theirs[0] for theirs in plans):
-            ahead = self._start(bundle, phase)
-        if following is not None and all(theirs[1] == plan[1] for theirs in plans):
-            self._ahead = self._start(following, phase)
-        return ahead.wait()
 
-    def finish_reduction(self) -> None:
-        if self.reduction is not None:
-            reduction, self.reduction = self.reduction, None
-            reduction()
+class Section:
+    """Storages that are gathered into one buffer, or one storage that is all here already."""
 
-    def end_pass(self) -> None:
-        """Nothing is fetched from one pass for the next: the weights may change in between."""
-        if self._last is not None:
-            self._successors.pop(self._last, None)
-        ahead, self._ahead, self._last = self._ahead, None, None
-        if ahead is not None:
-            ahead.wait()
-        self.finish_reduction()
+    def __init__(self, stores: list[Storage], dtype: torch.dtype) -> None:
+        self.stores, self.dtype = stores, dtype
+        cuts = [store.cuts for store in stores]
+        self.plan = None if stores[0].is_resident else transfer.plan_for(stores[0], cuts, dtype)
+        self.offsets = dict(zip(stores, self.plan.offsets if self.plan else [0], strict=True))
+        self._in_order = sorted((s for s in stores if s.numel), key=self.offsets.__getitem__)
+        self._starts = [self.offsets[store] for store in self._in_order]
 
-    def _start(self, bundle: Bundle, op: str) -> _Fetch:
-        buffer = self._allocate(bundle)
-        wholes, groups = bundle.wholes(buffer), defaultdict(list)
-        for store in bundle.stores:
-            groups[store.sharding.key].append(store)
-        finishes = [transfer.start_gather(g, [wholes[s] for s in g], op) for g in groups.values()]
-        return _Fetch(bundle.stores, bundle.key, buffer, finishes)
+    def store_at(self, offset: int) -> Storage:
+        return self._in_order[bisect.bisect_right(self._starts, offset) - 1]
 
-    def _allocate(self, bundle: Bundle) -> Tensor:
-        """Reuse host memory, which is slow to get fresh. A GPU's allocator does so itself."""
-        first = bundle.stores[0]
-        if bundle.is_root or first.device.type != "cpu":
-            return first.allocate(bundle.nbytes, torch.uint8, populate=True)
-        for memory in self._pool:
-            if len(memory) == bundle.nbytes and internals.tensors_on_memory_of(memory) == 1:
-                break
-        else:
-            memory = first.allocate(bundle.nbytes, torch.uint8, populate=True)
-            self._pool = [*self._pool[1 - _POOL_SIZE :], memory]
+    def whole_of(self, store: Storage, buffer: Tensor) -> Tensor:
+        return buffer.narrow(0, self.offsets[store], store.numel)
+
+    def start(self, op: object, action: str, pool: Pool | None) -> tuple[Tensor, Finish | None]:
+        if self.plan is None:
+            return self.stores[0].resident.to(self.dtype), None
+        buffer = pool.take(self) if pool else transfer.allocate_for(self.plan, self.stores[0])
+        if trace.is_on():
+            for store in self.stores:
+                trace.record("gather", op, store.name, store.numel * self.dtype.itemsize)
+        return buffer, self.plan.gather(buffer, [s.local for s in self.stores], lambda: action)
+
+
+class Layout:
+    """The sections of some storages, each with the dtype that it is wanted in."""
+
+    def __init__(self, wanted: Iterable[tuple[Storage, torch.dtype]]) -> None:
+        dtypes, groups = dict(wanted), {}  # type: ignore[var-annotated]
+        for store, dtype in dtypes.items():
+            kind = store if store.is_resident else store.sharding.key
+            groups.setdefault((kind, dtype), []).append(store)
+        self.sections = [Section(stores, dtype) for (_, dtype), stores in groups.items()]
+        self.section_of = {store: s for s in self.sections for store in s.stores}
+        self.stores = list(dtypes)
+        self.remote = [store for store in dtypes if not store.is_resident]
+        places = ((s.identity, *s.cuts[:4], dtypes[s].itemsize) for s in self.remote)
+        self.digest = hash(tuple(places))
+
+
+class Gathered:
+    """The buffers of a layout, on their way or here."""
+
+    def __init__(self, layout: Layout, op: object, action: str, pool: Pool | None = None) -> None:
+        self.layout, self.buffers, self._finishes = layout, {}, []
         with internals.outside_user_modes():
-            return memory.detach()
+            for section in layout.sections:
+                self.buffers[section], finish = section.start(op, action, pool)
+                self._finishes += [finish] if finish else []
+        self.versions = [store.version for store in layout.stores]
+
+    def advance(self) -> bool:
+        with internals.outside_user_modes():
+            while self._finishes:
+                self._finishes.pop(0)()
+        return True
+
+    def is_current(self) -> bool:
+        return self.versions == [store.version for store in self.layout.stores]
 
 
-def _compare_writes(reports: list[dict[int, tuple[int, str]]]) -> None:
-    seen: dict[int, int] = {}
-    for report in reports:
-        for identity, (checksum, name) in report.items():
-            if seen.setdefault(identity, checksum) != checksum:
+def gather_alone(layout: Layout, op: object, action: str) -> Gathered:
+    """Outside a pass, or apart from its list: all ranks meet for this."""
+    if not layout.remote:
+        return Gathered(layout, op, action)
+    channel = layout.remote[0].sharding.channel()
+    with channel.lock:
+        agree(channel, f"{action}, with", layout.remote)
+        gathered = Gathered(layout, op, action)
+    gathered.advance()
+    return gathered
+
+
+class Gather:
+    """The transfer that makes a unit whole, or one of its storages. See `schedule.Transfer`."""
+
+    is_gather = True
+
+    def __init__(
+        self,
+        key: Key,
+        name: str,
+        position: int,
+        current_layout: Callable[[], Layout],
+        backward: Sequence[Key],
+        pool: Pool | None,
+    ) -> None:
+        self.key, self.action, self.position = key, f"gather {name}", position
+        self._current_layout, self._backward, self._pool = current_layout, backward, pool
+        self._layout = Layout(())
+        self._versions: list[int] = []
+
+    def refresh(self) -> int:
+        self._layout = layout = self._current_layout()
+        self._versions = [store.version for store in layout.remote]
+        return hash((layout.digest, *[store.state for store in layout.remote]))
+
+    def is_current(self) -> bool:
+        layout = self._layout
+        is_same = layout is self._current_layout()
+        return is_same and self._versions == [store.version for store in layout.remote]
+
+    def start(self, during: Pass) -> Gathered:
+        op = "backward" if during.is_backward else "forward"
+        return Gathered(self._layout, op, f"{self.action} in {op}", self._pool)
+
+    def fetch(self, during: Pass | None) -> Gathered:
+        if during is None:
+            return gather_alone(self._current_layout(), "forward", self.action)
+        gathered = during.need(self)
+        # What was here already may have been written to since the transfer began.
+        if not gathered.is_current():
+            with internals.outside_user_modes():
+                for section in gathered.layout.sections:
+                    if section.plan is None:
+                        gathered.buffers[section] = section.start("", "", None)[0]
+            gathered.versions = [store.version for store in gathered.layout.stores]
+        return gathered
+
+    def agree(self, channel: Channel) -> None:
+        agree(channel, f"{self.action}, with", self._current_layout().remote)
+
+    def in_backward(self) -> Sequence[Key]:
+        return self._backward
+
+    def settle(self, channel: Channel, notes: frozenset[tuple[int, int]]) -> None:
+        """A rank has written to the unit. Each note has a storage's position, and any checksum."""
+        stores = [store for store in self._current_layout().stores if store.whole is None]
+        agree(channel, "finish writing to", stores)
+        checksums: dict[int, int] = {}
+        for position, checksum in notes:
+            if checksum and checksums.setdefault(position, checksum) != checksum:
+                name = self._current_layout().stores[position].name
                 raise DivergenceError(
                     f"In forward, the ranks have written different things to {name}. "
                     f"{DIVERGENCE_REMEDY}"
                 )
+
+    def abandon(self) -> None:
+        pass

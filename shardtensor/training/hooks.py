@@ -1,5 +1,6 @@
-"""The forward hooks of a unit. They run eagerly, also around a compiled module."""
+"""The hooks of a unit's module. They run eagerly, also around a compiled module."""
 
+import sys
 from typing import Any
 
 import torch
@@ -9,40 +10,86 @@ from shardtensor import internals
 from shardtensor.dispatch import Args, Kwargs
 from shardtensor.errors import UnsupportedError
 from shardtensor.ops import gradients
+from shardtensor.training import call as calls
+from shardtensor.training import containers, passes
+from shardtensor.training.buffers import Buffers
 from shardtensor.training.call import Call
-from shardtensor.training.precision import cast_floats
-from shardtensor.training.units import UNIT, Unit
+from shardtensor.training.in_place import report_unseen_writes
+from shardtensor.training.schedule import Pass
+from shardtensor.training.unit import UNIT, Unit
 
 
 @torch.compiler.disable
-def enter(module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+def enter(module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
     unit: Unit = vars(module)[UNIT]
+    calls.recover()
+    running = calls.forwards.calls
+    if unit.is_entrance and (running or internals.in_backward()):
+        return None
     if internals.in_transform():
         raise UnsupportedError(
             f"{unit.name} is wrapped, and cannot run under a torch.func transform. Call "
             "shardtensor.unwrap() first."
         )
-    if unit.is_root:
+    if not running:
+        report_unseen_writes()
+    if unit.settings:
         gradients.warn_of_plain_parameters()
-    with internals.without_subclass_functions():
-        call = Call(unit)
-        unit.schedule.running.append(call)
-        call.begin()
-    if unit.precision.param_dtype and unit.precision.cast_forward_inputs:
-        return cast_floats((args, kwargs), unit.precision.param_dtype)
-    return args, kwargs
+    call = Call(unit)
+    running.append(call)
+    call.begin(_join_pass(call, module))
+    if dtype := unit.input_dtype:
+        return containers.cast_floats((args, dict(kwargs)), dtype, call.undo_casts)
+    return None
 
 
 @torch.compiler.disable
 def leave(module: nn.Module, args: Args, output: Any) -> Any:
     unit: Unit = vars(module)[UNIT]
-    running = unit.schedule.running
-    if not running or running[-1].unit is not unit:
+    running = calls.forwards.calls
+    depth = next((at for at in reversed(range(len(running))) if running[at].unit is unit), None)
+    if depth is None:
         return None  # a hook before ours has raised
+    call = running[depth]
     try:
-        output = running.pop().end(args, output)
+        calls.end_calls(depth)
     finally:
-        if not running and not internals.in_backward():
-            unit.schedule.end_pass()
-    dtype = unit.precision.output_dtype
-    return cast_floats(output, dtype) if dtype and unit.is_root else output
+        if call.own_pass and not call.own_pass.is_over:
+            call.own_pass.end(has_failed=output is None and sys.exc_info()[1] is not None)
+    if unit.settings and unit.precision.output_dtype:
+        output = containers.cast_floats(output, unit.precision.output_dtype, [])
+    if torch.is_grad_enabled():
+        call.watch_outputs(containers.tensors_in(output))
+    call.own_pass = None
+    return output
+
+
+def before_state_dict(*_: object) -> None:
+    calls.recover()
+
+
+def _join_pass(call: Call, module: nn.Module) -> Pass | None:
+    """The pass that a call runs in. There is none if it needs no other rank."""
+    unit = call.unit
+    unit.refresh()
+    channel = call.channel = unit.channel
+    if channel is None:  # a mark in the list of the call around it
+        outer = (c.unit.channel for c in reversed(calls.forwards.calls))
+        call.channel = next(filter(None, outer), None)
+        return passes.running(call.channel)
+    if current := passes.running(channel, may_begin=bool(unit.layout.remote)):
+        return current
+    if internals.in_backward() or channel.size == 1:
+        return None
+    units = [unit, *unit.inner]
+    buffers = Buffers(module, unit)
+    if not any(u.refresh() and u.layout.remote for u in units) and (
+        not buffers.named or any(member.is_gathered for u in units for member in u.members)
+    ):
+        return None
+    call.own_pass, digests = passes.begin_forward(
+        channel, unit.name, unit.key, unit.forward_guess, buffers.digest
+    )
+    call.own_pass.before_end.append(lambda _: calls.recover())
+    buffers.broadcast(channel, is_agreed=len(digests) == 1)
+    return call.own_pass

@@ -1,12 +1,12 @@
 """Mixed precision: the dtypes of gathered weights, of inputs and outputs, and of reductions."""
 
+import re
 from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from shardtensor import internals
 from shardtensor.errors import UsageError
 
 
@@ -40,10 +40,14 @@ class Precision:
         return self.param_dtype if is_cast else None
 
 
-def cast_floats(tree: Any, dtype: torch.dtype) -> Any:
-    leaves, structure = internals.flatten_tree(tree)
-    wrong = [isinstance(x, Tensor) and x.is_floating_point() and x.dtype != dtype for x in leaves]
-    if not any(wrong):
-        return tree
-    cast = [x.to(dtype) if is_wrong else x for x, is_wrong in zip(leaves, wrong, strict=True)]
-    return internals.unflatten_tree(cast, structure)
+def kept_in_float32(model: nn.Module, dtype: torch.dtype | None) -> set[tuple[nn.Module, str]]:
+    """The parameters that transformers would not load in `dtype`, by owner and name."""
+    lists = ["_keep_in_fp32_modules_strict", *["_keep_in_fp32_modules"] * (dtype == torch.float16)]
+    kept: set[tuple[nn.Module, str]] = set()
+    for module in model.modules() if dtype in (torch.float16, torch.bfloat16) else ():
+        if globs := [glob for name in lists for glob in getattr(module, name, None) or ()]:
+            pattern = re.compile("|".join(globs).replace("*", ".*"))
+            for path, owner in module.named_modules():
+                names = (name for name in owner._parameters if pattern.search(f"{path}.{name}"))
+                kept.update((owner, name) for name in names)
+    return kept

@@ -1,91 +1,211 @@
-"""Averaging a unit's gradients together, while backward goes on."""
+"""Averaging a unit's gradients together, while backward goes on. See [Note: held gradients]."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from shardtensor import internals, transfer
 from shardtensor.comm.agreement import agree
+from shardtensor.comm.channel import Channel
+from shardtensor.comm.collectives import Plan
+from shardtensor.errors import UnsupportedError
 from shardtensor.ops import gradients
 from shardtensor.storage import Storage
 from shardtensor.tensor import ShardedTensor
-from shardtensor.training.units import Unit
+from shardtensor.training.itinerary import Key
+from shardtensor.training.schedule import Pass
+from shardtensor.training.unsharded import Member
 
 
-def average(
-    unit: Unit,
-    parameters: Sequence[ShardedTensor],
-    wholes: Sequence[Tensor | None],
-    held_back: Sequence[Tensor | None],
-) -> list[Tensor | None]:
-    """Start to average whole gradients, and return the shards that they will arrive in.
+class _Group(NamedTuple):
+    """Members whose gradients are summed in one call."""
 
-    A parameter that only some ranks used counts as zero on the others.
+    members: list[Member]
+    plan: Plan
+
+
+class _Started:
+    def __init__(self, averagings: list[transfer.Averaging]) -> None:
+        self._averagings = averagings
+
+    def advance(self) -> bool:
+        self._averagings = [each for each in self._averagings if not each.advance()]
+        return not self._averagings
+
+
+class Reduce:
+    """The transfer that averages what a unit's gradients hold. See `schedule.Transfer`.
+
+    It may run more than once in a pass, and on ranks that have not used the unit. Its notes are
+    two sets of members, as bits: those that got a gradient, and those that sent one.
     """
-    shards = [gradients.allocate(p._store, p._window) for p in parameters]
-    used = [a is not None or b is not None for a, b in zip(wholes, held_back, strict=True)]
-    unit.schedule.finish_reduction()
-    stores = [shard._store for shard in shards]
-    replicas = [p._store for p in parameters if p._store.is_resident and p._store.whole is None]
-    channel, action = stores[0].sharding.channel(), f"average, for {unit.name},"
-    reports = agree(channel, action, stores, used, written=replicas)
-    used = [any(column) for column in zip(*reports, strict=True)]
 
-    groups: dict[object, dict[Storage, Tensor]] = defaultdict(dict)
-    for parameter, shard, whole, earlier, is_used in zip(
-        parameters, shards, wholes, held_back, used, strict=True
-    ):
-        if is_used:
-            store = shard._store
-            dtype = parameter._store.compute_dtype or store.dtype
-            dtype = (unit.precision.reduce_dtype or dtype) if dtype.is_floating_point else dtype
-            if whole is not None and earlier is not None:
-                flat = earlier.add_(gradients.flatten(whole, shard._window))
-            elif whole is not None:
-                flat = gradients.flatten(whole, shard._window)
-            else:
-                flat = store.allocate(store.numel, dtype).zero_() if earlier is None else earlier
-            gradients.mark_reduced(store)
-            groups[store.sharding.key, dtype][store] = flat.to(dtype)
+    is_gather = False
 
-    finishes = []
-    for group in groups.values():
-        finish = transfer.start_average(list(group), list(group.values()), "backward")
-        if len(next(iter(group)).sharding.column) > 1:
-            finish()  # it has a second round of messages, which all ranks must send in one order
-        else:
-            finishes.append(finish)
+    def __init__(
+        self,
+        key: Key,
+        name: str,
+        position: int,
+        current_members: Callable[[], list[Member]],
+        dtype: torch.dtype | None,
+    ) -> None:
+        self.key, self.action, self.position = key, f"average the gradients of {name}", position
+        self._current_members, self._dtype = current_members, dtype
+        self._members: list[Member] = []
+        self._chosen: list[Member] = []
+        self._groups: list[_Group] = []
+        self._digest = 0
+        # In this pass: who has been given a `.grad` to take part, and who waits to be averaged.
+        self._lacked: set[Member] = set()
+        self._taking_part: dict[Member, Storage] = {}
+        self._held = 0
 
-    def arrive() -> None:
-        for store in stores:
-            store.arrival = None
-        while finishes:
-            finishes.pop(0)()
+    def refresh(self) -> int:
+        members = self._current_members()
+        chosen = self._choose(members)
+        if members is not self._members or chosen != self._chosen:
+            self._members, self._chosen, self._groups = members, chosen, self._group(chosen)
+            sizes = (
+                (m.number, m.store.twin, group.plan.dtype.itemsize, *cuts[:4])
+                for group in self._groups
+                for m, cuts in zip(group.members, group.plan.cuts, strict=True)
+            )
+            self._digest = hash(tuple(sizes))
+        return hash((self._digest, *[store.state for store in self._replicas()]))
 
-    for store in stores:
-        store.arrival = arrive
-    unit.schedule.reduction = arrive
-    return [shard if is_used else None for shard, is_used in zip(shards, used, strict=True)]
+    def is_current(self) -> bool:
+        members = self._current_members()
+        return members is self._members and self._choose(members) == self._chosen
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._held)
+
+    def hold(self, member: Member) -> None:
+        """Note that a member's `.grad` holds a gradient."""
+        self._held |= 1 << member.number
+        self._taking_part[member] = member.parameter.grad._store  # type: ignore[union-attr]
+
+    def send(self, during: Pass) -> None:
+        """Have what is held averaged, unless that has been done or is not wanted yet."""
+        during.note(self, (self._held, 0))
+        self._held = 0
+        if any(
+            store.unreduced is not None and id(member.parameter) not in gradients.unsynced
+            for member, store in self._taking_part.items()
+        ):
+            during.need(self)
+
+    def start(self, during: Pass) -> _Started:
+        averagings, sent = [], 0
+        with internals.outside_user_modes():
+            for members, plan in self._groups:
+                stores, wholes = [], []
+                for member in members:
+                    store = self._take_part(member)
+                    whole, store.unreduced = store.unreduced, None
+                    sent |= (whole is not None) << member.number
+                    stores.append(store)
+                    wholes.append(
+                        store.allocate(store.numel, plan.dtype).zero_() if whole is None else whole
+                    )
+                averagings.append(transfer.Averaging(plan, stores, wholes, "backward"))
+        during.note(self, (0, sent))
+        return _Started(averagings)
+
+    def agree(self, channel: Channel) -> None:
+        stores = [member.store for member in self._chosen]
+        agree(channel, f"{self.action}, with", stores, written=self._replicas())
+
+    def in_backward(self) -> Sequence[Key]:
+        return ()
+
+    def settle(self, channel: Channel, notes: frozenset[tuple[int, int]]) -> Callable[[], None]:
+        used = sent = 0
+        for their_used, their_sent in notes:
+            used, sent = used | their_used, sent | their_sent
+        taking_part, lacked, hooked = self._taking_part, self._lacked, []
+        self._taking_part, self._lacked = {}, set()
+        with internals.outside_user_modes():
+            for member in self._current_members():
+                parameter, store, bit = (
+                    member.parameter,
+                    taking_part.get(member),
+                    1 << member.number,
+                )
+                if id(parameter) in gradients.unsynced:
+                    if used & bit:
+                        gradient = gradients.gradient_of(parameter)._store
+                        gradients.average_when_read(gradient, parameter._store)
+                elif store is not None:
+                    store.arrival = None
+                    if sent & bit:
+                        gradients.mark_reduced(store, channel.meetings)
+                    elif member in lacked and not store.version and _is_on(parameter.grad, store):
+                        parameter.grad = None
+                if used & bit and internals.post_accumulate_hooks(parameter):
+                    hooked.append(parameter)
+        return functools.partial(_run_hooks, hooked)
+
+    def abandon(self) -> None:
+        for store in self._taking_part.values():
+            store.unreduced, store.arrival = None, functools.partial(_refuse_incomplete, store.name)
+        self._taking_part, self._lacked, self._held = {}, set(), 0
+
+    def _take_part(self, member: Member) -> Storage:
+        parameter = member.parameter
+        if parameter.grad is None:
+            self._lacked.add(member)
+        store = gradients.gradient_of(parameter)._store
+        if self._taking_part.get(member) is not store and not self._fits(member):
+            # Its gradient has been replaced during the pass, and the other ranks expect a part.
+            store = gradients.allocate(member.store, member.window)._store
+        gradients.average_when_read(store, member.store)
+        self._taking_part[member] = store
+        return store
+
+    def _fits(self, member: Member) -> bool:
+        parameter = member.parameter
+        return parameter._window is member.window and gradients.has_usual_gradient(parameter)
+
+    def _choose(self, members: list[Member]) -> list[Member]:
+        with internals.without_torch_functions():
+            trained = [m for m in members if m.parameter.requires_grad]
+        if gradients.unsynced:
+            return [m for m in trained if id(m.parameter) not in gradients.unsynced]
+        return trained
+
+    def _group(self, members: list[Member]) -> list[_Group]:
+        kinds: dict[tuple[int, torch.dtype, torch.dtype], list[Member]] = {}
+        for member in members:
+            own = member.store.dtype
+            dtype = (self._dtype or member.compute_dtype or own) if own.is_floating_point else own
+            kinds.setdefault((member.sharding.key, own, dtype), []).append(member)
+        groups = []
+        for (_, own, dtype), alike in kinds.items():
+            cuts = [gradients.layout_for(m.window, m.cuts, own)[1] for m in alike]
+            groups.append(_Group(alike, transfer.plan_for(alike[0].store, cuts, dtype)))
+        return groups
+
+    def _replicas(self) -> list[Storage]:
+        """They are never gathered, so this is where a difference between them comes to light."""
+        return [m.store for m in self._chosen if m.sharding.shards == 1 and not m.is_gathered]
 
 
-def reduce_unit(
-    unit: Unit,
-    parameters: Sequence[ShardedTensor],
-    wholes: Sequence[Tensor | None],
-    leaves: Sequence[object],
-) -> list[Tensor | None]:
-    """The gradients to hand to autograd for a unit's parameters, whose graph nodes are `leaves`."""
-    wholes = [g.to_dense() if g is not None and g.layout != torch.strided else g for g in wholes]
-    if torch.is_grad_enabled() or any(id(vars(p)) in gradients.unsynced for p in parameters):
-        # The hook on each leaf can be differentiated, and can hold a gradient back.
-        return [g if g is None else g.to(p.dtype) for p, g in zip(parameters, wholes, strict=True)]
-    with internals.without_torch_functions():
-        held_back = [
-            gradients.take_held_back(vars(p))
-            if "_held_back" in vars(p) and internals.will_accumulate(leaf)
-            else None
-            for p, leaf in zip(parameters, leaves, strict=True)
-        ]
-        return average(unit, parameters, wholes, held_back)
+def _is_on(gradient: object, store: Storage) -> bool:
+    return isinstance(gradient, ShardedTensor) and gradient._store is store
+
+
+def _run_hooks(parameters: list[ShardedTensor]) -> None:
+    for parameter in reversed(parameters):
+        gradients.run_post_accumulate_hooks(parameter)
+
+
+def _refuse_incomplete(name: str) -> None:
+    raise UnsupportedError(
+        f"A backward pass has failed before {name} was averaged over the ranks. Call zero_grad() "
+        "before the next step."
+    )

@@ -1,61 +1,18 @@
 """Dividing a model into units, whose parameters are gathered together."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Iterable, Iterator
+from typing import Any
 
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
 from shardtensor.errors import UsageError
 from shardtensor.tensor import ShardedTensor
-from shardtensor.training.gather import Bundle, Schedule
-from shardtensor.training.precision import Precision
-
-# The attribute that holds a wrapped module's unit.
-UNIT = "_shardtensor_unit"
+from shardtensor.training.unit import Unit as Unit  # pickled models name these two here
+from shardtensor.training.unsharded import Slot as Slot
 
 Selector = nn.Module | type[nn.Module] | str
 Choice = Selector | Iterable[Selector] | Callable[[nn.Module], bool] | None
-
-
-class Slot(NamedTuple):
-    """A parameter's place. What it holds is looked up at each call, since it may be replaced."""
-
-    owner: nn.Module
-    name: str
-
-
-@dataclass(eq=False)
-class Unit:
-    name: str
-    slots: list[Slot]
-    schedule: Schedule
-    precision: Precision
-    keeps_weights: bool
-    is_root: bool
-    handles: list[RemovableHandle] = field(default_factory=list)
-
-    def members(self) -> list[tuple[Slot, ShardedTensor]]:
-        """The parameters on the first one's ranks and device. Any others gather when used."""
-        found: list[tuple[Slot, ShardedTensor]] = []
-        for slot in self.slots:
-            parameter = slot.owner._parameters.get(slot.name)
-            if isinstance(parameter, ShardedTensor) and parameter._store.sharding.index is not None:
-                store = parameter._store
-                first = found[0][1]._store if found else store
-                is_alike = (store.sharding.ranks, store.device) == (
-                    first.sharding.ranks,
-                    first.device,
-                )
-                if is_alike and parameter._window.dtype == store.dtype:
-                    store.compute_dtype = self.precision.compute_dtype(slot.owner, store.dtype)
-                    found.append((slot, parameter))
-        return found
-
-    def bundle(self) -> Bundle:
-        return Bundle([parameter._store for _, parameter in self.members()], self.is_root)
 
 
 def choose(root: nn.Module, choice: Choice) -> list[nn.Module]:
@@ -67,14 +24,20 @@ def choose(root: nn.Module, choice: Choice) -> list[nn.Module]:
     if callable(choice):
         chosen = [module for module in root.modules() if choice(module)]
     elif isinstance(choice, Iterable):
-        chosen = [module for selector in choice for module in _select(root, selector)]
+        index: dict[Any, list[nn.Module]] = defaultdict(list)
+        for name, module in root.named_modules(remove_duplicate=False):
+            for selector in (name, id(module), *type(module).__mro__):
+                index[selector].append(module)
+        chosen = [module for selector in choice for module in _select(root, index, selector)]
     else:
         raise UsageError(f"units is {choice!r}. Give a list of submodules, names or classes.")
     callable_parts = (part for module in chosen if module is not root for part in _callable(module))
     return list(dict.fromkeys(callable_parts))
 
 
-def assign(root: nn.Module, chosen: list[nn.Module]) -> list[tuple[nn.Module, str, list[Slot]]]:
+def assign(
+    root: nn.Module, chosen: list[nn.Module], ignored: Container[int] = ()
+) -> list[tuple[nn.Module, str, list[Slot]]]:
     """Give each parameter to the innermost unit that contains all of its uses."""
     names = {root: type(root).__name__}
     enclosing: dict[Any, list[nn.Module]] = {}
@@ -86,7 +49,7 @@ def assign(root: nn.Module, chosen: list[nn.Module]) -> list[tuple[nn.Module, st
             names.setdefault(module, path)
             outer = [*outer, module]
         for name, parameter in module._parameters.items():
-            if isinstance(parameter, ShardedTensor):
+            if isinstance(parameter, ShardedTensor) and id(parameter) not in ignored:
                 store = parameter._store
                 enclosing[store] = [unit for unit in enclosing.get(store, outer) if unit in outer]
                 slots[store][Slot(module, name)] = None
@@ -100,12 +63,10 @@ def assign(root: nn.Module, chosen: list[nn.Module]) -> list[tuple[nn.Module, st
     return [(module, name, owned[module]) for module, name in names.items()]
 
 
-def _select(root: nn.Module, selector: Any) -> list[nn.Module]:
-    if isinstance(selector, type):
+def _select(root: nn.Module, index: dict[Any, list[nn.Module]], selector: Any) -> list[nn.Module]:
+    found = index.get(selector if isinstance(selector, str | type) else id(selector))
+    if not found and isinstance(selector, type):  # such as a protocol
         found = [module for module in root.modules() if isinstance(module, selector)]
-    else:
-        named = root.named_modules(remove_duplicate=False)
-        found = [module for name, module in named if module is selector or name == selector]
     if not found:
         shown = (
             f"a {type(selector).__name__}" if isinstance(selector, nn.Module) else repr(selector)
@@ -117,13 +78,17 @@ def _select(root: nn.Module, selector: Any) -> list[nn.Module]:
     return found
 
 
+def has_forward(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward or "forward" in vars(module)
+
+
 def _callable(module: nn.Module) -> Iterator[nn.Module]:
     """A module or, since nobody calls a list, its entries."""
-    if type(module).forward is nn.Module.forward and "forward" not in vars(module):
+    if has_forward(module):
+        yield module
+    else:
         for child in module.children():
             yield from _callable(child)
-    else:
-        yield module
 
 
 def _repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:

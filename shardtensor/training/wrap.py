@@ -1,18 +1,23 @@
 """`wrap()`, `unwrap()` and `no_sync()`."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, TypeVar
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
+from shardtensor import digest
 from shardtensor.arguments import require_module
 from shardtensor.construct.shard import shard
+from shardtensor.errors import UsageError
 from shardtensor.ops import gradients
-from shardtensor.tensor import ShardedTensor
+from shardtensor.tensor import ShardedTensor, behind
+from shardtensor.training import call, schedule
 from shardtensor.training import units as planning
-from shardtensor.training.gather import Schedule
-from shardtensor.training.precision import Precision
+from shardtensor.training.gather import Pool
+from shardtensor.training.precision import Precision, kept_in_float32
+from shardtensor.training.unit import UNIT, Settings, Unit
 
 if TYPE_CHECKING:
     from torch.distributed.fsdp import MixedPrecisionPolicy
@@ -26,12 +31,14 @@ def wrap(
     units: planning.Choice = None,
     precision: "MixedPrecisionPolicy | None" = None,
     reshard_after_forward: bool = True,
+    ignored_params: Iterable[Tensor] | None = None,
+    broadcast_buffers: bool = True,
 ) -> M:
     """Gather parameters a unit at a time in forward and backward. Changes `module` in place.
 
-    Inside forward `module.weight` is a whole, plain tensor; outside it is the sharded parameter.
+    Inside forward `module.weight` is a whole, plain parameter; outside it is the sharded one.
     Plain parameters are sharded first, so all ranks must call this. Calling it again replaces
-    the earlier settings.
+    the earlier settings. A submodule that is wrapped itself, before or after, keeps its own.
 
     Args:
         units: The submodules whose parameters are gathered together: modules, their names,
@@ -40,43 +47,141 @@ def wrap(
         precision: The dtypes for computing and for reducing gradients. Shards keep their own.
         reshard_after_forward: If False, gathered weights are kept for backward, which saves a
             gather and needs memory for the whole model.
+        ignored_params: Parameters or buffers to leave alone, such as a rank's own experts. They
+            are not sharded, cast, averaged or broadcast.
+        broadcast_buffers: As in DDP, forward begins by giving buffers the first rank's values.
     """
-    # This imports torch's compiler, which building a model has no need of.
-    from shardtensor.training import hooks
-
     require_module(module, "wrap")
-    dtypes = Precision.of(precision)
-    chosen = planning.choose(module, units)
+    call.recover()
+    settings = Settings(
+        planning.choose(module, units),
+        units is None,
+        None if precision is None else Precision.of(precision),
+        reshard_after_forward,
+        broadcast_buffers,
+        _checked_ignored(module, ignored_params),
+    )
+    root = _outermost_wrapped(module)
+    scopes = {m: s for m in root.modules() if (s := _settings_of(m))}
+    earlier = scopes.get(module)
+    scopes[module] = settings
+    _mark_ignored(scopes.values(), earlier.ignored if earlier else ())
     shard(module)
-    unwrap(module)
-    schedule = Schedule()
-    for submodule, name, slots in planning.assign(module, chosen):
-        # Backward begins with the outermost unit, so freeing it would only cost a gather.
-        keeps = not reshard_after_forward or (submodule is module and bool(chosen))
-        unit = planning.Unit(name, slots, schedule, dtypes, keeps, is_root=submodule is module)
-        unit.handles = [
-            submodule.register_forward_pre_hook(hooks.enter, prepend=True, with_kwargs=True),
-            submodule.register_forward_hook(hooks.leave, always_call=True),
-        ]
-        vars(submodule)[planning.UNIT] = unit
+    _remove_units(root)
+    _add_units(root, scopes)
     return module
 
 
 def unwrap(module: M) -> M:
     """Undo `wrap()`. The parameters stay sharded."""
     require_module(module, "unwrap")
+    call.recover()
+    _remove_units(module)
+    return module
+
+
+def _settings_of(module: nn.Module) -> Settings | None:
+    return vars(module)[UNIT].settings if UNIT in vars(module) else None
+
+
+def _outermost_wrapped(module: nn.Module) -> nn.Module:
+    units: list[Any] = list(schedule.sources.values())
+    roots = (u.module for u in units if u.settings and vars(u.module).get(UNIT) is u)
+    for root in roots:
+        if root is not module and any(inner is module for inner in root.modules()):
+            module = root
+    return module
+
+
+def _checked_ignored(module: nn.Module, ignored: Any) -> list[Tensor]:
+    is_list = isinstance(ignored, Iterable) and not isinstance(ignored, Tensor | str)
+    tensors: list[Any] = list(ignored) if is_list else [] if ignored is None else [None]
+    own = {id(t) for t in (*module.parameters(), *module.buffers())} if tensors else set()
+    if not all(id(tensor) in own for tensor in tensors):
+        raise UsageError(
+            f"ignored_params must be a set or list of this {type(module).__name__}'s own parameters "
+            "and buffers, such as set(model.expert.parameters())."
+        )
+    return tensors
+
+
+def _mark_ignored(scopes: Iterable[Settings], earlier: Iterable[Tensor]) -> None:
+    for tensor in earlier:
+        vars(tensor).pop(gradients.RANKS_OWN, None)
+    for tensor in (t for scope in scopes for t in scope.ignored):
+        if not isinstance(tensor, ShardedTensor):
+            vars(tensor)[gradients.RANKS_OWN] = True
+
+
+def _remove_units(module: nn.Module) -> None:
     for submodule in module.modules():
-        if (unit := vars(submodule).pop(planning.UNIT, None)) is not None:
+        if (unit := vars(submodule).pop(UNIT, None)) is not None:
             for handle in unit.handles:
                 handle.remove()
-            # Torch runs no forward hook after a KeyboardInterrupt.
-            while unit.schedule.running:
-                unit.schedule.running.pop().end((), None)
-            unit.schedule.end_pass()
-    for parameter in module.parameters():
-        if isinstance(parameter, ShardedTensor):
-            parameter._store.compute_dtype = None
-    return module
+            unit.release()
+
+
+def _add_units(root: nn.Module, scopes: dict[nn.Module, Settings]) -> None:
+    # This imports torch's compiler, which building a model has no need of.
+    from shardtensor.training import hooks
+
+    chosen = [module for owner, scope in scopes.items() for module in (owner, *scope.chosen)]
+    named = {
+        m
+        for owner, s in scopes.items()
+        for m in (owner, *(() if s.is_default_choice else s.chosen))
+    }
+    ignored = {id(tensor) for scope in scopes.values() for tensor in scope.ignored}
+    assigned = planning.assign(root, [module for module in chosen if module is not root], ignored)
+    slots_of = {module: slots for module, _, slots in assigned if slots or module in named}
+    stores = (getattr(*slots[0])._store for slots in slots_of.values() if slots)
+    origin, pool = hash(tuple((store.identity, store.twin) for store in stores)), Pool()
+    positions = itertools.count()
+    made: dict[nn.Module, list[Unit]] = {}
+
+    def visit(
+        module: nn.Module, path: str, scope: Settings, policy: Precision, exact: Any
+    ) -> list[Unit]:
+        """The units of `module` and inside it, outermost first."""
+        if module in made:
+            return made[module]
+        scope, position = scopes.get(module, scope), next(positions)
+        if module in scopes and scope.precision is not None:
+            policy, exact = scope.precision, kept_in_float32(module, scope.precision.param_dtype)
+        inner = [
+            unit
+            for name, child in module.named_children()
+            for unit in visit(child, f"{path}.{name}".lstrip("."), scope, policy, exact)
+        ]
+        if module not in slots_of and not (inner and planning.has_forward(module)):
+            return inner
+        slots, is_root = slots_of.get(module, []), module is root
+        unit = vars(module)[UNIT] = Unit(
+            path or type(module).__name__,
+            slots,
+            policy,
+            # Backward begins with the outermost unit, so freeing it would only cost a gather.
+            keeps_weights=not scope.reshard_after_forward or (is_root and bool(inner)),
+            key=hash((origin, digest.of_text(path))),
+            position=position,
+            exact=frozenset(slot for slot in slots if slot in exact),
+            inner=list(dict.fromkeys(inner)),
+            settings=scopes.get(module),
+            module=module,
+            is_entrance=module not in slots_of,
+            pool=None if is_root else pool,
+        )
+        unit.handles = [
+            module.register_forward_pre_hook(hooks.enter, prepend=True, with_kwargs=True),
+            module.register_forward_hook(hooks.leave, always_call=True),
+            module.register_state_dict_pre_hook(hooks.before_state_dict),
+            module.register_load_state_dict_pre_hook(hooks.before_state_dict),
+        ]
+        unit.refresh()
+        made[module] = [unit, *inner]
+        return made[module]
+
+    visit(root, "", scopes[root], Precision(), ())
 
 
 @contextlib.contextmanager
@@ -86,11 +191,8 @@ def no_sync(module: nn.Module) -> Iterator[None]:
     This trades memory for communication. Reading a `.grad` earlier averages it at that point.
     """
     require_module(module, "no_sync")
-    added = {
-        id(vars(parameter)): parameter
-        for parameter in module.parameters()
-        if isinstance(parameter, ShardedTensor) and id(vars(parameter)) not in gradients.unsynced
-    }
+    parameters = (p for p in map(behind, module.parameters()) if isinstance(p, ShardedTensor))
+    added = {id(p): p for p in parameters if id(p) not in gradients.unsynced}
     gradients.unsynced.update(added)
     try:
         yield

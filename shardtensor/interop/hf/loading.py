@@ -16,7 +16,8 @@ import transformers
 from torch import nn
 from transformers import utils
 
-from shardtensor.comm.sharding import Mesh, local_device
+from shardtensor.comm.groups import local_device
+from shardtensor.comm.sharding import Mesh
 from shardtensor.construct.init import init
 from shardtensor.errors import CheckpointError, UnsupportedError, UsageError
 from shardtensor.interop.hf.tensor_files import unread_tensors

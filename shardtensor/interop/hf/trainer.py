@@ -14,7 +14,7 @@ from shardtensor.construct.shard import shard
 from shardtensor.errors import UnsupportedError
 from shardtensor.interop import checkpoint, together
 from shardtensor.interop.hf import saving
-from shardtensor.training.units import UNIT
+from shardtensor.training.unit import UNIT
 from shardtensor.training.wrap import wrap
 
 _OPTIMIZER_FOLDER = "optimizer"
@@ -50,7 +50,7 @@ class Trainer(transformers.Trainer):
     ) -> nn.Module:
         shard(model)
         if not any(UNIT in vars(module) for module in model.modules()):
-            wrap(model)
+            wrap(model, broadcast_buffers=self.args.ddp_broadcast_buffers is not False)
         # Evaluation mode sets up autocast and leaves out DDP. A later `prepare` then does nothing.
         return self.accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
 

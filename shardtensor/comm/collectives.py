@@ -1,0 +1,229 @@
+"""Gathering and summing several cut tensors at once, where they lie.
+
+[Note: padding]
+An all-gather wants equal parts. Cuts are those of `torch.chunk`, so a tensor is a run of a buffer
+of `shards x chunk` elements: it is gathered straight into that, and summed straight from it. Two
+kinds of tensor go another way. Small ones share one table with a row for each rank, since each
+part of a call has a latency of its own. Those that few ranks hold, such as eight experts among 512
+ranks, would be mostly padding, so each owner broadcasts its part.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from shardtensor.comm import transport
+from shardtensor.comm.channel import Channel, Purpose
+from shardtensor.comm.transport import Finish
+from shardtensor.layout import Cuts
+
+SMALL_NUMEL = 1 << 15
+MOST_PADDING = 1 << 22
+# In elements, so that any kernel finds a tensor as aligned as torch would allocate it.
+_ALIGNMENT = 64
+
+
+class Plan:
+    """How tensors of one dtype travel among the ranks of a channel, and lie in one buffer."""
+
+    def __init__(
+        self, channel: Channel, cuts: Sequence[Cuts], dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self.channel, self.cuts, self.dtype, self.device = channel, cuts, dtype, device
+        self.spans = [c.span(channel.index) for c in cuts]
+        self.uses_sends = channel.size == 1 or transport.prefers_sends(channel, device)
+        present = [i for i, c in enumerate(cuts) if c.numel]
+        padded = [] if self.uses_sends else [i for i in present if _is_worth_padding(cuts[i])]
+        small = [i for i in padded if cuts[i].numel <= SMALL_NUMEL and not cuts[i].skip]
+        self.packed = small if len(small) > 1 else []
+        self.direct = sorted(set(padded) - set(self.packed))
+        self.by_owner = sorted(set(present) - set(padded))
+
+        self.offsets, self.numel = [0] * len(cuts), 0
+        for indices, is_padded in (
+            (self.packed, False),
+            (self.direct, True),
+            (self.by_owner, False),
+        ):
+            for i in indices:
+                self.numel = _aligned(self.numel)
+                self.offsets[i] = self.numel + cuts[i].skip * is_padded
+                self.numel += channel.size * cuts[i].chunk if is_padded else cuts[i].numel
+        self._packed_cuts = tuple(cuts[i] for i in self.packed)
+        self._width = sum(c.chunk for c in self._packed_cuts)
+
+    def gather(self, buffer: Tensor, parts: Sequence[Tensor], purpose: Purpose) -> Finish:
+        """Start to fill a buffer of `numel` elements, given this rank's part of each tensor."""
+        channel, finishes = self.channel, []
+        unpacked = [*self.direct, *self.by_owner]
+        if channel.is_fake and self.by_owner:
+            buffer.zero_()  # nothing will arrive, and an initialiser may test what it reads
+        if unpacked:
+            own = [self.own_part(buffer, i) for i in unpacked]
+            torch._foreach_copy_(own, [parts[i] for i in unpacked])
+        wholes = [
+            buffer.narrow(0, self.offsets[i] - self.cuts[i].skip, channel.size * self.cuts[i].chunk)
+            for i in self.direct
+        ]
+        if self.packed:
+            wholes.append(table := buffer.new_empty(channel.size * self._width))
+        slots = [whole.view(channel.size, -1)[channel.index] for whole in wholes]
+        if self.packed:
+            torch.cat(self._padded_parts(parts), out=slots[-1])
+        if wholes:
+            finishes.append(transport.all_gather(channel, wholes, slots, purpose))
+        if self.by_owner and channel.size > 1:
+            tensors = [buffer.narrow(0, self.offsets[i], self.cuts[i].numel) for i in self.by_owner]
+            parcels = self._parcels(tensors)
+            if self.uses_sends:
+                mine = [tensor for owner, tensor in parcels if owner == channel.index]
+                sends = [(peer, tensor) for peer in self._peers() for tensor in mine]
+                receives = [parcel for parcel in parcels if parcel[0] != channel.index]
+                finishes.append(transport.swap(channel, self.device, sends, receives, purpose))
+            else:
+                finishes.append(transport.broadcast(channel, parcels, purpose))
+
+        def finish() -> None:
+            for arrive in finishes:
+                arrive()
+            if self.packed:
+                places = _places_in_table(self._packed_cuts, _ALIGNMENT, self.device)
+                torch.index_select(table, 0, places, out=buffer[: len(places)])
+
+        return finish
+
+    def sum(self, wholes: Sequence[Tensor], purpose: Purpose) -> Callable[[], list[Tensor]]:
+        """Start to add up flat tensors, which stay as they are. Finishing gives this rank's sums.
+
+        `parts` tells them apart again, so the caller can scale or cast the packed ones at once.
+        """
+        channel, inputs, finishes = self.channel, [], []
+        for i in self.direct:
+            cuts, whole = self.cuts[i], wholes[i].to(self.dtype)
+            padding = channel.size * cuts.chunk - cuts.numel
+            sides = cuts.skip, padding - cuts.skip
+            inputs.append(torch.nn.functional.pad(whole, sides) if padding else whole)
+        if self.packed:
+            values = torch.cat([wholes[i] for i in self.packed]).to(self.dtype)
+            places = _places_in_table(self._packed_cuts, 1, self.device)
+            inputs.append(
+                values.new_zeros(channel.size * self._width).index_copy_(0, places, values)
+            )
+        sums = [whole.new_empty(len(whole) // channel.size) for whole in inputs]
+        if inputs:
+            finishes.append(transport.reduce_scatter(channel, sums, inputs, purpose))
+        if self.by_owner:
+            add_up = self._sum_by_sends if self.uses_sends else self._sum_by_owner
+            finishes.append(add_up([wholes[i] for i in self.by_owner], sums, purpose))
+
+        def finish() -> list[Tensor]:
+            while finishes:
+                finishes.pop(0)()
+            return sums
+
+        return finish
+
+    def parts(self, sums: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+        """This rank's part of each tensor, from the results of `sum`."""
+        found, rest = {}, iter(sums)
+        for i in self.direct:
+            (start, stop), cuts = self.spans[i], self.cuts[i]
+            at = start + cuts.skip - self.channel.index * cuts.chunk if stop > start else 0
+            found[i] = next(rest).narrow(0, at, stop - start)
+        if self.packed:
+            found.update(zip(self.packed, next(rest).split(self._row_lengths)[::2], strict=True))
+        found.update(zip(self.by_owner, rest, strict=True))
+        return [
+            found[i] if i in found else torch.empty(0, dtype=dtype, device=self.device)
+            for i in range(len(self.cuts))
+        ]
+
+    def own_part(self, buffer: Tensor, i: int) -> Tensor:
+        start, stop = self.spans[i]
+        return buffer.narrow(0, self.offsets[i] + start, stop - start)
+
+    @functools.cached_property
+    def _row_lengths(self) -> list[int]:
+        """In this rank's row of the table: the length of each part, and of the gap after it."""
+        lengths = (self.spans[i][1] - self.spans[i][0] for i in self.packed)
+        pairs = ((n, c.chunk - n) for n, c in zip(lengths, self._packed_cuts, strict=True))
+        return [length for pair in pairs for length in pair]
+
+    @functools.cached_property
+    def _gaps(self) -> list[Tensor | None]:
+        lengths = self._row_lengths[1::2]
+        return [
+            torch.zeros(n, dtype=self.dtype, device=self.device) if n else None for n in lengths
+        ]
+
+    def _padded_parts(self, parts: Sequence[Tensor]) -> list[Tensor]:
+        pairs = zip(self.packed, self._gaps, strict=True)
+        return [t for i, gap in pairs for t in (parts[i], gap) if t is not None]
+
+    def _parcels(self, tensors: Sequence[Tensor]) -> list[tuple[int, Tensor]]:
+        """Each part of the tensors that go by owner, with its owner."""
+        return [
+            (owner, tensor[slice(*span)])
+            for i, tensor in zip(self.by_owner, tensors, strict=True)
+            for owner in self.cuts[i].owners()
+            if len(range(*(span := self.cuts[i].span(owner))))
+        ]
+
+    def _peers(self) -> list[int]:
+        """The other ranks, from the next one on, so that no rank is everyone's first."""
+        index, size = self.channel.index, self.channel.size
+        return [(index + step) % size for step in range(1, size)]
+
+    def _sum_by_owner(self, wholes: list[Tensor], sums: list[Tensor], purpose: Purpose) -> Finish:
+        copies = [whole.to(self.dtype, copy=True) for whole in wholes]
+        arrive = transport.reduce(self.channel, self._parcels(copies), purpose)
+
+        def finish() -> None:
+            arrive()
+            pairs = zip(self.by_owner, copies, strict=True)
+            sums.extend(copy[slice(*self.spans[i])].clone() for i, copy in pairs)
+
+        return finish
+
+    def _sum_by_sends(self, wholes: list[Tensor], sums: list[Tensor], purpose: Purpose) -> Finish:
+        channel, peers = self.channel, self._peers()
+        if not peers:
+            copies = [whole.to(self.dtype, copy=True) for whole in wholes]
+            return lambda: sums.extend(copies)
+        wholes = [whole.to(self.dtype) for whole in wholes]
+        own = [t[slice(*self.spans[i])] for i, t in zip(self.by_owner, wholes, strict=True)]
+        terms = [[torch.empty_like(part) for part in own] for _ in peers]
+        sends = [parcel for parcel in self._parcels(wholes) if parcel[0] != channel.index]
+        receives = [(peer, term) for peer, row in zip(peers, terms, strict=True) for term in row]
+        arrive = transport.swap(channel, self.device, sends, receives, purpose)
+
+        def finish() -> None:
+            arrive()
+            for row in (own, *terms[1:]):
+                torch._foreach_add_(terms[0], row)
+            sums.extend(terms[0])
+
+        return finish
+
+
+def _is_worth_padding(cuts: Cuts) -> bool:
+    padding = cuts.shards * cuts.chunk - cuts.numel
+    return cuts.source is None and padding <= max(cuts.numel, MOST_PADDING)
+
+
+def _aligned(numel: int, alignment: int = _ALIGNMENT) -> int:
+    return -(-numel // alignment) * alignment
+
+
+@functools.lru_cache(maxsize=256)
+def _places_in_table(cuts: tuple[Cuts, ...], alignment: int, device: torch.device) -> Tensor:
+    """Where the elements of packed tensors lie in their table. Repeated blocks share this."""
+    width, column, places = sum(c.chunk for c in cuts), 0, []
+    for position, c in enumerate(cuts, 1):
+        length = c.numel if position == len(cuts) else _aligned(c.numel, alignment)
+        elements = torch.arange(length, device=device).clamp_(max=c.numel - 1)
+        places.append(elements // c.chunk * width + column + elements % c.chunk)
+        column += c.chunk
+    return torch.cat(places)

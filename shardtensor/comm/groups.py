@@ -1,0 +1,129 @@
+"""Devices, the default process group, and groups of our own beside it."""
+
+import atexit
+import contextlib
+import copy
+import math
+import os
+from collections.abc import Iterator
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.distributed.constants import default_pg_nccl_timeout, default_pg_timeout
+
+from shardtensor import internals
+from shardtensor.comm.world import Ranks
+from shardtensor.errors import UsageError
+
+TIMEOUT_VARIABLE = "SHARDTENSOR_TIMEOUT"
+_DEFAULT_TIMEOUT = 1800.0
+_CPU = torch.device("cpu")
+
+
+def local_device(device: torch.device | str | int) -> torch.device:
+    """`device`, with an accelerator's missing index filled in. It becomes the current device."""
+    try:
+        device = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise UsageError(f'{device!r} is not a device. Use one such as "cpu" or "cuda".') from error
+    if device.type == "meta":
+        raise UsageError("A meta tensor has no values to shard. Use init(lazy=True) instead.")
+    if device.type == "cpu":
+        return _CPU
+    module = getattr(torch, device.type, None)
+    if module is None or not module.device_count():
+        raise UsageError(f'This machine has no {device.type} device. Use device="cpu".')
+    if device.index is None:
+        device = torch.device(device.type, _own_index(module))
+    module.set_device(device)
+    return device
+
+
+def _own_index(module: object) -> int:
+    """As in `DeviceMesh`: a process that has begun to use a GPU has chosen it."""
+    bound = dist.group.WORLD.bound_device_id if dist.group.WORLD else None
+    if bound is not None:
+        return bound.index
+    if module.is_initialized():  # type: ignore[attr-defined]
+        return module.current_device()  # type: ignore[attr-defined]
+    return int(os.getenv("LOCAL_RANK", "0")) % module.device_count()  # type: ignore[attr-defined]
+
+
+def start_default_group(device: torch.device) -> None:
+    if dist.is_initialized():
+        return
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        dist.init_process_group(default_backend(device))
+    else:
+        dist.init_process_group(
+            default_backend(device), store=dist.HashStore(), rank=0, world_size=1
+        )
+    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+
+
+def default_backend(device: torch.device) -> str:
+    """A model that is built on the CPU may move later. NCCL connects only when it is first used."""
+    if device.type != "cpu":
+        return f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
+    # NCCL refuses ranks that share a GPU.
+    has_own_gpu = torch.cuda.device_count() >= int(os.getenv("LOCAL_WORLD_SIZE", "1"))
+    return "cpu:gloo,cuda:nccl" if has_own_gpu and dist.is_nccl_available() else "gloo"
+
+
+def backend_for(like: dist.ProcessGroup, device: torch.device) -> str:
+    """The backend that moves tensors on `device`: the user's, or else gloo."""
+    backends = dict(pair.split(":") for pair in dist.get_backend_config(like).split(","))
+    chosen = backends.get(device.type, "gloo")
+    return chosen if device.type != "cpu" or chosen == "fake" else "gloo"
+
+
+def users_timeout(like: dist.ProcessGroup) -> float | None:
+    """The timeout that the user has given a group, if it is not one of torch's defaults."""
+    for device in filter(None, (torch.accelerator.current_accelerator(), _CPU)):
+        if settings := internals.backend_settings(like, device):
+            is_default = settings[0] in (default_pg_timeout, default_pg_nccl_timeout)
+            return None if is_default else settings[0].total_seconds()
+    return None
+
+
+def timeout_seconds(users: float | None) -> float:
+    """How long a rank waits for the others."""
+    text = os.getenv(TIMEOUT_VARIABLE)
+    try:
+        seconds = float(text) if text else users or _DEFAULT_TIMEOUT
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds < 1e9:
+        raise UsageError(f"{TIMEOUT_VARIABLE} is {text!r}. Set it to a positive number of seconds.")
+    return seconds
+
+
+def new_group(
+    name: str, ranks: Ranks, like: dist.ProcessGroup, device: torch.device, *, lazy: bool
+) -> dist.ProcessGroup:
+    """A group that torch shuts down with the others, with the settings of the group `like`.
+
+    A `lazy` gloo group opens a socket to a rank only when it first talks to it.
+    """
+    backend = backend_for(like, device)
+    timeout, options = timedelta(seconds=max(timeout_seconds(users_timeout(like)), 60)), None
+    if backend != "gloo" and (settings := internals.backend_settings(like, device)):
+        timeout, options = settings[0], copy.copy(settings[1])
+        if hasattr(options, "split_from"):
+            options.split_from = None
+    with _environment("TORCH_GLOO_LAZY_INIT", str(int(lazy))):
+        return internals.new_process_group(name, list(ranks), backend, timeout, options)
+
+
+@contextlib.contextmanager
+def _environment(name: str, value: str) -> Iterator[None]:
+    before = os.getenv(name)
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before

@@ -1,0 +1,50 @@
+"""Reading numbers off a GPU without waiting for it."""
+
+import collections
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardtensor.comm import callsite
+
+# Two steps' worth of meetings. The host is rarely further ahead of the device than that.
+_MEETINGS_BEHIND = 8
+
+
+class Readback:
+    """A copy of a small tensor that is on its way to the host."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._copy = tensor.to("cpu", non_blocking=True, copy=True)
+        self._event = None if tensor.is_cpu else torch.Event(tensor.device)
+        if self._event is not None:
+            self._event.record(torch.accelerator.current_stream(tensor.device))
+
+    @property
+    def has_arrived(self) -> bool:
+        return self._event is None or self._event.query()
+
+    def value(self) -> Any:
+        if self._event is not None:
+            self._event.synchronize()
+        return self._copy.tolist()
+
+
+class DeviceNumbers:
+    """Operands such as a learning rate on a GPU, which the ranks compare a little later."""
+
+    def __init__(self) -> None:
+        self._waiting: collections.deque[tuple[int, Readback, str, callsite.Site]]
+        self._waiting = collections.deque()
+
+    def add(self, number: Tensor, name: str, meetings: int) -> None:
+        self._waiting.append((meetings, Readback(number), name, callsite.user_site()))
+
+    def take(self, meetings: int, *, can_wait: bool) -> list[tuple[str, str, callsite.Site]]:
+        """The numbers that are due at this meeting, each with what it was written to, and where."""
+        due = []
+        while self._waiting and (can_wait or self._waiting[0][0] + _MEETINGS_BEHIND <= meetings):
+            _, number, name, site = self._waiting.popleft()
+            due.append((repr(number.value()), name, site))
+        return due

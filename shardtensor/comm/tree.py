@@ -1,0 +1,73 @@
+"""Combining a small value from every rank in O(log N) hops. Nothing here touches a socket."""
+
+import itertools
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, Generic, NamedTuple, TypeVar
+
+T = TypeVar("T", bound=Hashable)
+# Takes the value of some ranks and that of the ranks just after them, and changes neither.
+Merge = Callable[[Any, Any], Any]
+
+
+class Hop(NamedTuple):
+    peer: int
+    sends: bool
+    receives: bool
+    # Whether what arrives is the result for all ranks, and not a part of it.
+    is_result: bool = False
+
+
+def hops(index: int, size: int) -> Iterator[Hop]:
+    """Recursive doubling. Ranks beyond a power of two first hand their value to a neighbour."""
+    rounds = size.bit_length() - 1
+    extra = size - (1 << rounds)
+    is_paired = index < 2 * extra
+    if is_paired and index % 2:
+        yield Hop(index - 1, sends=True, receives=False)
+        yield Hop(index - 1, sends=False, receives=True, is_result=True)
+        return
+    if is_paired:
+        yield Hop(index + 1, sends=False, receives=True)
+    place = index // 2 if is_paired else index - extra
+    for turn in range(rounds):
+        other = place ^ (1 << turn)
+        yield Hop(2 * other if other < extra else other + extra, sends=True, receives=True)
+    if is_paired:
+        yield Hop(index + 1, sends=True, receives=False)
+
+
+class Tally(Generic[T]):
+    """What each rank said. Ranks that said the same share an entry, so agreement stays small."""
+
+    def __init__(self, runs: dict[T, tuple[tuple[int, int], ...]]) -> None:
+        self.runs = runs
+
+    @property
+    def is_unanimous(self) -> bool:
+        return len(self.runs) == 1
+
+    def __iter__(self) -> Iterator[T]:
+        """Each thing that was said, once, in the order of the ranks."""
+        return iter(self.runs)
+
+    def __getitem__(self, index: int) -> T:
+        return next(v for v, runs in self.runs.items() if any(a <= index < b for a, b in runs))
+
+    def speakers(self, value: T) -> Iterator[int]:
+        return itertools.chain.from_iterable(itertools.starmap(range, self.runs[value]))
+
+
+def merge_runs(low: dict[Any, Any], high: dict[Any, Any]) -> dict[Any, Any]:
+    """The `Merge` for the runs of a `Tally`."""
+    merged = dict(low)
+    for value, runs in high.items():
+        before = merged.get(value, ())
+        if before and before[-1][1] == runs[0][0]:
+            before, runs = before[:-1], ((before[-1][0], runs[0][1]), *runs[1:])
+        merged[value] = (*before, *runs)
+    return merged
+
+
+def first_given(low: Any, high: Any) -> Any:
+    """The `Merge` that broadcasts: all ranks but one say None."""
+    return high if low is None else low

@@ -1,0 +1,51 @@
+"""Giving a model's buffers the first rank's values when forward begins, as DDP does."""
+
+import torch
+from torch import Tensor, nn
+
+from shardtensor import digest, internals, transfer
+from shardtensor.comm.channel import Channel
+from shardtensor.construct.adopt import shared_buffers
+from shardtensor.layout import Window
+from shardtensor.ops import gradients
+from shardtensor.training.unit import Unit
+
+
+class Buffers:
+    def __init__(self, module: nn.Module, unit: Unit) -> None:
+        self.unit, self.sharding = unit, unit.sharding
+        is_wanted = unit.settings and unit.settings.broadcast_buffers and unit.syncs_buffers
+        named = shared_buffers(module, self.sharding) if is_wanted and self.sharding else ()
+        # By what must be the same on all ranks. A cache that grows with the batch is a rank's own.
+        self.named = {
+            f"{name} {tuple(buffer.shape)} {buffer.dtype} {buffer.device.type}": buffer
+            for name, buffer in named
+            if buffer.numel() and (buffer.is_contiguous() or Window.of(buffer).nested)
+        }
+        self.digest = digest.of_text("\n".join(self.named))
+
+    def broadcast(self, channel: Channel, *, is_agreed: bool) -> None:
+        # As in DDP, a forward that leads to no averaging is followed by one with no broadcast.
+        self.unit.syncs_buffers = torch.is_grad_enabled() and not gradients.unsynced
+        names = list(self.named)
+        if not is_agreed:
+            names = sorted(channel.combine(set(names), set.intersection, lambda: "compare buffers"))
+        kinds: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+        with internals.outside_user_modes(), torch.inference_mode():
+            for name in names:
+                # Through `.data`, since an earlier forward may have saved it for its backward.
+                buffer = self.named[name].data
+                kinds.setdefault((buffer.device, buffer.dtype), []).append(buffer)
+            for buffers in kinds.values():
+                self._broadcast(channel, buffers)
+
+    def _broadcast(self, channel: Channel, buffers: list[Tensor]) -> None:
+        assert self.sharding is not None
+        with torch.inference_mode(False):
+            flat = torch.cat([buffer.flatten() for buffer in buffers])
+        transfer.broadcast(channel, self.sharding.first_rank, flat, "the first rank's buffers")
+        if self.sharding.rank != self.sharding.first_rank:
+            parts = flat.split([buffer.numel() for buffer in buffers])
+            torch._foreach_copy_(
+                buffers, [p.view(b.shape) for p, b in zip(parts, buffers, strict=True)]
+            )

@@ -1,0 +1,158 @@
+"""`clip_grad_norm_()`: the norm of a whole model, however its parameters are laid out."""
+
+import math
+import weakref
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate
+
+from shardtensor import internals, transfer
+from shardtensor.comm import world
+from shardtensor.comm.agreement import agree
+from shardtensor.comm.channel import Channel, channel_of
+from shardtensor.comm.collectives import Plan
+from shardtensor.errors import UsageError
+from shardtensor.layout import chunk_cuts
+from shardtensor.ops import norms
+from shardtensor.storage import Storage
+from shardtensor.tensor import ShardedTensor, behind
+
+_found_uniform: "weakref.WeakSet[Channel]" = weakref.WeakSet()
+
+
+@torch.no_grad()
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0
+) -> Tensor:
+    """Scale gradients so that the whole model's norm is at most `max_norm`, and return that norm.
+
+    All ranks of the world call this, each with the parameters that it has: sharded ones on any
+    meshes, DTensors, plain ones, or one pipeline stage. A plain parameter that several ranks have
+    with the same values and gradient counts once, and any other is its rank's own.
+    """
+    order = float(norm_type)
+    if not norms.can_combine(order):
+        raise UsageError(f"norm_type is {norm_type!r}. Use a positive number, or math.inf.")
+    listed = [parameters] if isinstance(parameters, Tensor) else list(map(behind, parameters))
+    with internals.without_subclass_functions():
+        pairs = [(p, g) for p in listed if (g := p.grad) is not None]
+        device = _device_of(listed)
+    channel = channel_of(range(world.size())) if world.size() > 1 else None
+    parts, stores, plain = _own_parts(pairs)
+    own = _combine(norms.powers(parts, order, device), order)
+
+    is_uniform = len(stores) == len(pairs) and all(
+        len(s.sharding.ranks) == world.size() for s in stores
+    )
+    action = f"clip the {order:g}-norm of"
+    most_plain = len(plain)
+    # Ranks that all hold every gradient go on doing so, and need not find that out at each step.
+    if channel is not None and not (is_uniform and channel in _found_uniform):
+        most_plain, is_uniform = agree(channel, "clip", (), (most_plain, is_uniform), merge=_both)
+        (_found_uniform.add if is_uniform else _found_uniform.discard)(channel)
+    if channel is not None:
+        subjects = stores if is_uniform else ()
+        own = transfer.all_reduce(
+            channel, action, subjects, own, is_max=order == math.inf, can_repeat=is_uniform
+        )
+    if most_plain:
+        distinct = _of_distinct(channel, plain, most_plain, order, device)
+        own = _combine(torch.cat([own[None], distinct]), order)
+
+    dtypes = {gradient.dtype.to_real() for _, gradient in pairs}
+    total = norms.finish(own, order).to(dtypes.pop() if len(dtypes) == 1 else torch.float32)
+    _scale([gradient for _, gradient in pairs], (float(max_norm) / (total + 1e-6)).clamp(max=1.0))
+    return total
+
+
+def _own_parts(
+    pairs: list[tuple[Tensor, Tensor]],
+) -> tuple[list[Tensor], list[Storage], list[tuple[Tensor, Tensor]]]:
+    """The values that this rank counts, the storages of sharded gradients, and the plain pairs."""
+    parts, stores, plain = [], [], []
+    for parameter, gradient in pairs:
+        if isinstance(gradient, ShardedTensor):
+            store, window = gradient._store, gradient._window
+            store.materialize()
+            stores.append(store)
+            if store.sharding.holds_first_copy:
+                is_all = window.covers(store.numel, store.dtype)
+                parts += (
+                    [store.local] if is_all else [store.view(p) for _, p in store.pieces(window)]
+                )
+        elif isinstance(gradient, DTensor):
+            placements = [Replicate() if p.is_partial() else p for p in gradient.placements]
+            place = gradient.device_mesh.get_coordinate()
+            local = gradient.redistribute(placements=placements).to_local()
+            if place and not any(
+                at and p.is_replicate() for at, p in zip(place, placements, strict=True)
+            ):
+                parts.append(local)
+        else:
+            plain.append((parameter, gradient.to_dense()))
+    return parts, stores, plain
+
+
+def _of_distinct(
+    channel: Channel | None,
+    plain: list[tuple[Tensor, Tensor]],
+    most: int,
+    order: float,
+    device: torch.device,
+) -> Tensor:
+    """The powers of all ranks' plain gradients, with zeros for a copy of another rank's."""
+    own = norms.powers([gradient for _, gradient in plain], order, device)
+    if channel is None:
+        return own
+    marks = [_fingerprint(parameter) + 3 * _fingerprint(gradient) for parameter, gradient in plain]
+    rows = own.new_zeros(most, own.shape[1] + 1)
+    if plain:
+        rows[: len(plain)] = torch.cat([own, torch.stack(marks).to(device)[:, None]], 1)
+    plan = Plan(channel, [chunk_cuts(channel.size, channel.size, rows.numel())], rows.dtype, device)
+    table = rows.new_empty(plan.numel)
+    plan.gather(table, [rows.flatten()], lambda: "clip plain gradients")()
+    table = table.view(-1, rows.shape[1])
+    # The sort is stable, so the copies of a tensor follow each other in the order of the ranks.
+    marks_in_order, order_of = table[:, -1].sort(stable=True)
+    ranks, position = order_of // most, torch.arange(len(table), device=device)
+    is_first = marks_in_order != marks_in_order.roll(1)
+    first = (position * is_first).cummax(0).values
+    return table[order_of, :-1] * (ranks == ranks[first])[:, None]
+
+
+def _fingerprint(tensor: Tensor) -> Tensor:
+    """A number that is the same for equal tensors, and hardly ever for others."""
+    values = tensor.detach().flatten()
+    values = torch.view_as_real(values).flatten() if values.is_complex() else values
+    sums = (values[at::7].sum(dtype=torch.float64) * math.sqrt(at + 2) for at in range(7))
+    return torch.stack(list(sums)).sum() + math.sqrt(values.numel())
+
+
+def _combine(powers: Tensor, order: float) -> Tensor:
+    powers = torch.cat([powers, powers.new_zeros(1, powers.shape[1])])
+    return powers.amax(0) if order == math.inf else powers.sum(0)
+
+
+def _scale(gradients: list[Tensor], factor: Tensor) -> None:
+    kinds: dict[object, list[Tensor]] = {}
+    for gradient in gradients:
+        if isinstance(gradient, ShardedTensor):
+            kind: object = gradient._store.device, gradient._store.sharding.key, gradient.dtype
+        else:
+            gradient = gradient.to_local() if isinstance(gradient, DTensor) else gradient
+            kind = gradient.device, gradient.layout, gradient.dtype
+        kinds.setdefault(kind, []).append(gradient)
+    for alike in kinds.values():
+        torch._foreach_mul_(alike, factor.to(alike[0].device))
+
+
+def _device_of(parameters: list[Tensor]) -> torch.device:
+    """The same kind of device on all ranks, if they have their parameters on the same kinds."""
+    devices = (parameter.device for parameter in parameters if not parameter.is_meta)
+    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+
+def _both(low: tuple[int, bool], high: tuple[int, bool]) -> tuple[int, bool]:
+    return max(low[0], high[0]), low[1] and high[1]

@@ -1,0 +1,462 @@
+"""Keeping the ranks' collectives in one order while each takes its own path through the model.
+
+[Note: the schedule]
+Collectives pair up by their order, but one rank may have an image to encode and another none.
+Meeting at every unit would find that out, and would cost a round trip through all hosts each time.
+So the ranks meet when a forward or backward pass begins, and agree on a list of transfers, which
+each then issues in full: a rank that skips a unit still sends its shard, and zeros for a gradient.
+A rank that needs something that the rest of the list lacks finishes the list and asks at the
+meeting that ends it. Meetings repeat until all ranks are done, and the next list has what was asked.
+
+A transfer is trusted only while its storages are as they were at the last meeting. After a write,
+the rank asks for it anew, and it is served once all ranks have made that write.
+"""
+
+import collections
+import contextlib
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from shardtensor.comm.agreement import DIVERGENCE_REMEDY, agree
+from shardtensor.comm.channel import Channel
+from shardtensor.errors import DivergenceError, MismatchError, ShardError
+from shardtensor.training.itinerary import MEETING, Itinerary, Key, merge_paths
+
+_MOST_ITINERARIES = 256
+
+
+class Started(Protocol):
+    def advance(self) -> bool:
+        """Wait for the collective that is under way, and start any next one. True when done."""
+
+
+class Transfer(Protocol):
+    key: Key
+    action: str
+    # Whether it may be started before it is needed, and is waited for when it is.
+    is_gather: bool
+    # Where its unit comes in the model.
+    position: int
+
+    def refresh(self) -> int:
+        """Fix what `start` will send. The result is equal on ranks that may run it together."""
+
+    def is_current(self) -> bool:
+        """Whether nothing that it depends on has changed since `refresh`."""
+
+    def start(self, during: "Pass") -> Started: ...
+
+    def agree(self, channel: Channel) -> None:
+        """Meet for this transfer alone, which raises the error that explains a difference."""
+
+    def in_backward(self) -> Sequence[Key]:
+        """What backward is likely to need, if forward has needed this."""
+
+    def settle(self, channel: Channel, notes: frozenset[Any]) -> Callable[[], None] | None:
+        """Act on what all ranks have noted. Any result is called once all have settled."""
+
+    def abandon(self) -> None:
+        """The pass has failed, after this rank had noted something."""
+
+
+class Source(Protocol):
+    def transfer(self, number: int) -> Transfer: ...
+
+
+# The units of all models in this process, by their numbers.
+sources: "weakref.WeakValueDictionary[int, Source]" = weakref.WeakValueDictionary()
+_schedules: "weakref.WeakKeyDictionary[Channel, Schedule]" = weakref.WeakKeyDictionary()
+
+
+class Schedule:
+    """What lasts from pass to pass. All models on a channel share it, as they share backward."""
+
+    def __init__(self) -> None:
+        self.current: Pass | None = None
+        self._itineraries: dict[Hashable, Itinerary] = {}
+        # What the forwards since the last backward suggest for the next one.
+        self._expected: dict[tuple[Key, ...], None] = {}
+        self._last_backward: tuple[tuple[Key, ...], bool] = (), False
+
+    @staticmethod
+    def of(channel: Channel) -> "Schedule":
+        if channel not in _schedules:
+            _schedules[channel] = Schedule()
+        return _schedules[channel]
+
+    def running(self) -> "Pass | None":
+        if self.current is not None and not self.current.is_alive():
+            self.current.end(has_failed=True)
+        return self.current
+
+    def forward_itinerary(self, unit: int, guess: Callable[[], Sequence[Key]]) -> Itinerary:
+        return self._itinerary(unit, guess)
+
+    def expect_backward(self, keys: tuple[Key, ...]) -> None:
+        self._expected[keys] = None
+
+    def backward_itinerary(self, variant: Hashable) -> Itinerary:
+        """A second backward after the same forwards, as for a gradient penalty, has its own."""
+        guess = tuple(key for keys in reversed(self._expected) for key in keys)
+        kind = (guess, False) if self._expected else (self._last_backward[0], True)
+        self._expected, self._last_backward = {}, kind
+        return self._itinerary((kind, variant), lambda: kind[0])
+
+    def _itinerary(self, kind: Hashable, guess: Callable[[], Sequence[Key]]) -> Itinerary:
+        itinerary = self._itineraries.pop(kind, None) or Itinerary(guess())
+        self._itineraries[kind] = itinerary
+        if len(self._itineraries) > _MOST_ITINERARIES:
+            del self._itineraries[next(iter(self._itineraries))]
+        return itinerary
+
+
+class _Status(NamedTuple):
+    """What some ranks have come to a meeting for."""
+
+    # Transfers that the rest of the list lacks.
+    requests: frozenset[Key] = frozenset()
+    # Whether a rank finds what it needs further on in the list.
+    goes_on: bool = False
+    # Whether a rank has something else to meet for, such as the sum of a parameter.
+    interrupts: bool = False
+    # The digests of the reports of ranks that are done: one, or two if they differ.
+    reports: frozenset[int] = frozenset()
+
+    def merge(self, other: "_Status") -> "_Status":
+        return _Status(
+            self.requests | other.requests,
+            self.goes_on or other.goes_on,
+            self.interrupts or other.interrupts,
+            _two(self.reports | other.reports),
+        )
+
+
+class _Report(NamedTuple):
+    """What some ranks have done in a pass. The numbers have a bit for each position in the list."""
+
+    path: tuple[Key, ...]
+    # Of their paths: one digest, or two if they differ.
+    digests: frozenset[int]
+    wanted: int
+    changed: int
+    notes: frozenset[tuple[Key, Any]]
+    has_failed: bool
+
+    def merge(self, other: "_Report") -> "_Report":
+        return _Report(
+            merge_paths(self.path, other.path),
+            _two(self.digests | other.digests),
+            self.wanted | other.wanted,
+            self.changed | other.changed,
+            self.notes | other.notes,
+            self.has_failed or other.has_failed,
+        )
+
+
+class Pass:
+    """One forward or backward pass on a channel. See [Note: the schedule]."""
+
+    def __init__(
+        self,
+        channel: Channel,
+        name: str,
+        is_backward: bool,
+        is_alive: Callable[[], bool],
+        key: int = 0,
+    ) -> None:
+        self.channel, self.name, self.is_backward = channel, name, is_backward
+        self.is_alive, self._key = is_alive, key
+        self.schedule = Schedule.of(channel)
+        self.is_over = False
+        # Called before the last meeting, with whether the pass has failed on this rank.
+        self.before_end: list[Callable[[bool], None]] = []
+        self._itinerary = Itinerary(())
+        self._queue: list[Key | None] = []
+        self._cursor = 0
+        self._transfers: dict[Key, Transfer] = {}
+        self._struck: set[Key] = set()
+        self._early: dict[int, Started] = {}
+        self._in_flight: list[Started] = []
+        self._path: list[Key] = []
+        self._wanted = self._changed = 0
+        self._notes: set[tuple[Key, Any]] = set()
+        self._has_served = self._is_recorded = False
+
+    def begin(self, itinerary: Itinerary, *, is_recorded: bool = False, facts: Any = 0) -> set[Any]:
+        """Meet, and agree on the list. Returns the ranks' `facts`: one, or two if they differ."""
+        self._itinerary, self._queue = itinerary, list(itinerary.keys)
+        digests = self._refresh(itinerary.keys)
+
+        def merge(low: Any, high: Any) -> Any:
+            return _same(low[0], high[0]), low[1] or high[1], _two(low[2] | high[2])
+
+        own = hash(tuple(digests.items())), is_recorded, frozenset([facts])
+        same, self._is_recorded, all_facts = agree(
+            self.channel, f"run {self.name}", payload=own, merge=merge, identity=self._key
+        )
+        if same is None:
+            self._strike_differing(digests)
+        self.schedule.current, self.channel.before_meeting = self, self._interrupt
+        return all_facts
+
+    def need(self, transfer: Transfer) -> Any:
+        """Run the list as far as `transfer`, or ask for it. A gather has arrived afterwards."""
+        key = transfer.key
+        with self.channel.lock, self._failing_together():
+            is_stale = key in self._transfers and not transfer.is_current()
+            self._path += [MEETING, key] if is_stale else [key]
+            while True:
+                at = self._find(key)
+                if (
+                    at is not None
+                    and not is_stale
+                    and MEETING not in self._queue[self._cursor : at]
+                ):
+                    started = self._run_to(at + 1)
+                    if transfer.is_current():
+                        self._wanted |= 1 << at
+                        return started
+                self._run_to_meeting(is_wanted=is_stale)
+                is_listed = self._find(key) is not None
+                self._meet(_Status(goes_on=True) if is_listed else _Status(frozenset([key])))
+                is_stale = False
+
+    def note(self, transfer: Transfer, fact: Hashable) -> None:
+        """Tell all ranks something at the end of the pass. A fact is made of integers."""
+        self._transfers.setdefault(transfer.key, transfer)
+        self._notes.add((transfer.key, fact))
+
+    def end(self, *, has_failed: bool = False) -> None:
+        """Serve the other ranks until all are done."""
+        self.is_alive = lambda: True
+        try:
+            while self.before_end:
+                self.before_end.pop()(has_failed)
+        finally:
+            if not self.is_over:
+                with self.channel.lock, self._failing_together():
+                    report = self._last_meeting(has_failed)
+                self._settle(report, has_failed)
+
+    def _last_meeting(self, has_failed: bool) -> _Report:
+        while True:
+            self._run_to_meeting(is_wanted=False)
+            path, notes = tuple(self._path), frozenset(self._notes)
+            own = _Report(
+                path, frozenset([hash(path)]), self._wanted, self._changed, notes, has_failed
+            )
+            status = self._meet(_Status(reports=frozenset([hash(own)])))
+            if status is not None:
+                break
+        if status.interrupts:
+            self._agree(f"finish {self.name}")  # the others have come for something else: raises
+        report = own
+        if len(status.reports) > 1:
+            details = own if self._has_served else own._replace(path=())
+            report = self._agree(f"compare their {self.name}", details, _Report.merge)
+        self._refuse_mixed_values(report)
+        return report
+
+    def _settle(self, report: _Report, has_failed: bool) -> None:
+        self._close(abandon=report.has_failed and self.is_backward)
+        if not report.has_failed:
+            path = report.path if self._has_served else None
+            self._itinerary.learn(path, report.wanted, has_branches=len(report.digests) > 1)
+        if self._is_recorded:
+            keys = (key for key in reversed(self._itinerary.keys) if key not in self._struck)
+            used = map(self._transfers.get, keys)
+            self.schedule.expect_backward(
+                tuple(key for transfer in used if transfer for key in transfer.in_backward())
+            )
+        if report.has_failed and self.is_backward:
+            if has_failed:
+                return
+            raise MismatchError(
+                "Backward has failed on another rank, so the gradients are incomplete. Its own log "
+                "says why. Call zero_grad() on all ranks before the next step."
+            )
+        facts = collections.defaultdict(set)
+        for key, fact in report.notes:
+            facts[key].add(fact)
+        afterwards = [
+            self._transfers[key].settle(self.channel, frozenset(facts[key]))
+            for key in sorted(filter(self._look_up, facts), key=self._urgency)
+        ]
+        for callback in filter(None, afterwards):
+            callback()
+
+    def _interrupt(self) -> None:
+        """Bring all ranks to a meeting that is not the schedule's."""
+        if self.schedule.running() is not self:
+            return
+        with self._failing_together():
+            self._path.append(MEETING)
+            while True:
+                self._run_to_meeting(is_wanted=True)
+                if (status := self._meet(_Status(interrupts=True))) is not None:
+                    break
+        if status.reports:  # the caller's meeting is about to raise
+            self._close(abandon=True)
+
+    def _meet(self, own: _Status) -> _Status | None:
+        """Returns None if the ranks go on with the list, or else what they have all come for."""
+        status = self._agree(f"go on with {self.name}", own, _Status.merge)
+        if not (status.requests or status.goes_on):
+            self._complete_reductions()
+            return status
+        digests = self._refresh([*self._transfers, *status.requests])
+        if self._agree("compare their writes", hash(frozenset(digests.items())), _same) is None:
+            digests = self._strike_differing(digests)
+        if servable := status.requests & digests.keys():
+            # Ranks that are further on wait, so that one transfer may serve them all.
+            self._queue.insert(self._cursor, min(servable, key=self._urgency))
+            self._has_served = True
+        elif not status.goes_on:
+            self._explain(min(status.requests))
+        return None
+
+    def _agree(self, action: str, payload: Any = None, merge: Any = None) -> Any:
+        with self._meeting_directly():
+            return agree(self.channel, action, payload=payload, merge=merge)
+
+    def _look_up(self, key: Key) -> Transfer | None:
+        if key not in self._transfers and (source := sources.get(key[0])) is not None:
+            self._transfers[key] = source.transfer(key[1])
+        return self._transfers.get(key)
+
+    def _refresh(self, keys: Sequence[Key]) -> dict[Key, int]:
+        found = filter(None, map(self._look_up, dict.fromkeys(keys)))
+        return {transfer.key: transfer.refresh() for transfer in found}
+
+    def _strike_differing(self, digests: dict[Key, int]) -> dict[Key, int]:
+        """Take what the ranks see differently off the list. It is an error only if one needs it."""
+        same = self._agree(
+            "find the difference", digests, lambda low, high: dict(low.items() & high.items())
+        )
+        for at, key in enumerate(self._queue):
+            if at >= self._cursor and key is not None and key != MEETING and key not in same:
+                self._queue[at] = None
+                self._struck.add(key)
+        return same
+
+    def _explain(self, key: Key) -> None:
+        with self._meeting_directly():
+            if key in self._transfers:
+                self._transfers[key].agree(self.channel)
+            else:
+                agree(self.channel, "serve a model that this rank has not wrapped")
+        raise MismatchError(
+            f"The ranks cannot {self._transfers[key].action}: they have wrapped, frozen or cast "
+            "its parameters differently. Do the same to the model on every rank."
+        )
+
+    def _refuse_mixed_values(self, report: _Report) -> None:
+        """One rank may have sent its part after a write, to another that had not made it yet."""
+        if mixed := report.wanted & report.changed:
+            key = self._queue[mixed.bit_length() - 1]
+            assert key is not None
+            with self._meeting_directly():
+                self._transfers[key].agree(self.channel)
+            raise DivergenceError(
+                f"Some ranks came to {self._transfers[key].action} before a write to it, and others "
+                f"after. Write before or after {self.name}. {DIVERGENCE_REMEDY}"
+            )
+
+    def _urgency(self, key: Key) -> tuple[int, ...]:
+        position = self._transfers[key].position
+        return -position if self.is_backward else position, *key
+
+    def _find(self, key: Key) -> int | None:
+        try:
+            return self._queue.index(key, self._cursor)
+        except ValueError:
+            return None
+
+    def _run_to_meeting(self, *, is_wanted: bool) -> None:
+        at = self._find(MEETING)
+        self._run_to(len(self._queue) if at is None else at)
+        if at is not None:
+            self._cursor += 1
+            self._wanted |= is_wanted << at
+
+    def _run_to(self, stop: int) -> Started | None:
+        started = None
+        for at in range(self._cursor, stop):
+            started = None  # frees the memory of one that was passed over
+            if (transfer := self._transfer_at(at)) is None:
+                continue
+            if transfer.is_gather:
+                started = self._early.pop(at, None) or self._start(at, transfer)
+                self._prefetch(at + 1)
+                started.advance()
+            else:
+                self._advance_reductions()
+                self._in_flight.append(self._start(at, transfer))
+        self._cursor = stop
+        return started
+
+    def _prefetch(self, first: int) -> None:
+        for at in range(first, len(self._queue)):
+            if self._queue[at] == MEETING:
+                return
+            if (transfer := self._transfer_at(at)) is not None and transfer.is_gather:
+                self._early[at] = self._start(at, transfer)
+                return
+
+    def _start(self, at: int, transfer: Transfer) -> Started:
+        started = transfer.start(self)
+        self._changed |= (transfer.is_gather and not transfer.is_current()) << at
+        return started
+
+    def _transfer_at(self, at: int) -> Transfer | None:
+        key = self._queue[at]
+        return None if key is None else self._transfers.get(key)
+
+    def _advance_reductions(self) -> None:
+        self._in_flight = [started for started in self._in_flight if not started.advance()]
+
+    def _complete_reductions(self) -> None:
+        while self._in_flight:
+            self._advance_reductions()
+
+    @contextlib.contextmanager
+    def _meeting_directly(self) -> Iterator[None]:
+        hook, self.channel.before_meeting = self.channel.before_meeting, _nothing
+        try:
+            yield
+        finally:
+            self.channel.before_meeting = hook
+
+    @contextlib.contextmanager
+    def _failing_together(self) -> Iterator[None]:
+        """Errors of agreement reach all ranks at one meeting. Any other leaves them out of step."""
+        try:
+            yield
+        except BaseException as error:
+            if isinstance(error, MismatchError | DivergenceError):
+                with contextlib.suppress(ShardError):
+                    self._complete_reductions()
+            else:
+                self.channel.give_up(error)
+            self._close(abandon=True)
+            raise
+
+    def _close(self, *, abandon: bool) -> None:
+        if self.schedule.current is self:
+            self.schedule.current = self.channel.before_meeting = None
+        self.is_over, self._early, self._in_flight = True, {}, []
+        for key in {key for key, _ in self._notes} if abandon else ():
+            self._transfers[key].abandon()
+
+
+def _same(low: Any, high: Any) -> Any:
+    return low if low == high else None
+
+
+def _two(values: frozenset[Any]) -> frozenset[Any]:
+    return frozenset(sorted(values)[:2])
+
+
+def _nothing() -> None:
+    pass

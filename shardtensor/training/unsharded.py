@@ -1,0 +1,306 @@
+"""The whole, plain parameter that a wrapped module holds in forward and backward.
+
+[Note: unsharded parameters]
+Model code expects `self.weight` to be one object that has attributes and takes writes, while
+kernels need plain memory. So each sharded parameter has one lasting `UnshardedParameter`, which
+shares its attribute dictionary. For a call it is given gathered memory and takes the sharded one's
+place in the module; afterwards, whatever is done to it is done to the sharded one.
+
+Writes cost nothing to look for: autograd counts those in place, and `.data` is a property here.
+Only after such a sign are values compared, and what has changed is carried over to the shard.
+"""
+
+import copy
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from shardtensor import digest, internals, layout
+from shardtensor.errors import UnsupportedError
+from shardtensor.layout import Window
+from shardtensor.ops.assign import set_data
+from shardtensor.ops.operands import replace
+from shardtensor.tensor import ShardedTensor, StandIn, behind, plain_class, user_attributes
+
+
+class Slot(NamedTuple):
+    """A parameter's place. What it holds is looked up at each call, since it may be replaced."""
+
+    owner: nn.Module
+    name: str
+
+
+def _of_sharded(name: str) -> Any:
+    """A property that is the sharded parameter's."""
+
+    def get(self: StandIn) -> Any:
+        # The compiler looks at the gradients of its inputs, and cannot trace a sharded one.
+        return None if torch.compiler.is_compiling() else getattr(self.sharded, name)
+
+    return property(get, lambda self, value: setattr(self.sharded, name, value))
+
+
+class _Lasting(StandIn):
+    __slots__ = ("_aliases", "_before", "_is_rebound")
+    _before: Tensor | None
+    _aliases: "list[weakref.ref[Tensor]]"
+    _is_rebound: bool
+
+    grad = _of_sharded("grad")
+    register_hook = _of_sharded("register_hook")
+    register_post_accumulate_grad_hook = _of_sharded("register_post_accumulate_grad_hook")
+
+
+class UnshardedParameter(_Lasting):
+    """See [Note: unsharded parameters]."""
+
+    __slots__ = ()
+
+    @property
+    def is_leaf(self) -> bool:  # type: ignore[override]
+        # Its history only leads to the sharded parameter, but the compiler must know of it.
+        return not torch.compiler.is_compiling() or self.grad_fn is None
+
+    @property
+    def data(self) -> Tensor:
+        alias = self._expose()
+        self._aliases.append(weakref.ref(alias))
+        return alias
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        if isinstance(values := behind(values), ShardedTensor):
+            values = values.full_tensor().detach()
+        before = internals.get_plain_data(self) if self._before is None else self._before
+        internals.set_plain_data(self, values)
+        self._before, self._is_rebound = before, True
+
+    def detach(self) -> Tensor:
+        if self.is_cpu and not torch.compiler.is_compiling():
+            self._expose()  # numpy can write to the result without being counted
+        return super().detach()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        self._expose()
+        return super().numpy(force=force)
+
+    def requires_grad_(self, requires_grad: bool = True) -> "UnshardedParameter":
+        self.sharded.requires_grad_(requires_grad)
+        with internals.without_torch_functions():
+            link([self])
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "requires_grad":
+            self.requires_grad_(value)
+        else:
+            super().__setattr__(name, value)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return copy.deepcopy(self._plain(), memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._plain().__reduce_ex__(protocol)
+
+    def _plain(self) -> Tensor:
+        plain = nn.Parameter(internals.get_plain_data(self).clone(), self.requires_grad)
+        vars(plain).update(user_attributes(self))
+        return plain
+
+    def _expose(self) -> Tensor:
+        values = internals.get_plain_data(self)
+        if self._before is None:
+            self._before = values.clone()
+        return values
+
+
+class _Resharded(_Lasting):
+    """The same object between calls, for code that has kept it."""
+
+    __slots__ = ()
+    data = _of_sharded("data")
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        args, kwargs = replace(_Resharded, behind, args, kwargs or {})
+        name = getattr(func, "__name__", "")
+        if func is getattr(Tensor, name, None) and name in vars(ShardedTensor):
+            func = getattr(ShardedTensor, name)
+        return func(*args, **kwargs)
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
+        return repr(self.sharded)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return copy.deepcopy(self.sharded, memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.sharded.__reduce_ex__(protocol)
+
+
+@functools.cache
+def _classes(plain: type) -> tuple[type[_Lasting], type[_Lasting]]:
+    """In and between calls, for a parameter whose own class is `plain`."""
+    if plain in (Tensor, nn.Parameter):
+        return UnshardedParameter, _Resharded
+    name = f"Unsharded{plain.__name__}"
+    return type(name, (UnshardedParameter, plain), {}), type(name, (_Resharded, plain), {})
+
+
+_set = object.__setattr__
+
+
+class Member:
+    """One parameter of a unit. Call its methods `outside_user_modes`."""
+
+    def __init__(self, parameter: ShardedTensor, number: int) -> None:
+        self.parameter, self.number = parameter, number
+        self.slots: list[Slot] = []
+        self._whole_class, self._resharded_class = _classes(plain_class(parameter))
+        unsharded = internals.make_subclass(self._resharded_class, parameter._store.allocate(0))
+        unsharded.__dict__, unsharded.sharded = vars(parameter), parameter
+        unsharded._before, unsharded._aliases, unsharded._is_rebound = None, [], False
+        self.unsharded: Any = unsharded
+        self._writes = 0
+
+    def describe(self, slots: list[Slot], compute_dtype: torch.dtype | None) -> None:
+        """Take note of how the parameter lies now."""
+        self.slots, self.compute_dtype = slots, compute_dtype
+        self.store, self.window = self.parameter._store, self.parameter._window
+        self.cuts, self.sharding = self.store.cuts, self.store.sharding
+        self.is_gathered = self.store.whole is not None
+        self._nothing = self.store.allocate(0, compute_dtype)
+
+    def put_up(self, values: Tensor, before_read: Callable[[], None]) -> None:
+        unsharded, store = self.unsharded, self.store
+        if unsharded._version != self._writes:
+            self._writes = unsharded._version
+            raise UnsupportedError(
+                f"A view of {store.name} from an earlier forward was written to after that call, "
+                "when it no longer shared the parameter's memory. Write to the parameter itself."
+            )
+        _set(unsharded, "__class__", self._whole_class)
+        internals.set_plain_data(unsharded, values)
+        self._version, store.arrival = store.version, before_read
+        for owner, name in self.slots:
+            owner._parameters[name] = unsharded
+
+    def take_down(self) -> None:
+        unsharded, self.store.arrival = self.unsharded, None
+        for owner, name in self.slots:
+            if owner._parameters.get(name) is unsharded:
+                owner._parameters[name] = self.parameter  # type: ignore[assignment]
+        if unsharded._aliases:
+            for alias in (reference() for reference in unsharded._aliases):
+                if alias is not None and not self.store.is_resident:
+                    self.store.watch_former_alias(alias)
+            unsharded._aliases.clear()
+        # Someone else's saved-tensor hooks, or a view, may still read it without asking us.
+        if not internals.references_in_torch(unsharded):
+            internals.set_plain_data(unsharded, self._nothing)
+        _set(unsharded, "__class__", self._resharded_class)
+        self._writes = unsharded._version
+        if unsharded._before is not None:
+            unsharded._before, unsharded._is_rebound = None, False
+
+    @property
+    def write_count(self) -> int:
+        """Autograd's count of the writes to either object."""
+        return self.unsharded._version + self.parameter._version
+
+    @property
+    def is_rebound(self) -> bool:
+        return self.unsharded._is_rebound
+
+    @property
+    def may_be_written(self) -> bool:
+        return self.unsharded._before is not None or self.unsharded._version != self._writes
+
+    @property
+    def was_written_elsewhere(self) -> bool:
+        """Whether the sharded parameter has changed behind the back of this call."""
+        return self.store.version != self._version or self.parameter._store is not self.store
+
+    def keep_writes(self, whole: Tensor, *, is_last: bool) -> bool:
+        """Carry writes over to the shard, given the flat `whole` that was gathered for it."""
+        unsharded, store = self.unsharded, self.store
+        now, before = internals.get_plain_data(unsharded), unsharded._before
+        is_counted, self._writes = unsharded._version != self._writes, unsharded._version
+        fits = (now.shape, now.device) == (self.window.shape, store.device)
+        if not (fits and (self.compute_dtype or now.dtype == store.dtype)):
+            if is_last:
+                set_data(self.parameter, now.to(store.dtype) if self.compute_dtype else now)
+            return is_last
+        if before is not None and not is_last:
+            unsharded._before = now.clone()
+        if before is not None and not is_counted and have_same_bits(before.to(now.dtype), now):
+            return False
+        gathered = layout.lay(self.window_as(whole.dtype), whole)
+        if not now.is_set_to(gathered):
+            whole = whole.to(now.dtype, copy=True)
+            layout.lay(self.window_as(now.dtype), whole).copy_(now)
+        self.keep_own_part(whole)
+        store.record("a write in forward", self.window, digest.of_values(now, exact=True))
+        self._version = store.version
+        return True
+
+    def keep_own_part(self, whole: Tensor) -> None:
+        """Copy what differs, so that float32 values that a bfloat16 forward left alone stay exact."""
+        store = self.store
+        arrival, store.arrival = store.arrival, None
+        own, store.arrival = store.resident, arrival
+        new = whole if store.is_resident else whole[store.start : store.stop]
+        if self.compute_dtype:
+            new = torch.where(new != own.to(self.compute_dtype), new, own)
+        own.copy_(new)
+
+    def window_as(self, dtype: torch.dtype) -> Window:
+        window = self.window
+        return Window(window.shape, window.stride, window.offset, dtype, window.conj, window.neg)
+
+
+def have_same_bits(first: Tensor, second: Tensor) -> bool:
+    a, b = (t.resolve_conj().contiguous().view(-1) for t in (first, second))
+    is_even = not any(n % 8 for n in (a.nbytes, a.data_ptr(), b.data_ptr()))
+    a, b = (
+        (t.view(torch.int64 if is_even else torch.uint8) for t in (a, b)) if a.numel() else (a, b)
+    )
+    return bool((a.numpy() == b.numpy()).all()) if a.is_cpu and a.numel() else torch.equal(a, b)
+
+
+def link(parameters: Sequence[Any], on_backward: Any = None) -> None:
+    """Make gradients of unsharded parameters flow to the sharded ones, if those want any."""
+    trained = []
+    for unsharded in parameters:
+        if unsharded.sharded.requires_grad:
+            trained.append(unsharded)
+        elif unsharded.requires_grad:
+            unsharded.detach_()
+    if trained:
+        with torch.inference_mode(False), torch.enable_grad():
+            _Link.apply(trained, on_backward, *(unsharded.sharded for unsharded in trained))
+
+
+class _Link(torch.autograd.Function):
+    """Returns the lasting objects themselves, which makes this node their history."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, unsharded: list[Tensor], on_backward: Any, *parameters: ShardedTensor
+    ) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.on_backward, ctx.parameters = on_backward, parameters
+        return tuple(unsharded)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        wholes = [g if g is None or g.layout is torch.strided else g.to_dense() for g in gradients]
+        if ctx.on_backward is not None:
+            ctx.on_backward(ctx.parameters, wholes, ctx.next_functions)
+        return None, None, *wholes
