@@ -51,7 +51,8 @@ def of_argument(value: object) -> int:
     if isinstance(value, (float, int)):
         return of_number(value)
     if isinstance(value, Tensor):
-        return of_values(value)
+        is_number = not value.dim() and value.is_cpu and value.is_floating_point()
+        return of_number(value.item()) if is_number else of_values(value)
     if isinstance(value, list | tuple):
         return hash(tuple(map(of_argument, value)))
     if isinstance(value, torch.device):

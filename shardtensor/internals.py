@@ -1,6 +1,7 @@
 """Every use of torch's private API, each behind one name that the tests exercise."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -34,6 +35,7 @@ MODULE_CALL = torch.nn.Module._call_impl.__code__
 BACKWARD_CALL = torch.autograd.graph._engine_run_backward.__code__
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_BASE_GRAD: Any = torch._C.TensorBase.__dict__["grad"]
 _BASE_DATA: Any = torch._C.TensorBase.__dict__["data"]
 
 
@@ -52,6 +54,21 @@ class outside_user_modes:
     def __exit__(self, *error: Any) -> None:
         self._inference.__exit__(*error)
         self._functions.__exit__(*error)
+
+
+def without_torch_function(attribute: Any) -> Any:
+    """One of `Tensor`'s attributes, as a property that skips a subclass's `__torch_function__`."""
+    get, put = attribute.__get__, attribute.__set__
+
+    def getter(tensor: Tensor) -> Any:
+        with without_subclass_functions():
+            return get(tensor)
+
+    def setter(tensor: Tensor, value: Any) -> None:
+        with without_subclass_functions():
+            put(tensor, value)
+
+    return property(getter, setter, lambda tensor: setter(tensor, None))
 
 
 def make_wrapper(
@@ -94,6 +111,8 @@ def copy_metadata(target: Tensor, source: Tensor) -> None:
 
 # A plain tensor's `.data`, as if its class did not override that.
 get_plain_data, set_plain_data = _BASE_DATA.__get__, _BASE_DATA.__set__
+# The same for `.grad`, which is quicker where torch functions are off already.
+get_grad, set_grad = _BASE_GRAD.__get__, _BASE_GRAD.__set__
 
 
 def make_subclass(cls: type[T], plain: Tensor) -> T:
@@ -182,6 +201,10 @@ def write_count(tensor: Tensor) -> int:
         return 0 if tensor.is_inference() else tensor._version
 
 
+# The same where torch functions are off already, for a tensor that is not an inference tensor.
+plain_write_count = operator.attrgetter("_version")
+
+
 def count_write(tensor: Tensor) -> None:
     torch._C._increment_version((tensor,))
 
@@ -266,6 +289,17 @@ def will_accumulate(leaf_node: Any = None) -> bool:
         return torch._C._will_engine_execute_node(node)
     except RuntimeError:
         return False
+
+
+def submodules(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """`model.modules()` in any order, without the cost of making up their names."""
+    found, seen = [model], {None, model}
+    for module in found:
+        for child in module._modules.values():
+            if child not in seen:
+                seen.add(child)
+                found.append(child)  # type: ignore[arg-type]
+    return found
 
 
 def refresh_weight_list(module: torch.nn.RNNBase) -> None:

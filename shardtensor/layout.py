@@ -28,7 +28,7 @@ class Window:
     """Where a tensor's elements lie in its storage, and how to read them. Immutable."""
 
     __slots__ = (
-        "conj", "dense", "dtype", "end", "is_simple", "key", "neg", "nested", "numel", "offset",
+        "conj", "dense", "dtype", "end", "form", "is_simple", "key", "neg", "nested", "numel", "offset",
         "order", "shape", "stride",
     )  # fmt: skip
 
@@ -62,6 +62,9 @@ class Window:
         self.nested = nested or not self.numel
         self.dense = self.nested and self.end - offset == self.numel
         self.is_simple = bool(self.dense and shape and not (offset or dtype.is_complex or neg))
+        # Equal for windows whose elements pair up in memory order. None if there are gaps or bits.
+        is_flat = self.dense and not (offset or conj or neg)
+        self.form = hash((self.shape, self.stride)) if is_flat else None
         # The same number in every process, which Python's hash of a dtype is not.
         self.key = hash((self.shape, self.stride, offset, _dtype_key(dtype), conj, neg))
 
@@ -291,6 +294,11 @@ def cover(window: Window, dtype: torch.dtype) -> Window:
             return unexpanded
     start, stop = (at * window.dtype.itemsize for at in (window.offset, window.end))
     return Window.flat(start // dtype.itemsize, -(-stop // dtype.itemsize), dtype)
+
+
+@_cached
+def span_of(cuts: Cuts, shard: int | None) -> tuple[int, int]:
+    return (0, 0) if shard is None else cuts.span(shard)
 
 
 def chunk_cuts(rows: int, shards: int, row: int = 1) -> Cuts:

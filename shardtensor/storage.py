@@ -10,7 +10,7 @@ storage, so a storage that is still pending can be cut anew, or given to other r
 import weakref
 from collections.abc import Callable, Iterable
 from types import CodeType
-from typing import ClassVar, Protocol
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -46,7 +46,7 @@ class Trainer(Protocol):
     def gather(self, store: "Storage", op: object) -> Tensor | None:
         """All of the storage, if a pass is running that can serve it."""
 
-    def on_gradient_held(self, parameter: Tensor) -> bool:
+    def on_gradient_held(self, parameter: Tensor, gradient: "Storage") -> bool:
         """Whether the unit will see to the gradient that a parameter's `.grad` now holds."""
 
 
@@ -93,7 +93,7 @@ class Storage:
     modifier_rank: int | None = None
     trainer_ref: "weakref.ref[Trainer] | None" = None
     # Brings the local buffer up to date, if something else has values that belong in it.
-    arrival: Callable[[], None] | None = None
+    arrival: "Callable[[Storage], None] | None" = None
     # This rank's whole gradient, still to be averaged and added.
     unreduced: Tensor | None = None
     # The last `state` that the ranks are known to share.
@@ -160,8 +160,9 @@ class Storage:
         self.sharding = sharding
         self.cuts = cuts
         self.numel = cuts.numel
-        index = sharding.index
-        self.start, self.stop = (0, 0) if index is None else cuts.span(index)
+        # Equal for storages of which each rank holds the same range.
+        self.form = hash((sharding.key, cuts))
+        self.start, self.stop = layout.span_of(cuts, sharding.index)
         self._local = local
 
     def copy(self) -> "Storage":
@@ -200,12 +201,14 @@ class Storage:
     @property
     def local(self) -> Tensor:
         """This rank's range as a flat tensor, with every write applied."""
+        if self.whole is self._witness is self.arrival is None and self._local is not None:
+            return self._local
         if self.whole is not None:
             return self.whole[self.start : self.stop]
         if self._witness is not None:
             self._check_witness(*self._witness)
         if self.arrival is not None:
-            self.arrival()
+            self.arrival(self)
         if self._local is None:
             buffer = self.allocate(self.stop - self.start, populate=True)
             self._local = replay(self.pending, buffer, self.start)
@@ -272,7 +275,14 @@ class Storage:
         self.local.add_(part)
         self.arrival = arrival
 
-    def record(self, op: object, window: Window, operands: int, *, replaces: bool = False) -> None:
+    def record(
+        self,
+        op: object,
+        window: Window,
+        operands: int,
+        *,
+        replaces: bool = False,
+    ) -> None:
         """Add a write to the digest. It `replaces` if it does not depend on the old values."""
         self.version += 1
         self._last_write = op, callsite.user_position(4)
@@ -281,6 +291,11 @@ class Storage:
         elif replaces:
             self._first_values_left -= window.numel
         self._digest = hash((self._digest, digest.of_name(op), window.key, operands))
+
+    def record_in_list(self, last_write: tuple[object, Any], operands: int) -> None:
+        """`record` for one of many whole storages in a call. `operands` covers the operator."""
+        self.version += 1
+        self._last_write, self._digest = last_write, hash((self._digest, operands))
 
     def forget_values(self) -> None:
         self.overwrites += 1

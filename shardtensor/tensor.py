@@ -54,6 +54,8 @@ class ShardedTensor(Tensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if func is torch.is_complex and args:
+            return args[0]._window.dtype.is_complex
         if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(cls.__torch_function__)(func, types, args, kwargs)
         if len(types) > 1 and any(issubclass(kind, StandIn) for kind in types):
@@ -77,6 +79,13 @@ class ShardedTensor(Tensor):
     @property
     def dtype(self) -> torch.dtype:  # type: ignore[override]
         return self._window.dtype
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return self._store.device
+
+    is_sparse = False
+    grad = internals.without_torch_function(Tensor.grad)
 
     @property
     def data(self) -> Tensor:

@@ -267,7 +267,7 @@ def redistribute(storage: Storage, sharding: Sharding, cuts: Cuts, op: object) -
     holders = [storage] if everyone == old.ranks else []
     with channel.lock, internals.outside_user_modes():
         if storage.arrival is not None:
-            storage.arrival()
+            storage.arrival(storage)
         if all(agree(channel, "move", [storage], is_pending, written=holders)):
             storage.recut(sharding, cuts, None)
             return

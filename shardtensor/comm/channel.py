@@ -90,7 +90,7 @@ class Channel:
         self.routine, self.repeats = 0, 0
         self._users_timeout = groups.users_timeout(like or self.world)
         self._groups: dict[str, dist.ProcessGroup] = {}
-        self._backends: dict[str, str] = {}
+        self._backends: dict[torch.device, str] = {}
         self._jobs: queue.SimpleQueue[Any] | None = None
         self._failure: str | None = None
         self._has_connected = False
@@ -124,9 +124,9 @@ class Channel:
         return {message: ((0, self.size) if self.is_fake else (self.index, self.index + 1),)}
 
     def backend(self, device: torch.device) -> str:
-        if device.type not in self._backends:
-            self._backends[device.type] = groups.backend_for(self.like, device)
-        return self._backends[device.type]
+        if device not in self._backends:
+            self._backends[device] = groups.backend_for(self.like, device)
+        return self._backends[device]
 
     def data_group(self, device: torch.device, *, lazy: bool) -> dist.ProcessGroup:
         """The group that moves tensors on `device`. All ranks ask for it first at one point."""

@@ -40,6 +40,7 @@ class Plan:
         self.packed = small if len(small) > 1 else []
         self.direct = sorted(set(padded) - set(self.packed))
         self.by_owner = sorted(set(present) - set(padded))
+        self.unpacked = [*self.direct, *self.by_owner]
 
         self.offsets, self.numel = [0] * len(cuts), 0
         for indices, is_padded in (
@@ -52,12 +53,13 @@ class Plan:
                 self.offsets[i] = self.numel + cuts[i].skip * is_padded
                 self.numel += channel.size * cuts[i].chunk if is_padded else cuts[i].numel
         self._packed_cuts = tuple(cuts[i] for i in self.packed)
+        self._gaps: list[Tensor | None] = []
         self._width = sum(c.chunk for c in self._packed_cuts)
 
     def gather(self, buffer: Tensor, parts: Sequence[Tensor], purpose: Purpose) -> Finish:
         """Start to fill a buffer of `numel` elements, given this rank's part of each tensor."""
         channel, finishes = self.channel, []
-        unpacked = [*self.direct, *self.by_owner]
+        unpacked = self.unpacked
         if channel.is_fake and self.by_owner:
             buffer.zero_()  # nothing will arrive, and an initialiser may test what it reads
         if unpacked:
@@ -69,9 +71,10 @@ class Plan:
         ]
         if self.packed:
             wholes.append(table := buffer.new_empty(channel.size * self._width))
-        slots = [whole.view(channel.size, -1)[channel.index] for whole in wholes]
+        chunks = (whole.numel() // channel.size for whole in wholes)
+        slots = [t.narrow(0, channel.index * n, n) for t, n in zip(wholes, chunks, strict=True)]
         if self.packed:
-            torch.cat(self._padded_parts(parts), out=slots[-1])
+            slots[-1].copy_(torch.cat(self._padded_parts(parts)))
         if wholes:
             finishes.append(transport.all_gather(channel, wholes, slots, purpose))
         if self.by_owner and channel.size > 1:
@@ -89,8 +92,8 @@ class Plan:
             for arrive in finishes:
                 arrive()
             if self.packed:
-                places = _places_in_table(self._packed_cuts, _ALIGNMENT, self.device)
-                torch.index_select(table, 0, places, out=buffer[: len(places)])
+                places = self._gathered_places
+                torch.index_select(table, 0, places, out=buffer.narrow(0, 0, places.numel()))
 
         return finish
 
@@ -107,11 +110,11 @@ class Plan:
             inputs.append(torch.nn.functional.pad(whole, sides) if padding else whole)
         if self.packed:
             values = torch.cat([wholes[i] for i in self.packed]).to(self.dtype)
-            places = _places_in_table(self._packed_cuts, 1, self.device)
+            places = self._summed_places
             inputs.append(
                 values.new_zeros(channel.size * self._width).index_copy_(0, places, values)
             )
-        sums = [whole.new_empty(len(whole) // channel.size) for whole in inputs]
+        sums = [whole.new_empty(whole.numel() // channel.size) for whole in inputs]
         if inputs:
             finishes.append(transport.reduce_scatter(channel, sums, inputs, purpose))
         if self.by_owner:
@@ -133,12 +136,17 @@ class Plan:
             at = start + cuts.skip - self.channel.index * cuts.chunk if stop > start else 0
             found[i] = next(rest).narrow(0, at, stop - start)
         if self.packed:
-            found.update(zip(self.packed, next(rest).split(self._row_lengths)[::2], strict=True))
+            lengths, places = self._row_runs
+            runs = next(rest).split_with_sizes(lengths)
+            found.update(zip(self.packed, [runs[at] for at in places], strict=True))
         found.update(zip(self.by_owner, rest, strict=True))
         return [
             found[i] if i in found else torch.empty(0, dtype=dtype, device=self.device)
             for i in range(len(self.cuts))
         ]
+
+    def own_packed_parts(self, buffer: Tensor) -> Tensor:
+        return buffer.index_select(0, self._own_places)
 
     def own_part(self, buffer: Tensor, i: int) -> Tensor:
         start, stop = self.spans[i]
@@ -152,13 +160,28 @@ class Plan:
         return [length for pair in pairs for length in pair]
 
     @functools.cached_property
-    def _gaps(self) -> list[Tensor | None]:
-        lengths = self._row_lengths[1::2]
-        return [
-            torch.zeros(n, dtype=self.dtype, device=self.device) if n else None for n in lengths
-        ]
+    def _row_runs(self) -> tuple[list[int], list[int]]:
+        """The same without empty gaps, and where the parts are among them."""
+        runs = [(n, at % 2 == 0) for at, n in enumerate(self._row_lengths) if n or at % 2 == 0]
+        return [n for n, _ in runs], [at for at, (_, is_part) in enumerate(runs) if is_part]
+
+    @functools.cached_property
+    def _gathered_places(self) -> Tensor:
+        return _places_in_table(self._packed_cuts, _ALIGNMENT, self.device)
+
+    @functools.cached_property
+    def _summed_places(self) -> Tensor:
+        return _places_in_table(self._packed_cuts, 1, self.device)
+
+    @functools.cached_property
+    def _own_places(self) -> Tensor:
+        spans = ((self.offsets[i], *self.spans[i]) for i in self.packed)
+        return torch.cat([torch.arange(at + a, at + b, device=self.device) for at, a, b in spans])
 
     def _padded_parts(self, parts: Sequence[Tensor]) -> list[Tensor]:
+        if not self._gaps:
+            like = parts[self.packed[0]]
+            self._gaps = [like.new_zeros(n) if n else None for n in self._row_lengths[1::2]]
         pairs = zip(self.packed, self._gaps, strict=True)
         return [t for i, gap in pairs for t in (parts[i], gap) if t is not None]
 

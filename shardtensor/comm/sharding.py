@@ -15,7 +15,7 @@ from shardtensor.comm import groups, world
 from shardtensor.comm.channel import Channel, channel_of
 from shardtensor.comm.world import Ranks
 from shardtensor.errors import PlacementError, RankLostError, UsageError
-from shardtensor.layout import Cuts
+from shardtensor.layout import Cuts, span_of
 
 Mesh = DeviceMesh | dist.ProcessGroup
 
@@ -84,8 +84,7 @@ class Sharding:
 
     def span(self, cuts: Cuts, rank: int) -> tuple[int, int]:
         """The range that a global rank holds of a storage with these cuts."""
-        index = self.index_of(rank)
-        return (0, 0) if index is None else cuts.span(index)
+        return span_of(cuts, self.index_of(rank))
 
     def require_member(self, name: str) -> int:
         if self.index is None:

@@ -58,7 +58,8 @@ def all_gather(
     channel: Channel, wholes: list[Tensor], parts: list[Tensor], purpose: Purpose
 ) -> Finish:
     """Fill flat tensors, `channel.size` times as long as `parts`, in one call."""
-    wholes, parts = ([t.view(torch.uint8) for t in tensors] for tensors in (wholes, parts))
+    if wholes[0].dtype not in (torch.float32, torch.bfloat16):  # backends lack some dtypes
+        wholes, parts = ([t.view(torch.uint8) for t in tensors] for tensors in (wholes, parts))
     return _run(
         channel, wholes[0].device, wholes, parts, _listed(internals.start_all_gather), purpose
     )

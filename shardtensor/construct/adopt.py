@@ -35,7 +35,8 @@ def shared_buffers(model: Module, sharding: Sharding) -> list[tuple[str, Tensor]
         return is_ranks_own(parameter)
 
     found: dict[int, tuple[str, Tensor]] = {}
-    for path, module in model.named_modules():
+    has_any = any(module._buffers for module in internals.submodules(model))
+    for path, module in model.named_modules() if has_any else ():
         if module._buffers and not (
             (own := list(module.parameters(recurse=False))) and all(map(is_elsewhere, own))
         ):

@@ -1,6 +1,7 @@
 """The rule for `_foreach_*` and the fused optimizers: one call on all the local parts."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -39,32 +40,38 @@ def foreach(op: Op, args: Args, kwargs: Kwargs) -> Any:
         return NotImplemented
     # A 1-dim tensor holds a scalar for each position, and cannot be split up with the lists.
     is_divisible = not any(isinstance(a, Tensor) and a.numel() > 1 for a in shared)
-    rows = [[args[i][position] for i in lists] for position in range(count)]
-    leads = list(map(_lead, rows))
+    columns = [args[i] for i in lists]
+    leads = list(map(_lead, zip(*columns, strict=True)))
     local = [position for position, lead in enumerate(leads) if lead is not None]
     if (not written and callsite.is_computing()) or (len(local) < count and not is_divisible):
         return NotImplemented
 
     def call_with(chosen: list[list[Any]]) -> Args:
-        columns = dict(zip(lists, zip(*chosen, strict=True), strict=True))
-        return tuple(list(columns[i]) if i in columns else a for i, a in enumerate(args))
+        by_index = dict(zip(lists, chosen, strict=True))
+        return tuple(by_index.get(i, a) for i, a in enumerate(args))
 
     results: list[Any] = [None] * count
     if local:
-        history = _digest_without_waiting(shared, rows[local[0]][0] if written else None)
-        histories = [hash((history, _digest_without_waiting(rows[position]))) for position in local]
-        parts = op(*call_with([list(map(_local, rows[position])) for position in local]), **kwargs)
+        if len(local) < count:
+            columns = [[column[position] for position in local] for column in columns]
+        locals_ = [list(map(_local, column)) for column in columns]
+        history = _digest_without_waiting(shared, columns[0][0] if written else None)
+        history = hash((history, digest.of_name(op)))
+        histories = [hash((history, *row)) for row in zip(*map(_digests, columns), strict=True)]
+        parts = op(*call_with(locals_), **kwargs)
         names = [argument.name for argument in internals.schema(op).arguments]
-        changed = [column for column, i in enumerate(lists) if names[i] in written]
-        for n, position in enumerate(local):
-            for column in changed:
-                if isinstance(target := rows[position][column], ShardedTensor):
-                    target._store.record(op, target._window, histories[n])
-            if not written:
-                results[position] = _wrap(op, leads[position], parts[n], histories[n])
+        last_write = op, callsite.user_position()
+        for i, column in zip(lists, columns, strict=True):
+            for target, history in (
+                zip(column, histories, strict=True) if names[i] in written else ()
+            ):
+                if isinstance(target, ShardedTensor):
+                    target._store.record_in_list(last_write, history)
+        for n, position in enumerate(() if written else local):
+            results[position] = _wrap(op, leads[position], parts[n], histories[n])
     for position in range(count):
         if leads[position] is None:
-            result = _run_alone(op, call_with([rows[position]]), kwargs)
+            result = _run_alone(op, call_with([[args[i][position]] for i in lists]), kwargs)
             results[position] = result and result[0]
     return None if written else results
 
@@ -81,12 +88,13 @@ def norm_each(op: Op, args: Args, kwargs: Kwargs) -> list[Tensor]:
     arguments = by_name(op, args, kwargs)
     tensors, order, dtype = args[0], arguments["ord"], arguments["dtype"]
     groups = defaultdict(list)
-    if norms.can_combine(order) and reduce.may_regroup_sums(tensors[0].dtype):
+    is_allowed = reduce.may_regroup_sums(tensors[0].dtype) and not callsite.is_computing()
+    if is_allowed and norms.can_combine(order):
         for position, tensor in enumerate(tensors):
-            if _lead([tensor]) is not None and reduce.is_worth_reducing(tensor):
-                groups[tensor._store.sharding.key, tensor._store.device, tensor.dtype].append(
-                    position
-                )
+            if _lead((tensor,)) is not None:
+                store = tensor._store
+                if store.numel and store.sharding.shards > 1 and store.sharding.index is not None:
+                    groups[store.sharding.key, store.device, store.dtype].append(position)
     found: dict[int, Tensor] = {}
     for positions in groups.values():
         results = norms.of_each([tensors[position]._store for position in positions], order, dtype)
@@ -134,23 +142,32 @@ def is_device_number(value: Any) -> bool:
     return type(value) is Tensor and not value.is_cpu and value.numel() == 1
 
 
-def _lead(row: list[Any]) -> ShardedTensor | None:
+def _digests(column: list[Any]) -> list[int]:
+    """One for each position of a list. Step counts on a GPU follow from the rest."""
+    return [
+        (store := value._store).identity ^ store.state
+        if isinstance(value, ShardedTensor)
+        else 0
+        if is_device_number(value)
+        else digest.of_argument(value)
+        for value in column
+    ]
+
+
+def _lead(row: Sequence[Any]) -> ShardedTensor | None:
     """The first operand of a position, if all of them are whole storages that are cut alike."""
-    lead = None
+    lead, form = None, None
     for operand in row:
         if isinstance(operand, ShardedTensor):
             store, window = operand._store, operand._window
-            if store.whole is not None or not window.covers(store.numel, store.dtype):
+            is_all = window.numel == store.numel and window.dtype is store.dtype
+            if store.whole is not None or window.form is None or not is_all:
                 return None
             if lead is None:
-                lead = operand
-            elif not (
-                store.cuts == lead._store.cuts
-                and (window.shape, window.stride) == (lead._window.shape, lead._window.stride)
-                and store.sharding.matches(lead._store.sharding)
-            ):
+                lead, form = operand, (window.form, store.form)
+            elif (window.form, store.form) != form:
                 return None
-        elif isinstance(operand, Tensor) and (operand.dim() or lead is None):
+        elif isinstance(operand, Tensor) and (lead is None or operand.dim()):
             return None
     return lead
 
@@ -159,7 +176,7 @@ def _local(operand: Any) -> Any:
     if not isinstance(operand, ShardedTensor):
         return operand
     local = operand._store.local
-    return local.view(()) if not operand._window.shape and len(local) else local
+    return local if operand._window.shape or not local.numel() else local.view(())
 
 
 def _wrap(op: Op, lead: Any, local: Tensor, history: int) -> ShardedTensor:

@@ -10,8 +10,7 @@ in which optimizers step, run when all that is done. A sharded gradient is a mea
 
 import functools
 import warnings
-import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -28,6 +27,7 @@ from shardtensor.tensor import ShardedTensor, StandIn, read, sharded
 RANKS_OWN = "_is_ranks_own"
 _CHECKED_KEY = "shardtensor checked"
 _HOOK_KEY = "shardtensor hook"
+_GRADIENT = digest.of_text("gradient")
 
 # The parameters inside `no_sync()`, by their `id`.
 unsynced: dict[int, ShardedTensor] = {}
@@ -53,16 +53,17 @@ def warn_of_plain_parameters() -> None:
     model = frame.f_locals["self"]
     if isinstance(model, torch.nn.parallel.DistributedDataParallel):
         return
-    plain = [
-        f"{path}.{name}".lstrip(".")
-        for path, module in model.named_modules()
-        for name, p in module._parameters.items()
+    plain = {
+        id(p)
+        for module in internals.submodules(model)
+        for p in module._parameters.values()
         if not isinstance(p, (ShardedTensor, StandIn))
         if p is not None and p.requires_grad and not is_ranks_own(p)
-    ]
+    }
     if plain:
+        name = next(name for name, p in model.named_parameters() if id(p) in plain)
         warnings.warn(
-            f"{plain[0]} is a plain trainable parameter in a sharded model ({len(plain)} in all). "
+            f"{name} is a plain trainable parameter in a sharded model ({len(plain)} in all). "
             "Its gradient is not averaged, so the ranks' copies will drift apart. Call "
             "shardtensor.shard(model) or shardtensor.wrap(model) after adding parameters. If it is "
             "meant to differ by rank, pass it to wrap() in ignored_params.",
@@ -90,40 +91,42 @@ def layout_for(window: Window, cuts: Cuts, dtype: torch.dtype) -> tuple[Window, 
 def allocate(store: Storage, window: Window) -> ShardedTensor:
     """An unwritten gradient for a window, with the same owners."""
     result, cuts = layout_for(window, store.cuts, store.dtype)
-    origin = hash((digest.of_name("gradient"), window.key, store.twin))
-    gradient = store.derive(cuts, window.dtype, store.device, origin)
-    gradient.is_gradient, gradient.lazy = True, False
+    origin = hash((store.identity, _GRADIENT, window.key, store.twin))
+    gradient = Storage(store.sharding, cuts, window.dtype, store.device, origin)
+    gradient.label, gradient.is_gradient = store.label, True
     return sharded(gradient, result)
 
 
 def flatten(gradient: Tensor, window: Window) -> Tensor:
     """A whole gradient in the memory order of the dense `window`."""
-    if gradient.is_complex() or gradient.is_neg():
+    if window.dtype.is_complex or gradient.is_neg():
         gradient = gradient.resolve_conj().resolve_neg()
     if gradient.stride() != window.stride:
         gradient = gradient.new_empty_strided(window.shape, window.stride).copy_(gradient)
-    return gradient.as_strided((window.numel,), (1,))
+    return gradient if len(window.shape) == 1 else gradient.as_strided((window.numel,), (1,))
 
 
 def has_usual_gradient(parameter: ShardedTensor) -> bool:
     """Whether `.grad` is None or is laid out as ours are. Call this with torch functions off."""
-    gradient, store = parameter.grad, parameter._store
-    if not isinstance(gradient, ShardedTensor):
+    gradient, store = internals.get_grad(parameter), parameter._store
+    if gradient is None or not isinstance(gradient, ShardedTensor):
         return gradient is None
     own, (window, cuts) = gradient._store, layout_for(parameter._window, store.cuts, store.dtype)
     return (
         gradient._window.key == window.key
-        and (own.cuts, own.dtype, own.whole) == (cuts, window.dtype, None)
+        and (own.cuts, own.dtype) == (cuts, window.dtype)
+        and own.whole is None
         and own.sharding.key == store.sharding.key
         and not gradient.requires_grad
     )
 
 
 def gradient_of(parameter: ShardedTensor) -> ShardedTensor:
-    """`.grad`, which is made of zeros that cost nothing if there is none."""
-    gradient: Any = parameter.grad
+    """`.grad`, which is made of zeros that cost nothing if there is none. Torch functions are off."""
+    gradient = internals.get_grad(parameter)
     if gradient is None:
-        gradient = parameter.grad = allocate(parameter._store, parameter._window)
+        gradient = allocate(parameter._store, parameter._window)
+        internals.set_grad(parameter, gradient)
         gradient._store.pending.append(zero)
     return gradient
 
@@ -138,7 +141,7 @@ def accept(parameter: ShardedTensor, whole: Tensor) -> None:
         flat = flat.to(store.dtype, copy=True)
     store.unreduced = flat
     average_when_read(store, parameter._store)
-    if (trainer := parameter._store.trainer) and trainer.on_gradient_held(parameter):
+    if (trainer := parameter._store.trainer) and trainer.on_gradient_held(parameter, store):
         return
     if not is_unsynced:
         store.materialize()
@@ -147,13 +150,17 @@ def accept(parameter: ShardedTensor, whole: Tensor) -> None:
 
 def average_when_read(gradient: Storage, parameter: Storage) -> None:
     if gradient.arrival is None:
-        gradient.arrival = functools.partial(_average_held, weakref.ref(gradient), parameter)
+        # Replicas are never gathered, so this is where a difference between them comes to light.
+        is_replica = parameter.sharding.shards == 1 and parameter.whole is None
+        gradient.arrival = (
+            functools.partial(_average, replicas=[parameter]) if is_replica else _average
+        )
 
 
-def mark_reduced(store: Storage, serial: int) -> None:
+def mark_reduced(store: Storage, serial: int, last_write: Any = None) -> None:
     """Make the digest differ from that of every other gradient, and of this one a step ago."""
     was_agreed = store.state == store.agreed_state
-    store.record("backward", _NOTHING, serial)
+    store.record_in_list(last_write or ("backward", callsite.user_position()), serial)
     if was_agreed:
         store.agreed_state = store.state
 
@@ -164,6 +171,13 @@ def run_post_accumulate_hooks(parameter: ShardedTensor) -> None:
     for hook in hooks:
         with internals.with_torch_functions(), torch.no_grad():
             (hook.hook if isinstance(hook, _Gate) else hook)(parameter)
+
+
+def gate_hooks(parameter: ShardedTensor, *, is_open: bool) -> None:
+    """Say whether autograd is to run the post-accumulate hooks when it next reaches the leaf."""
+    if hooks := internals.post_accumulate_hooks(parameter):
+        hooks.update({key: _Gate(hook) for key, hook in hooks.items() if type(hook) is not _Gate})
+        vars(parameter)["_skips_hooks"] = not is_open
 
 
 def has_users_hooks(parameter: ShardedTensor, node: Any = None) -> bool:
@@ -184,12 +198,9 @@ class _Gate:
             self.hook(parameter)
 
 
-_NOTHING = Window.flat(0, 0, torch.uint8)
-
-
-def _hook_accumulator(_: Tensor | None) -> None:
+def _hook_accumulator(gradient: Tensor | None) -> None:
     """A leaf that kept its accumulator alive could never be freed, so each is hooked as it runs."""
-    if internals.is_accumulating_gradient():
+    if gradient is not None and internals.is_accumulating_gradient():
         _own_hook(internals.running_node())
 
 
@@ -201,35 +212,27 @@ def _own_hook(node: Any) -> Any:
 
 
 def _before_accumulating(gradients: tuple[Tensor | None]) -> tuple[Tensor | None] | None:
-    (gradient,), parameter = gradients, internals.running_node().variable
-    if not isinstance(parameter, ShardedTensor):
+    (gradient,) = gradients
+    if gradient is None:
         return None
+    parameter = internals.running_node().variable
     with internals.without_torch_functions():
-        if gradient is None or not parameter.requires_grad:
-            gradient = None
-        elif not isinstance(gradient, ShardedTensor):
+        if not (isinstance(parameter, ShardedTensor) and parameter.requires_grad):
+            return None
+        if not isinstance(gradient, ShardedTensor):
             whole, gradient = gradient.to_dense(), None
             if torch.is_grad_enabled() or not has_usual_gradient(parameter):
                 gradient = _Average.apply(whole, parameter._store, parameter._window)
             else:
                 accept(parameter, whole)
-        if hooks := internals.post_accumulate_hooks(parameter):
-            hooks.update({k: _Gate(hook) for k, hook in hooks.items() if type(hook) is not _Gate})
-            vars(parameter)["_skips_hooks"] = gradient is None
+        gate_hooks(parameter, is_open=gradient is not None)
     return (gradient,)
 
 
-def _average_held(reference: "weakref.ref[Storage]", parameter: Storage) -> None:
-    if (store := reference()) is not None:
-        _average(store, parameter)
-
-
-def _average(gradient: Storage, parameter: Storage) -> None:
+def _average(gradient: Storage, replicas: Sequence[Storage] = ()) -> None:
     """Add the mean of what the ranks hold on the side, where one that holds nothing gives zeros."""
-    gradient.sharding.require_member(parameter.name)
+    gradient.sharding.require_member(gradient.name)
     channel = gradient.sharding.channel()
-    # Replicas are never gathered, so this is where a difference between them comes to light.
-    replicas = [parameter] if parameter.is_resident and parameter.whole is None else []
     with channel.lock, internals.outside_user_modes():
         agree(channel, "average", [gradient], written=replicas)
         whole, gradient.unreduced, gradient.arrival = gradient.unreduced, None, None
@@ -258,7 +261,8 @@ class _Average(torch.autograd.Function):
         ctx.place, result = (store, window), allocate(store, window)
         result._store.pending.append(zero)
         result._store.unreduced = flatten(whole, result._window)
-        _average(result._store, store)
+        average_when_read(result._store, store)
+        result._store.materialize()
         return result
 
     @staticmethod

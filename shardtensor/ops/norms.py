@@ -1,5 +1,6 @@
 """Norms of whole storages, computed on their device with one collective."""
 
+import collections
 import math
 from collections.abc import Sequence
 
@@ -19,15 +20,15 @@ def powers(parts: Sequence[Tensor], order: float, device: torch.device) -> Tenso
 
     For the maximum norm, each is followed by whether it is NaN, which a maximum may lose.
     """
-    by_kind: dict[object, list[int]] = {}
+    by_kind: dict[object, list[int]] = collections.defaultdict(list)
     for at, part in enumerate(parts):
-        by_kind.setdefault((part.device, part.dtype) if part.numel() else None, []).append(at)
+        by_kind[(part.is_cpu, part.dtype) if part.numel() else None].append(at)
     norms: list[Tensor] = [torch.zeros((), dtype=torch.float64, device=device)] * len(parts)
     for kind, positions in by_kind.items():
         if kind is not None:
             chosen = [parts[at] for at in positions]
             # Half-precision partial results would be rounded twice.
-            wide = torch.promote_types(chosen[0].dtype, torch.float32)
+            wide = torch.float32 if chosen[0].itemsize < 4 else None
             stacked = torch.stack(torch._foreach_norm(chosen, order, wide)).to(
                 device, torch.float64
             )

@@ -167,7 +167,7 @@ def gather_once(store: Storage, op: object) -> tuple[SavedStorage, Tensor]:
     # The frame's own dictionary drops the copies when the call ends, however it ends.
     cache = {} if frame is None else frame.f_locals.setdefault(_FRAME_KEY, {})
     if store in cache and store.arrival is not None:
-        store.arrival()
+        store.arrival(store)
     if store not in cache or cache[store][0].version != store.version:
         buffer = _gather(store, op)
         cache[store] = SavedStorage(store, op, buffer), buffer
@@ -200,8 +200,8 @@ def _substitute(tensor: Tensor) -> tuple[SavedMemory, Any, Any] | None:
 
 
 def _pack(tensor: Tensor) -> tuple[Any, ...]:
-    with internals.without_subclass_functions():
-        return _substitute(tensor) or (Tensor.detach(tensor), internals.write_count(tensor))
+    with internals.without_torch_functions():
+        return _substitute(tensor) or (Tensor.detach(tensor), internals.plain_write_count(tensor))
 
 
 def _unpack(packed: tuple[Any, ...]) -> Tensor:
@@ -214,6 +214,10 @@ def _unpack(packed: tuple[Any, ...]) -> Tensor:
         return layout.lay(window, buffer, int(buffer.storage_offset()))
     # With hooks in place autograd leaves this check to them.
     tensor, writes = packed
-    if internals.write_count(tensor) != writes:
+    if (
+        internals.plain_write_count(tensor)
+        if type(tensor) is Tensor
+        else internals.write_count(tensor)
+    ) != writes:
         raise_modified(f"a {tensor.dtype} tensor of shape {list(tensor.shape)}")
     return tensor

@@ -26,7 +26,7 @@ from shardtensor.training.gather import Gathered, Layout, Section, gather_alone
 from shardtensor.training.in_place import InPlace
 from shardtensor.training.schedule import Pass
 from shardtensor.training.unit import Unit
-from shardtensor.training.unsharded import link
+from shardtensor.training.unsharded import Member, link
 
 
 class _Forwards(threading.local):
@@ -127,7 +127,6 @@ class Call:
         if unit.is_entrance:
             return
         if not unit.depth:
-            unit.refresh()
             kept = self.gathered
             if kept is None or kept.layout is not unit.layout or not kept.is_current():
                 kept = self.gathered = None  # frees the memory first
@@ -137,7 +136,7 @@ class Call:
         self._is_in_place, self.gathered = True, unit.in_place.gathered
         if unit.depth == 1:
             with internals.outside_user_modes():
-                unit.in_place.put_up()
+                unit.in_place.put_up(is_forward=self._backward is None)
 
     def _leave(self, *, is_forward: bool) -> None:
         unit, was_in_place, self._is_in_place = self.unit, self._is_in_place, False
@@ -190,20 +189,20 @@ def _on_gradients(
     leaves: Sequence[tuple[Any, int]],
 ) -> None:
     """Take the gradients that nobody else wants to see, before autograd casts them to the leaves'."""
-    if not torch.is_grad_enabled():
-        with internals.without_torch_functions():
-            for at, (parameter, whole, (leaf, _)) in enumerate(
-                zip(parameters, wholes, leaves, strict=True)
+    is_recorded = torch.is_grad_enabled()
+    with internals.without_torch_functions():
+        for at, parameter in enumerate(parameters):
+            whole, leaf = wholes[at], leaves[at][0]
+            gradients.gate_hooks(parameter, is_open=False)
+            if (
+                not (is_recorded or whole is None)
+                and parameter.requires_grad
+                and internals.will_accumulate(leaf)
+                and not gradients.has_users_hooks(parameter, leaf)
+                and gradients.has_usual_gradient(parameter)
             ):
-                if (
-                    whole is not None
-                    and parameter.requires_grad
-                    and internals.will_accumulate(leaf)
-                    and not gradients.has_users_hooks(parameter, leaf)
-                    and gradients.has_usual_gradient(parameter)
-                ):
-                    gradients.accept(parameter, whole)
-                    wholes[at] = None
+                gradients.accept(parameter, whole)
+                wholes[at] = None
     # A reentrant checkpoint inside the unit gets here in a backward of its own.
     if (call := reference()) is not None and call._backward == internals.backward_id():
         call.close()
@@ -267,4 +266,4 @@ class _SavedSection(saved.SavedMemory):
         return stamp[0].version
 
     def _writes(self, store: Storage) -> int:
-        return sum([member.write_count for member in self._members[store]])
+        return sum(map(Member.write_count, self._members[store]))

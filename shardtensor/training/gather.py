@@ -33,12 +33,14 @@ class Pool:
 
     def take(self, section: "Section") -> Tensor:
         assert section.plan is not None
+        if section.plan.numel * section.dtype.itemsize < _SMALLEST_POOLED_BYTES:
+            return torch.empty(section.plan.numel, dtype=section.dtype, device=section.plan.device)
         buffers = self._buffers.setdefault(section.dtype, [])
         for memory in buffers:
-            if len(memory) == section.plan.numel and internals.tensors_on_memory_of(memory) == 1:
+            if memory.numel() == section.plan.numel and internals.tensors_on_memory_of(memory) == 1:
                 return memory.detach()
         memory = transfer.allocate_for(section.plan, section.stores[0])
-        if memory.is_cpu and memory.nbytes >= _SMALLEST_POOLED_BYTES:
+        if memory.is_cpu:
             buffers[:] = [*buffers[1 - _POOL_SIZE :], memory.detach()]
         return memory
 
@@ -129,7 +131,7 @@ class Gather:
         key: Key,
         name: str,
         position: int,
-        current_layout: Callable[[], Layout],
+        current_layout: Callable[[bool], Layout],
         backward: Sequence[Key],
         pool: Pool | None,
     ) -> None:
@@ -139,13 +141,13 @@ class Gather:
         self._versions: list[int] = []
 
     def refresh(self) -> int:
-        self._layout = layout = self._current_layout()
+        self._layout = layout = self._current_layout(True)
         self._versions = [store.version for store in layout.remote]
         return hash((layout.digest, *[store.state for store in layout.remote]))
 
     def is_current(self) -> bool:
         layout = self._layout
-        is_same = layout is self._current_layout()
+        is_same = layout is self._current_layout(False)  # whoever needs it has just looked
         return is_same and self._versions == [store.version for store in layout.remote]
 
     def start(self, during: Pass) -> Gathered:
@@ -154,7 +156,7 @@ class Gather:
 
     def fetch(self, during: Pass | None) -> Gathered:
         if during is None:
-            return gather_alone(self._current_layout(), "forward", self.action)
+            return gather_alone(self._current_layout(True), "forward", self.action)
         gathered = during.need(self)
         # What was here already may have been written to since the transfer began.
         if not gathered.is_current():
@@ -166,19 +168,19 @@ class Gather:
         return gathered
 
     def agree(self, channel: Channel) -> None:
-        agree(channel, f"{self.action}, with", self._current_layout().remote)
+        agree(channel, f"{self.action}, with", self._current_layout(True).remote)
 
     def in_backward(self) -> Sequence[Key]:
         return self._backward
 
     def settle(self, channel: Channel, notes: frozenset[tuple[int, int]]) -> None:
         """A rank has written to the unit. Each note has a storage's position, and any checksum."""
-        stores = [store for store in self._current_layout().stores if store.whole is None]
+        stores = [store for store in self._current_layout(True).stores if store.whole is None]
         agree(channel, "finish writing to", stores)
         checksums: dict[int, int] = {}
         for position, checksum in notes:
             if checksum and checksums.setdefault(position, checksum) != checksum:
-                name = self._current_layout().stores[position].name
+                name = self._current_layout(True).stores[position].name
                 raise DivergenceError(
                     f"In forward, the ranks have written different things to {name}. "
                     f"{DIVERGENCE_REMEDY}"

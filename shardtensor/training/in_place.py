@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from shardtensor import digest, internals, layout
-from shardtensor.comm.collectives import SMALL_NUMEL
 from shardtensor.comm.readback import Readback
 from shardtensor.errors import UnsupportedError
 from shardtensor.training.gather import Gathered, Section
@@ -28,19 +27,22 @@ class InPlace:
         self.members: list[Member] = []
         # The values from before a parameter was given other memory, which saved tensors still mean.
         self.replaced: dict[Section, Tensor] = {}
+        self._packed: dict[Section, Tensor] = {}
         self._is_written = False
 
-    def put_up(self) -> None:
-        sections, buffers = self.gathered.layout.section_of, self.gathered.buffers
+    def put_up(self, *, is_forward: bool) -> None:
+        buffers = self.gathered.buffers
+        for section, buffer in buffers.items() if is_forward else ():
+            if section.plan is not None and section.plan.packed:
+                self._packed[section] = section.plan.own_packed_parts(buffer)
         before_read = self._before_read
         for member in self.unit.members:
-            section, window = sections[member.store], member.window
-            buffer, offset = buffers[section], section.offsets[member.store]
-            if window.conj or window.neg:
-                values = layout.lay(member.window_as(buffer.dtype), buffer, -offset)
+            (section, offset), window = member.place, member.window
+            if section.plan is None or window.conj or window.neg:
+                whole = section.whole_of(member.store, buffers[section])
+                values = layout.lay(member.window_as(section.dtype), whole)
             else:
-                offset += window.offset + (0 if section.plan else int(buffer.storage_offset()))
-                values = buffer.as_strided(window.shape, window.stride, offset)
+                values = buffers[section].as_strided(window.shape, window.stride, offset)
             member.put_up(values, before_read)
             self.members.append(member)
 
@@ -66,7 +68,7 @@ class InPlace:
                     "`self.parameters()`, or write outside forward."
                 )
 
-    def _before_read(self) -> None:
+    def _before_read(self, _: object) -> None:
         """Someone uses a sharded parameter while its unsharded one may be ahead of it."""
         self._recover()
         with internals.outside_user_modes():
@@ -94,12 +96,22 @@ class InPlace:
         for member in self.members:
             member.store.arrival = None
         for section, buffer in self.gathered.buffers.items():
-            pairs = _own_parts(section, buffer)
+            pairs = self._own_parts(section, buffer)
             if buffer.is_cpu and not all(have_same_bits(*pair) for pair in pairs):
                 self._keep_unseen_writes(section, buffer)
             elif not buffer.is_cpu and pairs:
                 differ = [(a.view(torch.uint8) != b.view(torch.uint8)).any() for a, b in pairs]
                 _verdicts.append((Readback(torch.stack(differ).any()), self.unit.name))
+
+    def _own_parts(self, section: Section, buffer: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """What this rank has sent, beside what the buffer has there now."""
+        plan, stores, dtype = section.plan, section.stores, section.dtype
+        if plan is None:
+            return [] if dtype == stores[0].dtype else [(stores[0].resident.to(dtype), buffer)]
+        pairs = [(stores[i].local.to(dtype), plan.own_part(buffer, i)) for i in plan.unpacked]
+        if section in self._packed:
+            pairs.append((self._packed[section], plan.own_packed_parts(buffer)))
+        return [pair for pair in pairs if pair[0].numel()]
 
     def _keep_unseen_writes(self, section: Section, buffer: Tensor) -> None:
         """Only the ranks whose part has changed can know, so this cannot enter the digest."""
@@ -121,22 +133,3 @@ def report_unseen_writes() -> None:
                 f"In an earlier forward, a kernel or a collective wrote to a parameter of {name} "
                 "without torch counting the write, and it was lost. Give it the parameter's `.data`."
             )
-
-
-def _own_parts(section: Section, buffer: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """What this rank has sent, beside what the buffer has there now. Small parts come joined."""
-    plan, dtype = section.plan, section.dtype
-    if plan is None:
-        store = section.stores[0]
-        return [] if dtype == store.dtype else [(store.resident.to(dtype), buffer)]
-    pairs: list[tuple[Tensor, Tensor]] = []
-    small: list[tuple[Tensor, Tensor]] = []
-    for i, store in enumerate(section.stores):
-        if size := store.stop - store.start:
-            (small if size <= SMALL_NUMEL else pairs).append(
-                (store.local, plan.own_part(buffer, i))
-            )
-    if small:
-        sent, kept = zip(*small, strict=True)
-        pairs.append((torch.cat(sent), torch.cat(kept)))
-    return [(sent.to(dtype), kept) for sent, kept in pairs]

@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 
 from shardtensor import internals, transfer
+from shardtensor.comm import callsite
 from shardtensor.comm.agreement import agree
 from shardtensor.comm.channel import Channel
 from shardtensor.comm.collectives import Plan
@@ -17,6 +18,12 @@ from shardtensor.tensor import ShardedTensor
 from shardtensor.training.itinerary import Key
 from shardtensor.training.schedule import Pass
 from shardtensor.training.unsharded import Member
+
+
+class HasMembers(Protocol):
+    members: list[Member]
+
+    def refresh(self) -> list[Member]: ...
 
 
 class _Group(NamedTuple):
@@ -49,11 +56,11 @@ class Reduce:
         key: Key,
         name: str,
         position: int,
-        current_members: Callable[[], list[Member]],
+        unit: HasMembers,
         dtype: torch.dtype | None,
     ) -> None:
         self.key, self.action, self.position = key, f"average the gradients of {name}", position
-        self._current_members, self._dtype = current_members, dtype
+        self._unit, self._dtype = unit, dtype
         self._members: list[Member] = []
         self._chosen: list[Member] = []
         self._groups: list[_Group] = []
@@ -64,7 +71,7 @@ class Reduce:
         self._held = 0
 
     def refresh(self) -> int:
-        members = self._current_members()
+        members = self._unit.refresh()
         chosen = self._choose(members)
         if members is not self._members or chosen != self._chosen:
             self._members, self._chosen, self._groups = members, chosen, self._group(chosen)
@@ -77,17 +84,17 @@ class Reduce:
         return hash((self._digest, *[store.state for store in self._replicas()]))
 
     def is_current(self) -> bool:
-        members = self._current_members()
+        members = self._unit.members
         return members is self._members and self._choose(members) == self._chosen
 
     @property
     def is_waiting(self) -> bool:
         return bool(self._held)
 
-    def hold(self, member: Member) -> None:
+    def hold(self, member: Member, gradient: Storage) -> None:
         """Note that a member's `.grad` holds a gradient."""
         self._held |= 1 << member.number
-        self._taking_part[member] = member.parameter.grad._store  # type: ignore[union-attr]
+        self._taking_part[member] = gradient
 
     def send(self, during: Pass) -> None:
         """Have what is held averaged, unless that has been done or is not wanted yet."""
@@ -128,9 +135,9 @@ class Reduce:
         for their_used, their_sent in notes:
             used, sent = used | their_used, sent | their_sent
         taking_part, lacked, hooked = self._taking_part, self._lacked, []
-        self._taking_part, self._lacked = {}, set()
+        self._taking_part, self._lacked, site = {}, set(), ("backward", callsite.user_position())
         with internals.outside_user_modes():
-            for member in self._current_members():
+            for member in self._unit.members:
                 parameter, store, bit = (
                     member.parameter,
                     taking_part.get(member),
@@ -143,7 +150,7 @@ class Reduce:
                 elif store is not None:
                     store.arrival = None
                     if sent & bit:
-                        gradients.mark_reduced(store, channel.meetings)
+                        gradients.mark_reduced(store, channel.meetings, site)
                     elif member in lacked and not store.version and _is_on(parameter.grad, store):
                         parameter.grad = None
                 if used & bit and internals.post_accumulate_hooks(parameter):
@@ -152,24 +159,22 @@ class Reduce:
 
     def abandon(self) -> None:
         for store in self._taking_part.values():
-            store.unreduced, store.arrival = None, functools.partial(_refuse_incomplete, store.name)
+            store.unreduced, store.arrival = None, _refuse_incomplete
         self._taking_part, self._lacked, self._held = {}, set(), 0
 
     def _take_part(self, member: Member) -> Storage:
         parameter = member.parameter
-        if parameter.grad is None:
+        if (gradient := internals.get_grad(parameter)) is None:
             self._lacked.add(member)
-        store = gradients.gradient_of(parameter)._store
-        if self._taking_part.get(member) is not store and not self._fits(member):
-            # Its gradient has been replaced during the pass, and the other ranks expect a part.
+        elif (store := self._taking_part.get(member)) and store.arrival and _is_on(gradient, store):
+            return store
+        if parameter._window is member.window and gradients.has_usual_gradient(parameter):
+            store = gradients.gradient_of(parameter)._store
+        else:  # it is averaged on its own, but the other ranks expect a part here
             store = gradients.allocate(member.store, member.window)._store
         gradients.average_when_read(store, member.store)
         self._taking_part[member] = store
         return store
-
-    def _fits(self, member: Member) -> bool:
-        parameter = member.parameter
-        return parameter._window is member.window and gradients.has_usual_gradient(parameter)
 
     def _choose(self, members: list[Member]) -> list[Member]:
         with internals.without_torch_functions():
@@ -204,8 +209,8 @@ def _run_hooks(parameters: list[ShardedTensor]) -> None:
         gradients.run_post_accumulate_hooks(parameter)
 
 
-def _refuse_incomplete(name: str) -> None:
+def _refuse_incomplete(gradient: Storage) -> None:
     raise UnsupportedError(
-        f"A backward pass has failed before {name} was averaged over the ranks. Call zero_grad() "
+        f"A backward pass has failed before {gradient.name} was averaged over the ranks. Call zero_grad() "
         "before the next step."
     )

@@ -80,7 +80,10 @@ class Unit:
         self.in_place: Any = None
         # Whether the next forward broadcasts buffers, as DDP decides that.
         self.syncs_buffers = True
-        self._others: list[tuple[Slot, Any]] | None = None
+        self._snapshot: tuple[Any, ...] | None = None
+        self._tables: list[Any] = []
+        self._names: list[str] = []
+        self._sharded: list[ShardedTensor] = []
         self._trainers: list[_Trainer] = []
         self._is_released = False
         self._transfers: dict[int, Any] = {}
@@ -119,7 +122,7 @@ class Unit:
 
     def refresh(self) -> list[Member]:
         """The parameters on the first one's ranks and device. Any others gather when used."""
-        if not self.depth and not self._is_as_described():
+        if not self.depth and self._snapshot != self._take_snapshot():
             with internals.outside_user_modes():
                 self._describe()
         return self.members
@@ -128,28 +131,20 @@ class Unit:
         """Leave the parameters to others. A backward that is still to come goes on working."""
         self._is_released, self._trainers = True, []
 
-    def _is_as_described(self) -> bool:
-        if self._others is None:
-            return False
-        for member in self.members:
-            parameter, store = member.parameter, member.store
-            if not (
-                parameter._store is store
-                and parameter._window is member.window
-                and store.cuts is member.cuts
-                and store.sharding is member.sharding
-                and (store.whole is not None) is member.is_gathered
-            ):
-                return False
-            for owner, name in member.slots:
-                if owner._parameters.get(name) is not parameter:
-                    return False
-        return all(_facts(slot) == facts for slot, facts in self._others)
+    def _take_snapshot(self) -> tuple[Any, ...]:
+        """Enough to notice that a parameter has been replaced, moved, cast or gathered."""
+        return (
+            list(map(id, map(dict.get, self._tables, self._names))),
+            [
+                (store := p._store, p._window, store.form, store.whole is None)
+                for p in self._sharded
+            ],
+        )
 
     def _describe(self) -> None:
         known = {id(member.parameter): member for member in self.members}
         found: dict[int, tuple[Member, list[Slot]]] = {}
-        self._others, first = [], None
+        first = None
         for number, slot in enumerate(self.slots):
             parameter = behind(slot.owner._parameters.get(slot.name))
             if isinstance(parameter, ShardedTensor) and parameter._store.sharding.index is not None:
@@ -165,8 +160,11 @@ class Unit:
                         found[id(parameter)][0].number = number
                     found[id(parameter)][1].append(slot)
                     slot.owner._parameters[slot.name] = parameter  # type: ignore[assignment]
-                    continue
-            self._others.append((slot, _facts(slot)))
+        self._tables = [owner._parameters for owner, _ in self.slots]
+        self._names = [name for _, name in self.slots]
+        self._held = list(map(dict.get, self._tables, self._names))  # keeps their ids apart
+        self._sharded = [p for p in self._held if isinstance(p, ShardedTensor)]
+        self._snapshot = self._take_snapshot()
 
         dtypes: dict[Storage, torch.dtype | None] = {}
         for member, slots in found.values():
@@ -176,6 +174,9 @@ class Unit:
             member.describe(slots, dtypes.setdefault(store, dtype))
         self.members = [member for member, _ in found.values()]
         self.layout = Layout((store, dtype or store.dtype) for store, dtype in dtypes.items())
+        for member in self.members:
+            section = self.layout.section_of[member.store]
+            member.place = section, section.offsets[member.store] + member.window.offset
         self.members_on = {store: [] for store in dtypes}
         for member in self.members:
             self.members_on[member.store].append(member)
@@ -188,7 +189,7 @@ class Unit:
     def _make_transfer(self, number: int) -> Any:
         key = self.key, number
         if number == _REDUCE:
-            return Reduce(key, self.name, self.position, self.refresh, self.precision.reduce_dtype)
+            return Reduce(key, self.name, self.position, self, self.precision.reduce_dtype)
         if number == _GATHER:
             backward = [key] * (not self.keeps_weights) + [(self.key, _REDUCE)] * bool(self.slots)
             return Gather(key, self.name, self.position, self._whole_layout, backward, self.pool)
@@ -196,11 +197,12 @@ class Unit:
         alone = functools.partial(self._layout_of, number - _FIRST_ALONE)
         return Gather(key, f"a {name} of {self.name}", self.position, alone, [key], None)
 
-    def _whole_layout(self) -> Layout:
-        self.refresh()
+    def _whole_layout(self, may_have_changed: bool) -> Layout:
+        if may_have_changed:
+            self.refresh()
         return self.layout
 
-    def _layout_of(self, number: int) -> Layout:
+    def _layout_of(self, number: int, _: bool) -> Layout:
         self.refresh()
         return next((t.layout for t in self._trainers if t.member.number == number), _EMPTY)
 
@@ -228,12 +230,12 @@ class _Trainer:
         nbytes = store.numel * store.dtype.itemsize
         trace.permit_gather(op, store.name, self.member.window.shape, nbytes, whole=True)
         if store.arrival is not None:
-            store.arrival()
+            store.arrival(store)
         gathered = self.unit.transfer(_FIRST_ALONE + self.member.number).fetch(during)
         ((section, buffer),) = gathered.buffers.items()
         return buffer if len(buffer) == store.numel else section.whole_of(store, buffer).clone()
 
-    def on_gradient_held(self, parameter: Tensor) -> bool:
+    def on_gradient_held(self, parameter: Tensor, gradient: Storage) -> bool:
         unit, member = self.unit, self.member
         if parameter is not member.parameter:
             member = next((m for m in unit.members if m.parameter is parameter), None)  # type: ignore[assignment]
@@ -244,11 +246,5 @@ class _Trainer:
             during = passes.running(unit.channel, may_begin=True)
             assert during is not None
             passes.await_reduction(reduce, during, lambda: bool(unit.depth))
-        reduce.hold(member)
+        reduce.hold(member, gradient)
         return True
-
-
-def _facts(slot: Slot) -> tuple[Any, ...]:
-    parameter = slot.owner._parameters.get(slot.name)
-    store = getattr(parameter, "_store", None)
-    return id(parameter), store, store and store.sharding

@@ -94,11 +94,8 @@ class UnshardedParameter(_Lasting):
             link([self])
         return self
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "requires_grad":
-            self.requires_grad_(value)
-        else:
-            super().__setattr__(name, value)
+    # Autograd would refuse, since to it this is no leaf.
+    requires_grad = property(Tensor.requires_grad.__get__, requires_grad_)  # type: ignore[assignment, attr-defined]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return copy.deepcopy(self._plain(), memo)
@@ -153,7 +150,8 @@ def _classes(plain: type) -> tuple[type[_Lasting], type[_Lasting]]:
     return type(name, (UnshardedParameter, plain), {}), type(name, (_Resharded, plain), {})
 
 
-_set = object.__setattr__
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_write_count = internals.plain_write_count
 
 
 class Member:
@@ -162,6 +160,8 @@ class Member:
     def __init__(self, parameter: ShardedTensor, number: int) -> None:
         self.parameter, self.number = parameter, number
         self.slots: list[Slot] = []
+        # The section of its unit that it is gathered with, and its offset in that one's buffer.
+        self.place: tuple[Any, int] = None, 0
         self._whole_class, self._resharded_class = _classes(plain_class(parameter))
         unsharded = internals.make_subclass(self._resharded_class, parameter._store.allocate(0))
         unsharded.__dict__, unsharded.sharded = vars(parameter), parameter
@@ -172,30 +172,31 @@ class Member:
     def describe(self, slots: list[Slot], compute_dtype: torch.dtype | None) -> None:
         """Take note of how the parameter lies now."""
         self.slots, self.compute_dtype = slots, compute_dtype
+        self._entries: list[tuple[Any, str]] = [(owner._parameters, name) for owner, name in slots]
         self.store, self.window = self.parameter._store, self.parameter._window
         self.cuts, self.sharding = self.store.cuts, self.store.sharding
         self.is_gathered = self.store.whole is not None
         self._nothing = self.store.allocate(0, compute_dtype)
 
-    def put_up(self, values: Tensor, before_read: Callable[[], None]) -> None:
+    def put_up(self, values: Tensor, before_read: Callable[[Any], None]) -> None:
         unsharded, store = self.unsharded, self.store
-        if unsharded._version != self._writes:
-            self._writes = unsharded._version
+        if _write_count(unsharded) != self._writes:
+            self._writes = _write_count(unsharded)
             raise UnsupportedError(
                 f"A view of {store.name} from an earlier forward was written to after that call, "
                 "when it no longer shared the parameter's memory. Write to the parameter itself."
             )
-        _set(unsharded, "__class__", self._whole_class)
+        unsharded.__class__ = self._whole_class
         internals.set_plain_data(unsharded, values)
         self._version, store.arrival = store.version, before_read
-        for owner, name in self.slots:
-            owner._parameters[name] = unsharded
+        for table, name in self._entries:
+            table[name] = unsharded
 
     def take_down(self) -> None:
         unsharded, self.store.arrival = self.unsharded, None
-        for owner, name in self.slots:
-            if owner._parameters.get(name) is unsharded:
-                owner._parameters[name] = self.parameter  # type: ignore[assignment]
+        for table, name in self._entries:
+            if table.get(name) is unsharded:
+                table[name] = self.parameter
         if unsharded._aliases:
             for alias in (reference() for reference in unsharded._aliases):
                 if alias is not None and not self.store.is_resident:
@@ -204,15 +205,14 @@ class Member:
         # Someone else's saved-tensor hooks, or a view, may still read it without asking us.
         if not internals.references_in_torch(unsharded):
             internals.set_plain_data(unsharded, self._nothing)
-        _set(unsharded, "__class__", self._resharded_class)
-        self._writes = unsharded._version
+        unsharded.__class__ = self._resharded_class
+        self._writes = _write_count(unsharded)
         if unsharded._before is not None:
             unsharded._before, unsharded._is_rebound = None, False
 
-    @property
     def write_count(self) -> int:
         """Autograd's count of the writes to either object."""
-        return self.unsharded._version + self.parameter._version
+        return _write_count(self.unsharded) + _write_count(self.parameter)
 
     @property
     def is_rebound(self) -> bool:
@@ -220,7 +220,7 @@ class Member:
 
     @property
     def may_be_written(self) -> bool:
-        return self.unsharded._before is not None or self.unsharded._version != self._writes
+        return self.unsharded._before is not None or _write_count(self.unsharded) != self._writes
 
     @property
     def was_written_elsewhere(self) -> bool:
@@ -231,7 +231,7 @@ class Member:
         """Carry writes over to the shard, given the flat `whole` that was gathered for it."""
         unsharded, store = self.unsharded, self.store
         now, before = internals.get_plain_data(unsharded), unsharded._before
-        is_counted, self._writes = unsharded._version != self._writes, unsharded._version
+        is_counted, self._writes = _write_count(unsharded) != self._writes, _write_count(unsharded)
         fits = (now.shape, now.device) == (self.window.shape, store.device)
         if not (fits and (self.compute_dtype or now.dtype == store.dtype)):
             if is_last:
@@ -266,25 +266,22 @@ class Member:
 
 
 def have_same_bits(first: Tensor, second: Tensor) -> bool:
-    a, b = (t.resolve_conj().contiguous().view(-1) for t in (first, second))
-    is_even = not any(n % 8 for n in (a.nbytes, a.data_ptr(), b.data_ptr()))
-    a, b = (
-        (t.view(torch.int64 if is_even else torch.uint8) for t in (a, b)) if a.numel() else (a, b)
-    )
-    return bool((a.numpy() == b.numpy()).all()) if a.is_cpu and a.numel() else torch.equal(a, b)
+    if first.is_complex():
+        first, second = (torch.view_as_real(t.resolve_conj()) for t in (first, second))
+    a, b = first.view(_WORDS[first.itemsize]), second.view(_WORDS[first.itemsize])
+    is_long = a.is_cpu and a.numel() > 1024  # where numpy's loop is several times faster
+    return bool((a.numpy() == b.numpy()).all()) if is_long else torch.equal(a, b)
 
 
 def link(parameters: Sequence[Any], on_backward: Any = None) -> None:
     """Make gradients of unsharded parameters flow to the sharded ones, if those want any."""
-    trained = []
-    for unsharded in parameters:
-        if unsharded.sharded.requires_grad:
-            trained.append(unsharded)
-        elif unsharded.requires_grad:
+    trained = [unsharded for unsharded in parameters if unsharded.sharded.requires_grad]
+    for unsharded in parameters if len(trained) < len(parameters) else ():
+        if unsharded.requires_grad and not unsharded.sharded.requires_grad:
             unsharded.detach_()
     if trained:
-        with torch.inference_mode(False), torch.enable_grad():
-            _Link.apply(trained, on_backward, *(unsharded.sharded for unsharded in trained))
+        with torch.inference_mode(False):  # which turns autograd on, too
+            _Link.apply(trained, on_backward, *[unsharded.sharded for unsharded in trained])
 
 
 class _Link(torch.autograd.Function):
