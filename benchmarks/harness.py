@@ -20,11 +20,13 @@ HAS_DEEPSPEED = importlib.util.find_spec("deepspeed") is not None
 
 # Vocabulary, hidden size, intermediate size, layers, heads.
 LLAMAS = {
+    "tiny": (512, 64, 128, 2, 8),
     "30M": (8000, 512, 1408, 7, 8),
     "40M": (8000, 512, 1408, 10, 8),
     "40M, thin": (8000, 176, 480, 100, 8),
     "300M": (8000, 1024, 2816, 22, 16),
     "400M": (32000, 1024, 2816, 26, 16),
+    "8B": (128256, 4096, 14336, 32, 32),
     "70B": (32000, 8192, 28672, 80, 64),
 }
 
@@ -41,7 +43,7 @@ def llama_config(size: str) -> Any:
         intermediate_size=intermediate,
         num_hidden_layers=layers,
         num_attention_heads=heads,
-        num_key_value_heads=8 if size == "70B" else heads,
+        num_key_value_heads=8 if size.endswith("B") else heads,
         use_cache=False,
     )
 

@@ -28,8 +28,8 @@ class Window:
     """Where a tensor's elements lie in its storage, and how to read them. Immutable."""
 
     __slots__ = (
-        "conj", "dense", "dtype", "end", "form", "is_simple", "key", "neg", "nested", "numel", "offset",
-        "order", "shape", "stride",
+        "conj", "dense", "dtype", "end", "form", "is_simple", "key", "neg", "nested", "numel",
+        "offset", "order", "shape", "stride",
     )  # fmt: skip
 
     def __init__(

@@ -205,8 +205,7 @@ class Storage:
             return self._local
         if self.whole is not None:
             return self.whole[self.start : self.stop]
-        if self._witness is not None:
-            self._check_witness(*self._witness)
+        self._check_witness()
         if self.arrival is not None:
             self.arrival(self)
         if self._local is None:
@@ -333,8 +332,13 @@ class Storage:
             witness.data = plain.new_empty(0)  # keeps the write count and lets the memory go
             self._witness = witness, internals.write_count(witness)
 
-    def _check_witness(self, witness: Tensor, writes: int) -> None:
-        if internals.write_count(witness) != writes:
+    @property
+    def has_lost_a_write(self) -> bool:
+        witness = self._witness
+        return witness is not None and internals.write_count(witness[0]) != witness[1]
+
+    def _check_witness(self) -> None:
+        if self.has_lost_a_write:
             raise UnsupportedError(
                 f"{self.name} was cut from a plain tensor that has been written to since. In one "
                 "process the two would share memory, but a sharded tensor cannot. Write to the "

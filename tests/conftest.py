@@ -13,6 +13,11 @@ def pytest_addoption(parser):
         action="store_true",
         help="all of torch's operator suite, and long property tests",
     )
+    parser.addoption(
+        "--device",
+        choices=["cuda", "cpu"],
+        help="where the GPU tests run; cpu is a dry run, and by default they need a GPU or skip",
+    )
 
 
 def pytest_configure(config):

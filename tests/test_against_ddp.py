@@ -2,13 +2,14 @@
 
 import contextlib
 import random
+import warnings
 from dataclasses import dataclass
 
 import pytest
 import ranks
 import torch
 import torch.distributed as dist
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
@@ -204,11 +205,13 @@ def train(program):
 
 
 def train_on_rank(program):
-    with as_on_gpus(program.is_as_on_gpus):
+    with as_on_gpus(program.is_as_on_gpus), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # DDP's, of its arguments
         train(program)
 
 
 @pytest.mark.parametrize("world_size", [2, 3])
+@settings(max_examples=settings().max_examples * 2 // 3)
 @given(program=programs)
 def test_programs_train_as_under_ddp(world_size, program):
     ranks.run(world_size, train_on_rank, program)

@@ -296,7 +296,7 @@ def test_shard_takes_the_first_ranks_values_and_keeps_the_objects():
     assert_cut(model)
     assert_same_state(model, build(0))
     model[1](torch.ones(5)).sum().backward()
-    assert calls == [ShardedTensor]
+    assert calls == [torch.Tensor]
 
 
 @on_ranks(2)

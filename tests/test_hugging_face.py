@@ -207,6 +207,7 @@ def test_a_save_that_fails_while_its_files_move_in_leaves_the_earlier_model(limi
         os.mkdir(tmp_path / "generation_config.json")
     dist.barrier()
     before = sorted(os.listdir(tmp_path))
+    dist.barrier()
     model.lm_head.weight.data.zero_()
     with pytest.raises(shardtensor.CheckpointError, match="back in place"):
         shardtensor.hf.save_pretrained(model, tmp_path, max_shard_size=limit)

@@ -71,7 +71,7 @@ def test_each_part_is_placed_on_its_own_mesh(lazy):
     else:
         assert model[0].weight.to_local().numel() == 0
         with pytest.raises(
-            shardtensor.PlacementError, match=r"0\.weight, which lives on ranks \[1, 2\]"
+            shardtensor.PlacementError, match=r"0\.weight, which lives on ranks 1, 2"
         ):
             model[0].weight.sum()
     assert_same_state(shardtensor.shard(model, init_device_mesh("cpu", (4,))), dense)

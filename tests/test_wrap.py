@@ -2,12 +2,10 @@
 
 import pytest
 import torch
-import torch.distributed as dist
 from ranks import on_ranks
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from twins import (
-    assert_close,
     assert_same_gradients,
     assert_same_state,
     backward_twins,

@@ -58,9 +58,9 @@ def agree(
 ) -> Any:
     """Meet the other ranks to do `action` to `subjects`.
 
-    An `identity` tells apart things that `action` calls by one name. Returns a `Tally` of the ranks' payloads or, with `merge`, all of them merged. The writes that
-    must agree are those to `written`, which defaults to `subjects`. With `can_wait`, the host may
-    wait for the device to check all of them.
+    Returns a `Tally` of the ranks' payloads or, with `merge`, all of them merged. The writes that
+    must agree are those to `written`, which defaults to `subjects`. An `identity` tells apart
+    things that `action` calls by one name. With `can_wait`, the host may wait for the device.
     """
     if channel.size == 1:
         return payload if merge else Tally(channel.say(payload))

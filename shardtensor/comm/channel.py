@@ -74,7 +74,7 @@ class Channel:
     def __init__(self, ranks: Ranks, like: dist.ProcessGroup | None) -> None:
         self.ranks, self.size = ranks, len(ranks)
         self.world: Any = dist.group.WORLD
-        self.like: Any = like or self.world
+        self.like: Any = self.world if like is None else like
         self.index = ranks.index(dist.get_rank())
         # Under the fake process group nobody answers, so every peer is taken to say what we say.
         self.is_fake = dist.get_backend() == "fake"
@@ -88,7 +88,7 @@ class Channel:
         self.device_numbers = DeviceNumbers()
         # The last call that `agree_routinely` met for, and how often it has been repeated since.
         self.routine, self.repeats = 0, 0
-        self._users_timeout = groups.users_timeout(like or self.world)
+        self._users_timeout = groups.users_timeout(self.like)
         self._groups: dict[str, dist.ProcessGroup] = {}
         self._backends: dict[torch.device, str] = {}
         self._jobs: queue.SimpleQueue[Any] | None = None

@@ -79,7 +79,8 @@ def whole_copy(store: Storage, op: str, rank: int | None) -> Tensor:
     if rank is not None and rank not in sharding.ranks:
         raise PlacementError(
             f"Rank {rank} holds no part of {store.name}, which lives on "
-            f"{world.describe(sharding.ranks)}. Ask for it on one of those, or use shardtensor.save()."
+            f"{world.describe(sharding.ranks)}. Ask for it on one of those, or use "
+            "shardtensor.save()."
         )
     is_wanted = rank in (None, sharding.rank)
     if sharding.index is None and not is_wanted:

@@ -184,8 +184,9 @@ def _compare(named: Named, sharding: Sharding) -> list[tuple[Window, str, bool]]
     channel = sharding.channel()
     texts = [entry[0] for entry in own]
     if not agree(channel, "shard", (), digest.of_text("\n".join(texts))).is_unanimous:
+        _, sides = first_difference(channel, texts, "nothing")
         raise MismatchError(
-            f"The ranks are sharding different things.\n{first_difference(channel, texts, 'nothing')[1]}\n"
+            f"The ranks are sharding different things.\n{sides}\n"
             "Give shard() the same model on every rank of the mesh."
         )
 

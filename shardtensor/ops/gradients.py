@@ -19,6 +19,7 @@ from torch import Tensor
 from shardtensor import digest, internals, layout, transfer
 from shardtensor.comm import callsite, world
 from shardtensor.comm.agreement import agree
+from shardtensor.errors import UnsupportedError
 from shardtensor.layout import Cuts, Window
 from shardtensor.storage import Storage, zero
 from shardtensor.tensor import ShardedTensor, StandIn, read, sharded
@@ -122,7 +123,7 @@ def has_usual_gradient(parameter: ShardedTensor) -> bool:
 
 
 def gradient_of(parameter: ShardedTensor) -> ShardedTensor:
-    """`.grad`, which is made of zeros that cost nothing if there is none. Torch functions are off."""
+    """`.grad`, or else new zeros that cost nothing. Call this with torch functions off."""
     gradient = internals.get_grad(parameter)
     if gradient is None:
         gradient = allocate(parameter._store, parameter._window)
@@ -135,6 +136,8 @@ def accept(parameter: ShardedTensor, whole: Tensor) -> None:
     """Take a gradient for a parameter that `has_usual_gradient`. See [Note: held gradients]."""
     gradient, is_unsynced = gradient_of(parameter), id(parameter) in unsynced
     store, flat = gradient._store, flatten(whole, gradient._window)
+    if store.arrival is refuse_incomplete:
+        refuse_incomplete(store)
     if store.unreduced is not None:
         flat = store.unreduced.to(store.dtype) + flat  # neither is ours alone to write to
     elif is_unsynced:
@@ -155,6 +158,13 @@ def average_when_read(gradient: Storage, parameter: Storage) -> None:
         gradient.arrival = (
             functools.partial(_average, replicas=[parameter]) if is_replica else _average
         )
+
+
+def refuse_incomplete(gradient: Storage) -> None:
+    raise UnsupportedError(
+        f"A backward pass has failed before {gradient.name} was averaged over the ranks. Call "
+        "zero_grad() before the next step."
+    )
 
 
 def mark_reduced(store: Storage, serial: int, last_write: Any = None) -> None:
@@ -235,6 +245,8 @@ def _average(gradient: Storage, replicas: Sequence[Storage] = ()) -> None:
     channel = gradient.sharding.channel()
     with channel.lock, internals.outside_user_modes():
         agree(channel, "average", [gradient], written=replicas)
+        if gradient.arrival is refuse_incomplete:  # the meeting has ended a pass that had failed
+            refuse_incomplete(gradient)
         whole, gradient.unreduced, gradient.arrival = gradient.unreduced, None, None
         if whole is None:
             whole = gradient.allocate(gradient.numel).zero_()

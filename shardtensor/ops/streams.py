@@ -54,8 +54,9 @@ class SharedStreams(contextlib.AbstractContextManager[Any]):
             raise MismatchError(
                 f"The ranks cannot compute {store.name} with the bits of one process: their hosts "
                 "run different CPU kernels, which round differently.\n"
-                f"{by_rank(self.sharding.channel(), self._kernels)}\nSet ATEN_CPU_CAPABILITY to one "
-                'that all of them have, such as "avx2", or build on the GPUs with device="cuda".'
+                f"{by_rank(self.sharding.channel(), self._kernels)}\n"
+                'Set ATEN_CPU_CAPABILITY to one that all of them have, such as "avx2", or build '
+                'on the GPUs with device="cuda".'
             )
 
     def __exit__(self, *_: object) -> None:
@@ -73,7 +74,7 @@ def use_device(device: torch.device) -> None:
 def shared_stream(
     store: Storage, explicit: torch.Generator | None
 ) -> Iterator[tuple[torch.Generator, int]]:
-    """Yield the generator for a draw on `store`, in the first rank's state, and a digest of that."""
+    """Yield the generator for a draw on `store`, in the first rank's state, and its digest."""
     generator, sharding = explicit or default_generator(store.device), store.sharding
     with SharedStreams(sharding) as streams:
         if explicit is None and building and world.includes(Storage.building_on, sharding.ranks):

@@ -188,7 +188,7 @@ def _on_gradients(
     wholes: list[Tensor | None],
     leaves: Sequence[tuple[Any, int]],
 ) -> None:
-    """Take the gradients that nobody else wants to see, before autograd casts them to the leaves'."""
+    """Take the gradients that nobody else wants to see, before autograd would cast them."""
     is_recorded = torch.is_grad_enabled()
     with internals.without_torch_functions():
         for at, parameter in enumerate(parameters):

@@ -140,9 +140,11 @@ class Gather:
         self._layout = Layout(())
         self._versions: list[int] = []
 
-    def refresh(self) -> int:
+    def refresh(self) -> int | None:
         self._layout = layout = self._current_layout(True)
         self._versions = [store.version for store in layout.remote]
+        if any(store.has_lost_a_write for store in layout.stores):
+            return None
         return hash((layout.digest, *[store.state for store in layout.remote]))
 
     def is_current(self) -> bool:
@@ -168,7 +170,10 @@ class Gather:
         return gathered
 
     def agree(self, channel: Channel) -> None:
-        agree(channel, f"{self.action}, with", self._current_layout(True).remote)
+        layout = self._current_layout(True)
+        agree(channel, f"{self.action}, with", layout.remote)
+        for store in layout.stores:
+            store.materialize()
 
     def in_backward(self) -> Sequence[Key]:
         return self._backward

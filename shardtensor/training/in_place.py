@@ -131,5 +131,5 @@ def report_unseen_writes() -> None:
         if verdict.value():
             raise UnsupportedError(
                 f"In an earlier forward, a kernel or a collective wrote to a parameter of {name} "
-                "without torch counting the write, and it was lost. Give it the parameter's `.data`."
+                "without torch counting the write, and it was lost. Give it the `.data`."
             )

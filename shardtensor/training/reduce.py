@@ -11,7 +11,6 @@ from shardtensor.comm import callsite
 from shardtensor.comm.agreement import agree
 from shardtensor.comm.channel import Channel
 from shardtensor.comm.collectives import Plan
-from shardtensor.errors import UnsupportedError
 from shardtensor.ops import gradients
 from shardtensor.storage import Storage
 from shardtensor.tensor import ShardedTensor
@@ -112,7 +111,7 @@ class Reduce:
             for members, plan in self._groups:
                 stores, wholes = [], []
                 for member in members:
-                    store = self._take_part(member)
+                    store = _scratch(member) if during.has_failed else self._take_part(member)
                     whole, store.unreduced = store.unreduced, None
                     sent |= (whole is not None) << member.number
                     stores.append(store)
@@ -159,7 +158,8 @@ class Reduce:
 
     def abandon(self) -> None:
         for store in self._taking_part.values():
-            store.unreduced, store.arrival = None, _refuse_incomplete
+            if store.arrival is not None:  # or else it has been zeroed since
+                store.unreduced, store.arrival = None, gradients.refuse_incomplete
         self._taking_part, self._lacked, self._held = {}, set(), 0
 
     def _take_part(self, member: Member) -> Storage:
@@ -168,10 +168,11 @@ class Reduce:
             self._lacked.add(member)
         elif (store := self._taking_part.get(member)) and store.arrival and _is_on(gradient, store):
             return store
-        if parameter._window is member.window and gradients.has_usual_gradient(parameter):
-            store = gradients.gradient_of(parameter)._store
-        else:  # it is averaged on its own, but the other ranks expect a part here
-            store = gradients.allocate(member.store, member.window)._store
+        if parameter._window is not member.window or not gradients.has_usual_gradient(parameter):
+            return _scratch(member)
+        store = gradients.gradient_of(parameter)._store
+        if store.arrival is gradients.refuse_incomplete:
+            return _scratch(member)
         gradients.average_when_read(store, member.store)
         self._taking_part[member] = store
         return store
@@ -200,6 +201,11 @@ class Reduce:
         return [m.store for m in self._chosen if m.sharding.shards == 1 and not m.is_gathered]
 
 
+def _scratch(member: Member) -> Storage:
+    """Takes the place of a gradient that cannot take part, since the other ranks expect one."""
+    return gradients.allocate(member.store, member.window)._store
+
+
 def _is_on(gradient: object, store: Storage) -> bool:
     return isinstance(gradient, ShardedTensor) and gradient._store is store
 
@@ -207,10 +213,3 @@ def _is_on(gradient: object, store: Storage) -> bool:
 def _run_hooks(parameters: list[ShardedTensor]) -> None:
     for parameter in reversed(parameters):
         gradients.run_post_accumulate_hooks(parameter)
-
-
-def _refuse_incomplete(gradient: Storage) -> None:
-    raise UnsupportedError(
-        f"A backward pass has failed before {gradient.name} was averaged over the ranks. Call zero_grad() "
-        "before the next step."
-    )

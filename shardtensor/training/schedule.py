@@ -6,7 +6,7 @@ Meeting at every unit would find that out, and would cost a round trip through a
 So the ranks meet when a forward or backward pass begins, and agree on a list of transfers, which
 each then issues in full: a rank that skips a unit still sends its shard, and zeros for a gradient.
 A rank that needs something that the rest of the list lacks finishes the list and asks at the
-meeting that ends it. Meetings repeat until all ranks are done, and the next list has what was asked.
+meeting that ends it. Meetings repeat until all ranks are done, and the list learns from them.
 
 A transfer is trusted only while its storages are as they were at the last meeting. After a write,
 the rank asks for it anew, and it is served once all ranks have made that write.
@@ -39,8 +39,11 @@ class Transfer(Protocol):
     # Where its unit comes in the model.
     position: int
 
-    def refresh(self) -> int:
-        """Fix what `start` will send. The result is equal on ranks that may run it together."""
+    def refresh(self) -> int | None:
+        """Fix what `start` will send. The result is equal on ranks that may run it together.
+
+        It is None if `start` would raise.
+        """
 
     def is_current(self) -> bool:
         """Whether nothing that it depends on has changed since `refresh`."""
@@ -168,7 +171,7 @@ class Pass:
         self.channel, self.name, self.is_backward = channel, name, is_backward
         self.is_alive, self._key = is_alive, key
         self.schedule = Schedule.of(channel)
-        self.is_over = False
+        self.is_over = self.has_failed = False
         # Called before the last meeting, with whether the pass has failed on this rank.
         self.before_end: list[Callable[[bool], None]] = []
         self._itinerary = Itinerary(())
@@ -195,8 +198,7 @@ class Pass:
         same, self._is_recorded, all_facts = agree(
             self.channel, f"run {self.name}", payload=own, merge=merge, identity=self._key
         )
-        if same is None:
-            self._strike_differing(digests)
+        self._keep_only(digests if same is not None else self._shared(digests))
         self.schedule.current, self.channel.before_meeting = self, self._interrupt
         return all_facts
 
@@ -204,7 +206,7 @@ class Pass:
         """Run the list as far as `transfer`, or ask for it. A gather has arrived afterwards."""
         key = transfer.key
         with self.channel.lock, self._failing_together():
-            is_stale = key in self._transfers and not transfer.is_current()
+            is_stale = key in self._queue and not transfer.is_current()
             self._path += [MEETING, key] if is_stale else [key]
             while True:
                 at = self._find(key)
@@ -229,7 +231,7 @@ class Pass:
 
     def end(self, *, has_failed: bool = False) -> None:
         """Serve the other ranks until all are done."""
-        self.is_alive = lambda: True
+        self.is_alive, self.has_failed = lambda: True, has_failed
         try:
             while self.before_end:
                 self.before_end.pop()(has_failed)
@@ -307,7 +309,8 @@ class Pass:
             return status
         digests = self._refresh([*self._transfers, *status.requests])
         if self._agree("compare their writes", hash(frozenset(digests.items())), _same) is None:
-            digests = self._strike_differing(digests)
+            digests = self._shared(digests)
+        self._keep_only(digests)
         if servable := status.requests & digests.keys():
             # Ranks that are further on wait, so that one transfer may serve them all.
             self._queue.insert(self._cursor, min(servable, key=self._urgency))
@@ -327,18 +330,20 @@ class Pass:
 
     def _refresh(self, keys: Sequence[Key]) -> dict[Key, int]:
         found = filter(None, map(self._look_up, dict.fromkeys(keys)))
-        return {transfer.key: transfer.refresh() for transfer in found}
+        digests = {transfer.key: transfer.refresh() for transfer in found}
+        return {key: digest for key, digest in digests.items() if digest is not None}
 
-    def _strike_differing(self, digests: dict[Key, int]) -> dict[Key, int]:
-        """Take what the ranks see differently off the list. It is an error only if one needs it."""
-        same = self._agree(
+    def _shared(self, digests: dict[Key, int]) -> dict[Key, int]:
+        return self._agree(
             "find the difference", digests, lambda low, high: dict(low.items() & high.items())
         )
+
+    def _keep_only(self, agreed: dict[Key, int]) -> None:
+        """Take what the ranks see differently off the list. It is an error only if one needs it."""
         for at, key in enumerate(self._queue):
-            if at >= self._cursor and key is not None and key != MEETING and key not in same:
+            if at >= self._cursor and key is not None and key != MEETING and key not in agreed:
                 self._queue[at] = None
                 self._struck.add(key)
-        return same
 
     def _explain(self, key: Key) -> None:
         with self._meeting_directly():
@@ -359,8 +364,8 @@ class Pass:
             with self._meeting_directly():
                 self._transfers[key].agree(self.channel)
             raise DivergenceError(
-                f"Some ranks came to {self._transfers[key].action} before a write to it, and others "
-                f"after. Write before or after {self.name}. {DIVERGENCE_REMEDY}"
+                f"Some ranks came to {self._transfers[key].action} before a write to it, and "
+                f"others after. Write before or after {self.name}. {DIVERGENCE_REMEDY}"
             )
 
     def _urgency(self, key: Key) -> tuple[int, ...]:

@@ -95,7 +95,7 @@ class UnshardedParameter(_Lasting):
         return self
 
     # Autograd would refuse, since to it this is no leaf.
-    requires_grad = property(Tensor.requires_grad.__get__, requires_grad_)  # type: ignore[assignment, attr-defined]
+    requires_grad = property(Tensor.requires_grad.__get__, requires_grad_)  # type: ignore[arg-type, attr-defined]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return copy.deepcopy(self._plain(), memo)
@@ -251,7 +251,7 @@ class Member:
         return True
 
     def keep_own_part(self, whole: Tensor) -> None:
-        """Copy what differs, so that float32 values that a bfloat16 forward left alone stay exact."""
+        """Copy what differs, so that what a bfloat16 forward has left alone stays exact."""
         store = self.store
         arrival, store.arrival = store.arrival, None
         own, store.arrival = store.resident, arrival

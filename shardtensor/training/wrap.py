@@ -99,8 +99,8 @@ def _checked_ignored(module: nn.Module, ignored: Any) -> list[Tensor]:
     own = {id(t) for t in (*module.parameters(), *module.buffers())} if tensors else set()
     if not all(id(tensor) in own for tensor in tensors):
         raise UsageError(
-            f"ignored_params must be a set or list of this {type(module).__name__}'s own parameters "
-            "and buffers, such as set(model.expert.parameters())."
+            f"ignored_params must be a set or list of this {type(module).__name__}'s own "
+            "parameters and buffers, such as set(model.expert.parameters())."
         )
     return tensors
 

@@ -1,0 +1,307 @@
+"""Inside a wrapped forward and backward, the model finds what it would find in one process."""
+
+import copy
+import dataclasses
+import gc
+import io
+import weakref
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import on_ranks
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.multiprocessing.reductions import StorageWeakRef
+from twins import (
+    as_on_gpus,
+    assert_close,
+    assert_same_bits,
+    assert_same_gradients,
+    assert_same_state,
+    backward_twins,
+    batch,
+    build_twins,
+    mlp,
+)
+
+import shardtensor
+from shardtensor import ShardedTensor
+
+HALF = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+
+
+class Tagged(nn.Parameter):
+    def doubled(self):
+        return self * 2
+
+
+class Does(nn.Linear):
+    def __init__(self, action, width=5):
+        super().__init__(width, width)
+        self.action = action
+
+    def forward(self, x, *more):
+        result = self.action(self, x, *more)
+        return super().forward(x) if result is None else result
+
+
+def twins(action, **options):
+    model, dense = build_twins(lambda: nn.Sequential(Does(action), Does(action)))
+    return shardtensor.wrap(model, **options), dense
+
+
+def loss(model, rank):
+    return model(batch(rank)).float().square().mean()
+
+
+@on_ranks(2)
+def test_a_weight_is_one_lasting_parameter_with_the_sharded_ones_attributes():
+    seen = []
+
+    def look(module, x):
+        module.weight.calls += 1
+        seen.append(module.weight)
+        assert isinstance(module.weight, Tagged) and not isinstance(module.weight, ShardedTensor)
+        assert module.weight is next(module.parameters()) and module.weight.is_leaf
+        return x @ module.weight.doubled()
+
+    with shardtensor.init():
+        model = Does(look)
+        model.weight = Tagged(torch.randn(5, 5))
+    model.weight.calls = 0
+    model.register_full_backward_pre_hook(lambda *_: None)
+    shardtensor.wrap(model)
+    for _ in range(2):
+        x = batch(0).requires_grad_()
+        y = x * 1
+        model(y).sum().backward()
+    assert seen[0] is seen[1] and model.weight.calls == 2
+    assert_same_bits(seen[0] + 0, model.weight)
+    assert seen[0].tolist() == model.weight.tolist() and seen[0].grad is model.weight.grad
+
+
+@on_ranks(2)
+def test_a_custom_backward_finds_the_whole_weight_on_the_module():
+    class Project(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, module):
+            ctx.module, ctx.weight = module, module.weight
+            return x @ module.weight.t()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            assert ctx.module.weight is ctx.weight and not isinstance(ctx.weight, ShardedTensor)
+            return gradient @ ctx.weight, None
+
+    model, dense = twins(lambda m, x: Project.apply(x + m.bias, m))
+    backward_twins(model, dense, loss)
+    assert_same_gradients(model, dense)
+
+
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    x: torch.Tensor
+    more: object
+
+
+@pytest.mark.parametrize("policy", [None, HALF], ids=["float32", "bfloat16"])
+@on_ranks(2)
+def test_inputs_and_outputs_are_the_users_objects(policy):
+    made = []
+
+    def action(module, inputs, cache):
+        assert {inputs.x.dtype, inputs.more.pair[1].dtype, cache[0].dtype} == {module.weight.dtype}
+        cache.append(inputs.x @ module.weight)
+        made.append({"last": cache[-1], "inputs": inputs})
+        return made[-1]
+
+    model, _ = twins(action, precision=policy)
+    x = batch(0)
+    inputs, cache = Inputs(x, SimpleNamespace(pair=(1, x))), [x]
+    output = model[0](inputs, cache)
+    assert output is made[0] and output["last"] is cache[1] and output["inputs"] is inputs
+    assert inputs.x is inputs.more.pair[1] is cache[0] is x
+    output["last"].sum().backward()
+    assert model[0].weight.grad is not None
+
+
+def in_place(module, x):
+    with torch.no_grad():
+        module.weight.mul_(0.5)
+
+
+def swap_and_restore(module, x):
+    original, module.weight.data = module.weight.data, module.weight.data.sign()
+    result = nn.functional.linear(x, module.weight)
+    module.weight.data = original
+    return result
+
+
+def through_parameters(module, x):
+    for parameter in module.parameters():
+        parameter.data = parameter.data * 0.9 + 0.1
+
+
+def uncounted(module, x):
+    with torch.no_grad():
+        nn.functional.batch_norm(batch(0), module.bias, torch.ones(5), training=True)
+
+
+WRITES = {
+    "data": lambda m, x: m.weight.data[4].fill_(0.3) is None or None,
+    "numpy": lambda m, x: m.bias.detach().numpy().fill(0.25),
+    "another shape": lambda m, x: setattr(m.bias, "data", m.bias.data.mean(0, keepdim=True)),
+    **{f.__name__: f for f in (in_place, swap_and_restore, through_parameters, uncounted)},
+}
+
+
+@pytest.mark.parametrize("like_gpus", [False, True])
+@pytest.mark.parametrize("name", WRITES)
+@on_ranks(2)
+def test_writes_in_forward_land(name, like_gpus):
+    model, dense = twins(WRITES[name])
+    for twin in (model, dense):
+        for layer in twin if name in ("another shape", "uncounted") else ():
+            layer.bias.requires_grad_(False)
+    with as_on_gpus(like_gpus):
+        for _ in range(3):
+            for twin in (model, dense):
+                loss(twin, 0).backward()
+        assert_same_state(model, dense)
+        assert_same_gradients(model, dense)
+
+
+@on_ranks(2)
+def test_writes_in_backward_land():
+    def action(module, x):
+        result = nn.functional.linear(x, module.weight, module.bias) * 1
+        result.grad_fn.register_hook(lambda *_: module.bias.data.add_(1) is None or None)
+        return result
+
+    model, dense = twins(action)
+    for twin in (model, dense):
+        loss(twin, 0).backward()
+    assert_same_state(model, dense)
+
+
+@on_ranks(2)
+def test_a_momentum_encoder_follows_in_forward():
+    class Pair(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.query = mlp()
+            self.key = copy.deepcopy(self.query).requires_grad_(False)
+
+        def forward(self, x):
+            for q, k in zip(self.query.parameters(), self.key.parameters(), strict=True):
+                k.data = k.data * 0.5 + q.data * 0.5
+            return self.query(x) * self.key(x)
+
+    model, dense = build_twins(Pair)
+    shardtensor.wrap(model, units=["query.0", "query.2", "key.0", "key.2"])
+    for _ in range(3):
+        for twin in (model, dense):
+            loss(twin, 0).backward()
+            torch.optim.SGD(twin.query.parameters(), 0.1).step()
+    assert_same_state(model, dense, assert_close)
+
+
+@pytest.mark.parametrize("row", [0, 4])
+@pytest.mark.parametrize("how", ["data", "counted", "on one rank"])
+@on_ranks(2)
+def test_writes_that_differ_by_rank_raise(how, row):
+    def action(module, x):
+        with torch.no_grad():
+            if how != "on one rank" or dist.get_rank() == 0:
+                (module.weight if how == "counted" else module.weight.data)[row] = x[0]
+
+    model, _ = twins(action)
+    with pytest.raises(shardtensor.DivergenceError, match=r"0\.weight"):
+        model(batch(dist.get_rank()))
+
+
+@on_ranks(2)
+def test_a_write_that_forward_cannot_see_raises():
+    model, _ = twins(lambda *_: None)
+    weight, kept = model[0].weight, []
+    handle = model[0].register_forward_pre_hook(lambda *_: weight.data.zero_() is None or None)
+    with handle, pytest.raises(shardtensor.UnsupportedError, match="during a wrapped forward"):
+        model(batch(0))
+    assert not model[0].weight.any()
+    with model[1].register_forward_pre_hook(lambda m, _: kept.append(m.bias.data)):
+        model(batch(0))
+    kept[0].zero_()
+    with pytest.raises(shardtensor.UnsupportedError, match="written to since"):
+        model[1].bias.full_tensor()
+
+
+@on_ranks(2)
+def test_what_a_bfloat16_forward_leaves_alone_stays_exact():
+    def action(module, x):
+        module.weight.data = module.weight.data.clamp(-10, 10)
+        module.bias.data[0] = 2
+
+    model, dense = twins(action, precision=HALF)
+    model(batch(0))
+    for layer in dense:
+        layer.bias.data[0] = 2
+    assert_same_state(model, dense)
+
+
+@pytest.mark.parametrize("way", ["wrapped", "unwrapped"])
+@pytest.mark.parametrize("is_frozen", [False, True])
+@pytest.mark.parametrize("autocasts", [False, True])
+@on_ranks(2)
+def test_no_copy_of_a_weight_waits_for_backward(autocasts, is_frozen, way):
+    memories = []
+
+    class Watch(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op is torch.ops.aten.addmm.default:
+                memories.append(StorageWeakRef(args[2].untyped_storage()))
+            return op(*args, **(kwargs or {}))
+
+    model, dense = twins(lambda *_: None)
+    model = model if way == "wrapped" else shardtensor.unwrap(model)
+    inputs = [batch(0).requires_grad_() for _ in range(2)]
+    with torch.autocast("cpu", enabled=autocasts):
+        with Watch():
+            got = model.requires_grad_(not is_frozen)(inputs[0])
+        want = dense(inputs[1])
+    assert [memory.expired() for memory in memories] == [True, True]
+    for output in (got, want):
+        output.float().square().sum().backward()
+    assert_close(inputs[0].grad, inputs[1].grad)
+
+
+@on_ranks(2)
+def test_backward_lets_go_of_each_unit_and_of_its_whole_gradients():
+    model, _ = build_twins(lambda: nn.Sequential(*(nn.Linear(5, 5) for _ in range(4))))
+    shardtensor.wrap(model)
+    last, states = model[3].weight, []
+
+    def look(_):
+        states.append((model[3].weight is last, last.grad._store.unreduced is None))
+
+    model[0].register_forward_hook(lambda _, args, output: output.register_hook(look) and None)
+    loss(model, 0).backward()
+    assert states == [(True, True)]
+
+
+@on_ranks(2)
+def test_a_model_is_freed_copied_and_pickled_after_training():
+    model, dense = twins(in_place)
+    loss(model, 0).backward()
+    loss(dense, 0)
+    file = io.BytesIO()
+    torch.save(model, file)
+    copies = [copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)]
+    want, reference = dense(batch(0)), weakref.ref(model[0].weight._store)
+    for twin in copies:
+        assert_close(twin(batch(0)), want)
+    del model
+    gc.collect()
+    gc.collect()
+    assert reference() is None
