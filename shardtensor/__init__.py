@@ -3,7 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from shardtensor import ops as _ops  # noqa: F401  (fills the dispatch table)
 from shardtensor.comm.trace import on_gather, trace
 from shardtensor.construct.gathered import full_state_dict, gathered
 from shardtensor.construct.init import init
@@ -23,9 +22,10 @@ from shardtensor.errors import (
     UsageError,
 )
 from shardtensor.interop import load, save, to_fsdp2
-from shardtensor.tensor import ShardedTensor
+from shardtensor.tensor.sharded_tensor import ShardedTensor
 from shardtensor.training.clip import clip_grad_norm_
-from shardtensor.training.wrap import no_sync, unwrap, wrap
+from shardtensor.training.no_sync import no_sync
+from shardtensor.training.wrap import unwrap, wrap
 
 if TYPE_CHECKING:
     from shardtensor import hf as hf

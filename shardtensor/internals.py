@@ -15,6 +15,8 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import forward_ad
 
 Op = torch._ops.OpOverload
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 DispatchMode = python_dispatch.TorchDispatchMode
 T = TypeVar("T", bound=Tensor)
 

@@ -23,7 +23,8 @@ from shardtensor import internals, layout
 from shardtensor.comm import callsite, channel, groups
 from shardtensor.comm.collectives import Plan
 from shardtensor.layout import Window
-from shardtensor.ops import foreach, streams
+from shardtensor.tensor import rng_sync
+from shardtensor.tensor.rules import foreach
 
 CPU = torch.device("cpu")
 
@@ -148,7 +149,7 @@ def test_the_gpu_that_the_user_has_chosen_is_kept(chosen, index, monkeypatch):
 @on_ranks(2)
 def test_hosts_with_other_cpu_kernels_do_not_draw_together():
     model, dense = build_twins(mlp)
-    with mock.patch.object(streams, "cpu_kernels", lambda: ["AVX2", "AVX512"][dist.get_rank()]):
+    with mock.patch.object(rng_sync, "cpu_kernels", lambda: ["AVX2", "AVX512"][dist.get_rank()]):
         for draw in (shardtensor.init()(mlp), model[0].weight.data.normal_):
             with pytest.raises(
                 shardtensor.MismatchError, match=r"(?s)AVX2.*AVX512.*CPU_CAPABILITY"

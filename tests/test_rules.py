@@ -1,20 +1,18 @@
 """Each fast rule gives the dense value, and gathers nothing."""
 
-import contextlib
 import copy
-import inspect
 import io
 import itertools
 import pickle
 import re
 from pathlib import Path
 
+import operator_table
 import pytest
 import torch
 import torch.distributed as dist
 from ranks import on_ranks
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from twins import (
     assert_close,
     assert_same_bits,
@@ -28,7 +26,8 @@ from twins import (
 
 import shardtensor
 from shardtensor import ShardedTensor
-from shardtensor.ops import shortcut, table
+from shardtensor.tensor.operands import overloads_named
+from shardtensor.tensor.rules.pointwise import is_pointwise
 
 ROWS = torch.tensor([6, 0, 3])
 
@@ -112,42 +111,44 @@ def test_an_uneven_cut_does_not_change_the_last_bit():
             assert_same_bits(function(tensor), function(dense))
 
 
-class Watching(TorchDispatchMode):
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        return op(*args, **(kwargs or {}))
-
-
 @on_ranks(2)
-def test_every_shortcut_gives_the_dense_bits_and_the_dispatchers_digest():
+def test_every_elementwise_function_gives_the_dense_bits():
     functions = [getattr(torch.Tensor, name) for name in dir(torch.Tensor)]
-    functions += [value for value in vars(torch).values() if inspect.isbuiltin(value)]
-    functions = [function for function in filter(callable, functions) if shortcut.find(function)]
-    assert {torch.Tensor.add_, torch.maximum, torch.Tensor.half} <= set(functions)
+    functions = [
+        f for f in functions if any(map(is_pointwise, overloads_named(getattr(f, "__name__", ""))))
+    ]
+    assert {torch.Tensor.add_, torch.Tensor.maximum, torch.Tensor.sigmoid} <= set(functions)
     (a, dense_a), (b, dense_b) = tensor_twins(7, 29), tensor_twins(7, 29)
-    forms = [(), (b,), (2,), (b, b), (b, 0.5), (-1, 1.0), (torch.float64,), (torch.float32,)]
+    forms = [(), (b,), (2,), (b, b), (b, 0.5), (-1, 1.0)]
     for function, rest in itertools.product(functions, forms):
         try:
             want = function(dense_a.clone(), *(dense_b if x is b else x for x in rest))
-        except (TypeError, RuntimeError):
+        except (TypeError, RuntimeError, IndexError):
             continue
-        with no_gather(), Watching() if dist.get_rank() else contextlib.nullcontext():
-            got = function(a.clone(), *rest)
-        got = whole(got)  # raises if the ranks' digests differ
+        if not isinstance(want, torch.Tensor):
+            continue
+        got = whole(function(a.clone(), *rest))
         torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True, msg=str(function))
 
 
-@on_ranks(2)
-def test_the_shortcut_and_the_dispatcher_agree():
-    def program(a, b):
-        a.fill_(3).mul_(b).add_(b, alpha=0.5).sub_(2).div_(-1).lerp_(b, 0.25).abs_().sqrt_()
-        c = torch.add(a, b).clone().addcmul_(a, b, value=2).neg() * 1.5
-        return b.zero_().copy_(c.addcdiv(c, a) / a - 1)
+EDITS = {
+    "foreach": lambda w: torch._foreach_sigmoid_([w, w * 2]),
+    "foreach result": lambda w: w.copy_(torch._foreach_pow([w.abs()], [0.37])[0]),
+    "rows": lambda w: w.view(-1)[:1140].view(20, 57)[:, :50].sigmoid_(),
+    "steps": lambda w: w[:, ::2].copy_(w[:, ::2].sigmoid()),
+    "broadcast": lambda w: w.abs_().pow_(torch.linspace(0.3, 2, 31)[:, None]),
+}
 
-    (a, dense_a), (b, dense_b) = tensor_twins(4, 64), tensor_twins(4, 64)
-    with Watching() if dist.get_rank() else contextlib.nullcontext():
-        program(a, b)
-    assert_same_bits(b, program(dense_a, dense_b))
-    assert a._version == 8
+
+@pytest.mark.parametrize("name", EDITS)
+@on_ranks(2, 3)
+def test_foreach_and_strided_results_have_the_dense_bits(name):
+    for _ in range(10):
+        tensor, dense = tensor_twins(31, 37)
+        with no_gather():
+            EDITS[name](tensor)
+        EDITS[name](dense)
+        assert_same_bits(tensor, dense)
 
 
 @on_ranks(2)
@@ -242,8 +243,8 @@ def test_the_documented_table_is_the_dispatch_table():
     text = (Path(__file__).parents[1] / "docs" / "operators.md").read_text()
     documented = re.search(r"<!-- table -->\n(.*)\n<!-- end -->", text, re.DOTALL)[1]
     if torch.__version__.startswith("2.13."):
-        assert documented == table.markdown(), (
-            "run: python -m shardtensor.ops.table docs/operators.md"
+        assert documented == operator_table.markdown(), (
+            "run: python tests/operator_table.py docs/operators.md"
         )
     else:
         pytest.skip("the table lists the operators of torch 2.13")

@@ -283,7 +283,7 @@ def test_backward_lets_go_of_each_unit_and_of_its_whole_gradients():
     last, states = model[3].weight, []
 
     def look(_):
-        states.append((model[3].weight is last, last.grad._store.unreduced is None))
+        states.append((model[3].weight is last, last.grad._store.pending_work.whole is None))
 
     model[0].register_forward_hook(lambda _, args, output: output.register_hook(look) and None)
     loss(model, 0).backward()

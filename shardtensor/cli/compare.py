@@ -19,8 +19,8 @@ from shardtensor.comm.trace import Event
 from shardtensor.construct.gathered import whole_copy
 from shardtensor.construct.summary import bytes_on_rank
 from shardtensor.errors import UsageError
-from shardtensor.ops.streams import generators_for
-from shardtensor.tensor import ShardedTensor
+from shardtensor.tensor.rng_sync import generators_for
+from shardtensor.tensor.sharded_tensor import ShardedTensor
 
 Report = dict[str, Any]
 

@@ -12,7 +12,6 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Protocol
 
-from shardtensor import digest
 from shardtensor.comm import callsite, tree, world
 from shardtensor.comm.channel import Channel, Purpose
 from shardtensor.comm.tree import Merge, Tally
@@ -34,15 +33,9 @@ DIVERGENCE_REMEDY = (
 class Subject(Protocol):
     """What agreement needs to know about a storage."""
 
-    identity: int
-    divergence_reported: bool
-
     @property
-    def name(self) -> str: ...
-    @property
-    def state(self) -> int: ...
+    def digest(self) -> Any: ...
     def describe(self) -> str: ...
-    def describe_writes(self) -> str: ...
 
 
 def agree(
@@ -77,9 +70,11 @@ def agree(
         numbers = channel.device_numbers.take(channel.meetings, can_wait=can_wait)
         repeats, channel.repeats = channel.repeats, 0
         own = (
-            hash((digest.of_text(action), identity, repeats, *(s.identity for s in subjects))),
-            hash(tuple(subject.state for subject in written)),
-            digest.of_text(" ".join(number for number, _, _ in numbers)),
+            hash(
+                (tree.checksum(action), identity, repeats, *(s.digest.identity for s in subjects))
+            ),
+            hash(tuple(subject.digest.value for subject in written)),
+            tree.checksum(" ".join(number for number, _, _ in numbers)),
         )
 
         def merge_messages(low: Any, high: Any) -> Any:
@@ -144,12 +139,12 @@ def _raise_divergence(channel: Channel, purpose: Purpose, written: Sequence[Subj
     def where_equal(low: list[Any], high: list[Any]) -> list[Any]:
         return [a if a == b else None for a, b in zip(low, high, strict=False)]
 
-    states = channel.combine([subject.state for subject in written], where_equal, purpose)
+    states = channel.combine([subject.digest.value for subject in written], where_equal, purpose)
     differing = [s for s, state in zip(written, states, strict=False) if state is None]
     for subject in differing:
-        subject.divergence_reported = True
+        subject.digest.is_reported = True
     culprit = next(iter(differing or written), None)
-    sides = channel.exchange(culprit.describe_writes() if culprit else "no write", purpose)
+    sides = channel.exchange(culprit.digest.describe() if culprit else "no write", purpose)
     raise DivergenceError(
         f"The ranks have written different things to {culprit.describe() if culprit else 'it'}.\n"
         f"{by_rank(channel, sides)}\nThis was found at {callsite.user_site()}\n{DIVERGENCE_REMEDY}"

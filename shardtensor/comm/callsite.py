@@ -106,21 +106,3 @@ def module_call(*, outermost: bool = False) -> FrameType | None:
             found = frame
         frame = frame.f_back
     return found
-
-
-def is_computing() -> bool:
-    """Whether the caller computes with a model, rather than edits it.
-
-    [Note: editing and computing]
-    Initialisers, surgery and optimizers do the same on every rank, so their results can stay
-    sharded. In forward and backward each rank has its own batch, lengths and dropout, and a
-    sharded `w * x.std().item()` would mix the ranks' data. There only views stay sharded.
-    """
-    if internals.in_backward():
-        return not internals.is_accumulating_gradient()
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if frame.f_code is internals.MODULE_CALL:
-            return True
-        frame = frame.f_back
-    return False

@@ -17,12 +17,11 @@ import time
 from collections.abc import Callable, Hashable, Iterator
 from concurrent import futures
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
-from shardtensor import digest
 from shardtensor.comm import callsite, groups, tree
 from shardtensor.comm.readback import DeviceNumbers
 from shardtensor.comm.tree import Merge, Tally
@@ -74,7 +73,7 @@ class Channel:
     def __init__(self, ranks: Ranks, like: dist.ProcessGroup | None) -> None:
         self.ranks, self.size = ranks, len(ranks)
         self.world: Any = dist.group.WORLD
-        self.like: Any = self.world if like is None else like
+        self.like = cast(dist.ProcessGroup, like or self.world)
         self.index = ranks.index(dist.get_rank())
         # Under the fake process group nobody answers, so every peer is taken to say what we say.
         self.is_fake = dist.get_backend() == "fake"
@@ -97,7 +96,7 @@ class Channel:
         _generations[ranks] += 1
         attempt = os.getenv("TORCHELASTIC_RESTART_COUNT", "0")
         members = ranks if isinstance(ranks, tuple) else (*ranks[:2], self.size)
-        self._name = f"shardtensor.{attempt}.{digest.of_text(str(members))}.{_generations[ranks]}"
+        self._name = f"shardtensor.{attempt}.{tree.checksum(str(members))}.{_generations[ranks]}"
 
     @property
     def timeout(self) -> timedelta:

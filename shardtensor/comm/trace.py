@@ -87,7 +87,7 @@ def permit_gather(op: object, name: str, shape: Sequence[int], nbytes: int, whol
     if mode == "allow":
         return
     if mode == "auto" and (
-        nbytes < _LARGE_BYTES or internals.in_backward() or callsite.is_computing()
+        nbytes < _LARGE_BYTES or internals.in_backward() or callsite.module_call() is not None
     ):
         return
     site = callsite.user_site()

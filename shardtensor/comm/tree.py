@@ -1,6 +1,7 @@
 """Combining a small value from every rank in O(log N) hops. Nothing here touches a socket."""
 
 import itertools
+import zlib
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -66,6 +67,11 @@ def merge_runs(low: dict[Any, Any], high: dict[Any, Any]) -> dict[Any, Any]:
             before, runs = before[:-1], ((before[-1][0], runs[0][1]), *runs[1:])
         merged[value] = (*before, *runs)
     return merged
+
+
+def checksum(text: str) -> int:
+    """The same number in every process, which Python's hash of a string is not."""
+    return zlib.crc32(text.encode())
 
 
 def first_given(low: Any, high: Any) -> Any:

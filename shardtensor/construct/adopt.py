@@ -1,8 +1,10 @@
 """Turning plain parameters into sharded ones, with whatever memory they share."""
 
 import itertools
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,15 +12,26 @@ from torch.nn import Module, Parameter
 
 from shardtensor import internals, layout
 from shardtensor.comm.sharding import Sharding
+from shardtensor.construct.placeholders import is_placeholder, tensors_on, turn_plain
 from shardtensor.layout import Window
-from shardtensor.ops.assign import placeholders, settle, turn_sharded
-from shardtensor.ops.gradients import is_ranks_own
-from shardtensor.storage import Storage
-from shardtensor.tensor import ShardedTensor, StandIn, behind
+from shardtensor.tensor.assign import turn_sharded
+from shardtensor.tensor.gradients import is_ranks_own
+from shardtensor.tensor.sharded_tensor import ShardedTensor, StandIn, behind
+from shardtensor.tensor.storage import Storage
+
+# The storages that were left whole because a plain tensor shares their memory.
+kept_whole: "weakref.WeakSet[Storage]" = weakref.WeakSet()
+
+
+def require_plain(tensors: Iterable[Any]) -> None:
+    for tensor in filter(is_placeholder, tensors):
+        turn_plain(tensor._store)
 
 
 def can_adopt(parameter: Tensor | None) -> bool:
-    """Whether this is an ordinary plain parameter that has its memory."""
+    """Whether this is an ordinary plain parameter that has its memory, or a placeholder."""
+    if is_placeholder(parameter):
+        return True
     if parameter is None or isinstance(parameter, StandIn) or torch.nn.parameter.is_lazy(parameter):
         return False
     with internals.without_torch_functions():
@@ -49,8 +62,8 @@ def shared_buffers(model: Module, sharding: Sharding) -> list[tuple[str, Tensor]
 def by_memory(parameters: Iterable[Parameter]) -> list[list[Parameter]]:
     groups = defaultdict(list)
     with internals.without_torch_functions():
-        for parameter in parameters:
-            groups[parameter.untyped_storage()].append(parameter)
+        for p in parameters:
+            groups[p._store if isinstance(p, ShardedTensor) else p.untyped_storage()].append(p)
     return list(groups.values())
 
 
@@ -58,6 +71,8 @@ def has_plain_alias(group: list[Parameter]) -> bool:
     """Whether anything else uses the memory of these parameters, or a graph holds one of them."""
     with internals.without_torch_functions():
         is_held = any(map(internals.references_in_torch, group))
+        if isinstance(first := group[0], ShardedTensor):
+            return is_held or len(tensors_on(first._store)) > len(group)
         return is_held or internals.tensors_on_memory_of(group[0]) > len(group)
 
 
@@ -76,13 +91,12 @@ def split_ties(group: list[Parameter]) -> list[list[Parameter]] | None:
 def keep_whole(group: list[Parameter], sharding: Sharding, identity: int) -> None:
     """Replicate parameters on the memory that they have, so that its other users stay aliases."""
     with internals.outside_user_modes():
+        require_plain(group)
         memory = group[0].untyped_storage()
-        if memory in placeholders:
-            settle(memory)
         flat = group[0].data.new_empty(0).set_(memory)
         everything, copies = Window.of(flat), sharding.replicated
         store = Storage(copies, layout.row_cuts(everything, 1), flat.dtype, flat.device, identity)
         store.fill_from(flat, everything, share=True)
-        store.has_plain_alias = True
+        kept_whole.add(store)
         for parameter in group:
             turn_sharded(parameter, store, Window.of(parameter))

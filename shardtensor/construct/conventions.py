@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from shardtensor.comm import world
 from shardtensor.errors import UnsupportedError
-from shardtensor.tensor import ShardedTensor, behind
+from shardtensor.tensor.sharded_tensor import ShardedTensor, behind
 
 
 class NeedsAllRanks:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -9,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardtensor import digest, internals, layout, transfer
-from shardtensor.arguments import require_module
+from shardtensor import internals, layout
 from shardtensor.comm import trace, world
 from shardtensor.comm.agreement import DIVERGENCE_REMEDY, agree, by_rank
+from shardtensor.construct.arguments import require_module
 from shardtensor.errors import (
     DivergenceError,
     MismatchError,
@@ -20,9 +21,13 @@ from shardtensor.errors import (
     ShardError,
     UsageError,
 )
-from shardtensor.ops.streams import follow, generators_for
-from shardtensor.storage import Storage
-from shardtensor.tensor import ShardedTensor, behind
+from shardtensor.tensor import building, digest, transfer
+from shardtensor.tensor.rng_sync import follow, generators_for
+from shardtensor.tensor.sharded_tensor import ShardedTensor, behind
+from shardtensor.tensor.storage import Storage
+
+# The `modifier_rank` of the innermost block that each storage is in.
+_modifiers: "weakref.WeakKeyDictionary[Storage, int | None]" = weakref.WeakKeyDictionary()
 
 
 @contextlib.contextmanager
@@ -108,7 +113,7 @@ def _storages(params: Any, modifier_rank: int | None) -> list[list[Storage]]:
                 f"modifier_rank is {modifier_rank}, but {store.name} lives on "
                 f"{world.describe(sharding.ranks)}. Choose one of those."
             )
-        is_covered = store.whole is not None and modifier_rank in (None, store.modifier_rank)
+        is_covered = store.whole is not None and modifier_rank in (None, _modifiers.get(store))
         if sharding.index is not None and len(sharding.ranks) > 1 and not is_covered:
             groups[sharding.key][store] = None
     return [list(stores) for stores in groups.values()]
@@ -135,7 +140,7 @@ def _whole(stores: list[Storage], modifier_rank: int | None) -> Iterator[None]:
     for store in new:
         store.materialize()
     # Naming a modifier is the way to repair a difference, once it has been reported.
-    checked = [s for s in new if modifier_rank is None or not s.divergence_reported]
+    checked = [s for s in new if modifier_rank is None or not s.digest.is_reported]
     action = "enter gathered() with"
     modifiers = agree(channel, action, stores, modifier_rank, written=checked, can_wait=True)
     if not modifiers.is_unanimous:
@@ -147,12 +152,11 @@ def _whole(stores: list[Storage], modifier_rank: int | None) -> Iterator[None]:
         if store.sharding.shards > 1:
             trace.record("gather", "gathered()", store.name, store.numel * store.dtype.itemsize)
     wholes = [transfer.start_gather(store)() for store in new]
-    outer_modifiers = [store.modifier_rank for store in stores]
-    old_states = {store: store.state for store in new}
+    outer_modifiers = {store: _modifiers.get(store) for store in stores}
+    old_states = {store: store.digest.value for store in new}
     for store, whole in zip(new, wholes, strict=True):
-        store.whole = whole
-    for store in stores:
-        store.modifier_rank = modifier_rank
+        store.set_whole(whole)
+    _modifiers.update(dict.fromkeys(stores, modifier_rank))
 
     def leave(can_communicate: bool) -> None:
         checksums = {}
@@ -160,14 +164,14 @@ def _whole(stores: list[Storage], modifier_rank: int | None) -> Iterator[None]:
             if can_communicate:
                 checksums = dict(zip(stores, _reconcile(stores, modifier_rank), strict=True))
         finally:
-            for store, outer_modifier in zip(stores, outer_modifiers, strict=True):
-                store.modifier_rank = outer_modifier
+            _modifiers.update(outer_modifiers)
             for store, old_state in old_states.items():
-                part, store.whole = store.local, None
+                part = store.local
+                store.set_whole(None)
                 if checksums:
                     with internals.outside_user_modes():
                         store.local.copy_(part)
-                store.restart_digest(checksums.get(store, old_state))
+                store.restart(checksums.get(store, old_state))
 
     try:
         yield
@@ -196,7 +200,7 @@ def _reconcile(stores: list[Storage], modifier_rank: int | None) -> list[int]:
             )
         trace.record("scatter", "gathered()", store.name, store.resident.nbytes)
         transfer.broadcast(channel, modifier_rank, store.resident, store.name)
-    if modifier_rank is not None and Storage.building_on:
+    if modifier_rank is not None and building.now.ranks:
         # The modifier may have drawn alone, and the rest of the model is drawn by all.
         follow(channel, modifier_rank, generators_for(stores[0].device), "leave gathered()")
     return checksums[0 if modifier_rank is None else channel.ranks.index(modifier_rank)]

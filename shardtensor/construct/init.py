@@ -11,14 +11,13 @@ from torch import nn
 from torch.distributed.tensor import Placement
 from torch.nn.modules import module as hooks
 
-from shardtensor.arguments import require_floating
 from shardtensor.comm.groups import local_device
 from shardtensor.comm.sharding import Mesh, resolve
 from shardtensor.construct import conventions
-from shardtensor.construct.placeholders import PlaceholderMode, settle_all
+from shardtensor.construct.arguments import require_floating
+from shardtensor.construct.placeholders import PlaceholderMode, turn_all_plain
 from shardtensor.construct.session import Session
-from shardtensor.ops import streams
-from shardtensor.storage import Storage
+from shardtensor.tensor import building, rng_sync
 
 
 class _Open(threading.local):
@@ -70,23 +69,22 @@ def init(
         sharding = resolve(mesh, placements, device or torch.get_default_device())
 
     with contextlib.ExitStack() as stack:
-        shared = stack.enter_context(streams.SharedStreams(sharding))
-        shared.include(streams.generators_for(device or torch.device("cpu")), "enter init()")
-        streams.building.append(shared)
-        stack.callback(streams.building.pop)
+        shared = stack.enter_context(rng_sync.SharedStreams(sharding))
+        shared.include(rng_sync.generators_for(device or torch.device("cpu")), "enter init()")
         session = Session(sharding, device, lazy or (outer is not None and outer.lazy), outer)
         if dtype is not None:
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(dtype)
         if device is not None and device != torch.get_default_device():
             stack.enter_context(device)
+        stack.enter_context(building.entered(sharding.ranks, session.lazy, shared))
         stack.enter_context(_entered(session))
         if outer is None:
             stack.enter_context(_hooked())
         yield
         session.finish()
     if outer is None:
-        session.settle_names()
+        session.name_parameters()
         for model in session.roots():
             conventions.refuse_quantised(model)
             conventions.announce(model)
@@ -101,15 +99,11 @@ def innermost_session() -> Session | None:
 
 @contextlib.contextmanager
 def _entered(session: Session | None) -> Iterator[None]:
-    before = Storage.keep_sources, Storage.building_on
     _open.sessions.append(session)
-    if session is not None:
-        Storage.keep_sources, Storage.building_on = session.lazy, session.sharding.ranks
     try:
         yield
     finally:
         _open.sessions.pop()
-        Storage.keep_sources, Storage.building_on = before
 
 
 @contextlib.contextmanager
@@ -127,7 +121,7 @@ def _hooked() -> Iterator[None]:
             with PlaceholderMode():
                 yield
         finally:
-            settle_all()
+            turn_all_plain()
 
 
 def _on_parameter(module: nn.Module, name: str, parameter: nn.Parameter) -> None:

@@ -1,10 +1,11 @@
-"""Large tensors from factories, which are not filled until it is known what they are for.
+"""Large tensors from factories, which get no memory until it is known what they are for.
 
 [Note: placeholders]
 `nn.Parameter(torch.randn(n, d) * 0.02)` would be drawn whole before any hook sees it. So inside
-`init()` a factory returns a plain tensor whose memory is untouched, and so costs nothing, and notes
-the writes that it is owed on a storage with no memory. If the tensor becomes a parameter, those
-writes become the pending writes of its shards. Any other use, or the end of `init()`, makes them.
+`init()` a large factory's result is a deferred `ShardedTensor` that this rank has alone. However it
+is read, from TorchScript or another thread too, the dispatcher fills it first. If it becomes a
+parameter, the shards take over its contents. Once it is filled, or when `init()` ends, the very
+object turns plain.
 """
 
 import functools
@@ -15,43 +16,36 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from shardtensor import internals
-from shardtensor.comm import callsite
+from shardtensor import internals, layout
 from shardtensor.comm.sharding import alone
-from shardtensor.dispatch import Args, Kwargs
-from shardtensor.layout import Window, lay
-from shardtensor.ops.assign import cut, placeholders, settle
-from shardtensor.ops.calls import may_draw
-from shardtensor.ops.operands import overloads_named, replace, tensors_in
-from shardtensor.ops.pointwise import is_pointwise
-from shardtensor.ops.streams import use_device
-from shardtensor.storage import Storage
-from shardtensor.tensor import ShardedTensor, sharded
+from shardtensor.internals import Args, Kwargs
+from shardtensor.layout import Window
+from shardtensor.tensor import editing
+from shardtensor.tensor.operands import tensors_in
+from shardtensor.tensor.rng_sync import use_device
+from shardtensor.tensor.sharded_tensor import (
+    OWN_ATTRIBUTES,
+    ShardedTensor,
+    placeholders,
+    plain_class,
+    sharded,
+)
+from shardtensor.tensor.storage import Role, Storage
+from shardtensor.tensor.torch_function import may_draw
 
 Function = Callable[..., Any]
 
 # Below this, filling a tensor is quicker than putting it off.
 _LARGE_BYTES = 256 << 10
 
-_FILLS: dict[Function, Function | None] = {
-    torch.empty: None,
-    torch.zeros: Tensor.zero_,
-    torch.ones: functools.partial(Tensor.fill_, value=1),
-    torch.rand: Tensor.uniform_,
-    torch.randn: Tensor.normal_,
+_FILLS: dict[str, Function] = {
+    "empty": lambda tensor: tensor,
+    "zeros": Tensor.zero_,
+    "ones": functools.partial(Tensor.fill_, value=1),
+    "rand": Tensor.uniform_,
+    "randn": Tensor.normal_,
 }
-# fmt: off
-_METADATA = {
-    "__get__", "__hash__", "__len__", "__set__", "detach", "dim", "element_size", "is_complex",
-    "is_contiguous", "is_floating_point", "ndimension", "nelement", "numel", "requires_grad_",
-    "size", "storage_offset", "stride",
-}
-# Python functions that can wait, and have no ATen operator of the same name to say so.
-_CAN_WAIT = {
-    "__getitem__", "__imul__", "__itruediv__", "__rsub__", "__setitem__", "bfloat16", "clone",
-    "constant_", "double", "float", "half", "kaiming_uniform_", "normal_", "uniform_",
-}
-# fmt: on
+_FACTORIES = {getattr(torch, name + like): name for name in _FILLS for like in ("", "_like")}
 
 
 class PlaceholderMode(TorchFunctionMode):
@@ -61,26 +55,52 @@ class PlaceholderMode(TorchFunctionMode):
         kwargs = kwargs or {}
         if _has_accelerator() and (may_draw(func) or func is torch.nn.init.kaiming_uniform_):
             _before_draw(args, kwargs)
-        if func is torch.empty_like:
-            return _track(func(*args, **kwargs), None, {})
-        if func in _FILLS or func is torch.full or func is torch.normal:
-            made = _make(func, args, kwargs)
-            if made is not None:
-                return made
-        if not placeholders or getattr(func, "__name__", "") in _METADATA:
-            return func(*args, **kwargs)
-        tensors = tensors_in(args, kwargs)
-        with internals.without_torch_functions():
-            owed = [t for t in tensors if _has_memory(t) and t.untyped_storage() in placeholders]
-        if owed:
-            result = _put_off(func, args, kwargs, tensors, owed[0])
-            if result is not NotImplemented:
-                return result
-            with internals.without_torch_functions():
-                for memory in (t.untyped_storage() for t in owed):
-                    if memory in placeholders:
-                        settle(memory)
-        return func(*args, **kwargs)
+        is_factory = func in _FACTORIES or func is torch.full or func is torch.normal
+        result = _make(func, args, kwargs) if is_factory else None
+        if result is None:
+            result = func(*args, **kwargs)
+            if _FACTORIES.get(func) == "empty" and type(result) is Tensor and not result.is_meta:
+                result.detach().zero_()  # ranks compare first values, and garbage differs
+        for tensor in tensors_in((result, *args), kwargs) if placeholders else ():
+            if is_placeholder(tensor) and tensor._store.is_materialized:  # type: ignore[attr-defined]
+                turn_plain(tensor._store)  # type: ignore[attr-defined]
+        return result
+
+
+def is_placeholder(tensor: object) -> bool:
+    return isinstance(tensor, ShardedTensor) and tensor._store.role is Role.PLACEHOLDER
+
+
+def tensors_on(store: Storage) -> list[ShardedTensor]:
+    return [t for t in placeholders.get(store, {}).values() if t._store is store]
+
+
+def turn_plain(store: Storage) -> None:
+    """Fill a placeholder, and make each tensor on it plain. All go on sharing its memory."""
+    with internals.outside_user_modes():
+        for tensor in tensors_on(store):
+            if tensor.requires_grad and not (tensor.is_leaf and _is_unused(tensor)):
+                continue  # a graph refers to it as it is
+            with torch.inference_mode(tensor.is_inference()):
+                former: Any = layout.lay(tensor._window, store.local).detach()
+            former.requires_grad, cls = tensor.requires_grad, plain_class(tensor)
+            with internals.keeping_hooks(tensor):
+                internals.swap_implementations(tensor, former)
+                tensor.__class__, former.__class__ = cls, ShardedTensor  # type: ignore[assignment]
+            # Views keep the former implementation alive as their base.
+            vars(former).update(
+                {n: vars(tensor).pop(n) for n in OWN_ATTRIBUTES if n in vars(tensor)}
+            )
+    placeholders.pop(store, None)
+
+
+def turn_all_plain() -> None:
+    for store in list(placeholders):
+        turn_plain(store)
+
+
+def _is_unused(leaf: Tensor) -> bool:
+    return leaf.grad is None and not internals.references_in_torch(leaf)
 
 
 @functools.cache
@@ -93,119 +113,41 @@ def _before_draw(args: Args, kwargs: Kwargs) -> None:
     tensors = tensors_in(args, kwargs)
     if kwargs.get("generator") is None:
         is_like = tensors and kwargs.get("device") is None
-        like = tensors[0] if is_like else torch.empty(0, device=kwargs.get("device"))
-        use_device(like.device)
-
-
-def settle_all() -> None:
-    for memory in list(placeholders):
-        settle(memory)
-
-
-def _has_memory(tensor: Tensor) -> bool:
-    is_dense = internals.is_plain(tensor) and tensor.layout == torch.strided
-    return is_dense and not internals.is_transformed(tensor)
-
-
-def _is_worth_waiting(tensor: Tensor) -> bool:
-    return tensor.untyped_storage().nbytes() >= _LARGE_BYTES
+        use_device((tensors[0] if is_like else torch.empty(0, device=kwargs.get("device"))).device)
 
 
 def _make(func: Function, args: Args, kwargs: Kwargs) -> Tensor | None:
     """A placeholder for the result of a factory, or None to let the factory run."""
     options = {name: value for name, value in kwargs.items() if name != "generator"}
-    draw = {"generator": kwargs["generator"]} if "generator" in kwargs else {}
-    if not set(options) <= {"size", "dtype", "device", "requires_grad"} or tensors_in(args):
+    draw = {"generator": kwargs["generator"]} if kwargs.get("generator") is not None else {}
+    tensors, is_like = tensors_in(args, kwargs), func.__name__.endswith("_like")
+    if not set(options) <= {"size", "dtype", "device", "requires_grad", "memory_format"}:
         return None
-    fill = _FILLS.get(func)
-    if func is torch.full:
-        if len(args) != 2:
-            return None
-        shape, value = args
-        options["dtype"] = torch.full((), value, dtype=options.get("dtype")).dtype
-        args, fill = (shape,), functools.partial(Tensor.fill_, value=value)
-    elif func is torch.normal:
-        if len(args) < 2:
-            return None
-        mean, std, *size = args
-        args, fill = tuple(size), functools.partial(Tensor.normal_, mean=mean, std=std)
-    tensor = torch.empty(*args, **options)
-    return _track(tensor, fill, draw) if fill is None or _can_be_owed(tensor) else None
-
-
-def _can_be_owed(tensor: Tensor, *, however_small: bool = False) -> bool:
+    if len(tensors) != is_like or (is_like and not _is_dense_and_plain(tensors[0])):
+        return None
+    if func is torch.full and len(args) == 2:
+        options["dtype"] = torch.full((), args[1], dtype=options.get("dtype")).dtype
+        fill, args = functools.partial(Tensor.fill_, value=args[1]), args[:1]
+    elif func is torch.normal and len(args) >= 2:
+        fill, args = functools.partial(Tensor.normal_, mean=args[0], std=args[1]), args[2:]
+    elif func in _FACTORIES:
+        fill = _FILLS[_FACTORIES[func]]  # type: ignore[assignment]
+    else:
+        return None
+    model = (torch.empty_like if is_like else torch.empty)(*args, **{**options, "device": "meta"})
+    if type(model) is not Tensor or model.nbytes < _LARGE_BYTES or editing.is_computing():
+        return None
+    named = options.get("device") or (tensors[0].device if is_like else None)
+    device = torch.empty(0, device=named).device
+    if device.type == "meta" or internals.in_transform() or torch.jit.is_tracing():
+        return None
     with internals.without_torch_functions():
-        is_real = type(tensor) is Tensor and _has_memory(tensor) and not tensor.is_meta
-        is_wanted = is_real and tensor.numel() > 0 and (however_small or _is_worth_waiting(tensor))
-        return is_wanted and not callsite.is_computing()
+        store = Storage.for_window(Window.of(model), alone(), device, 0)
+        store.role, store.lazy = Role.PLACEHOLDER, True
+        tensor = fill(sharded(store, Window.of(model)), **draw)
+    return tensor.requires_grad_(model.requires_grad)
 
 
-def _track(tensor: Tensor, fill: Function | None, draw: Kwargs) -> Tensor:
-    """Note what a new, unwritten tensor is owed. If that is nothing, its garbage is never read."""
-    if _can_be_owed(tensor, however_small=True):
-        with internals.without_torch_functions():
-            window = Window.of(tensor)
-            store = Storage.for_window(window, alone(), tensor.device, 0)
-            store.lazy = True
-            if fill is not None:
-                fill(sharded(store, window), **draw)
-            placeholders[tensor.untyped_storage()] = store
-    return tensor
-
-
-@functools.lru_cache(maxsize=1024)
-def _can_wait(func: Function) -> bool:
-    name = getattr(func, "__name__", "")
-    return name in _CAN_WAIT or any(op.is_view or is_pointwise(op) for op in overloads_named(name))
-
-
-def _put_off(
-    func: Function, args: Args, kwargs: Kwargs, tensors: list[Tensor], plain: Tensor
-) -> Any:
-    """Run a call on a sharded double of the placeholder, or return NotImplemented."""
-    with internals.without_torch_functions():
-        if not _is_worth_waiting(plain) or (plain.requires_grad and torch.is_grad_enabled()):
-            return NotImplemented
-        store, window = placeholders[plain.untyped_storage()], Window.of(plain)
-    if func is Tensor.copy_ and isinstance(target := args[0], ShardedTensor):
-        if window != target._window or target._store.is_materialized or not store.overwrites:
-            return NotImplemented
-        source = cut(plain, target._store.sharding, target._store.device, 0)
-        source._store.lazy = True
-        return func(target, source)
-    if len(tensors) > 1 or not _can_wait(func) or (not store.overwrites and not _may_write(func)):
-        return NotImplemented
-
-    double = sharded(store, window)
-    double_args, double_kwargs = replace(Tensor, lambda _: double, args, kwargs)
-    result = func(*double_args, **double_kwargs)
-    with internals.without_torch_functions():
-        if store.is_materialized:
-            settle(plain.untyped_storage())
-        if result is double:
-            return plain
-        made = tensors_in([result])
-        if not any(isinstance(t, ShardedTensor) for t in made):
-            return result
-        if made[0]._store is store:  # type: ignore[attr-defined]
-            return func(*args, **kwargs)  # a view, which touches no memory
-        store, window = result._store, result._window
-        if store.is_materialized:
-            return lay(window, store.local).detach()
-        tensor = torch.empty_strided(
-            window.shape, window.stride, dtype=window.dtype, device=store.device
-        )
-        placeholders[tensor.untyped_storage()] = store
-        return tensor
-
-
-def _may_write(func: Function) -> bool:
-    """Memory from `empty` may have been filled unseen, so nothing is computed from its double."""
-    return func.__name__ in (
-        "constant_",
-        "fill_",
-        "kaiming_uniform_",
-        "normal_",
-        "uniform_",
-        "zero_",
-    )
+def _is_dense_and_plain(tensor: Tensor) -> bool:
+    is_dense = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
+    return internals.is_plain(tensor) and is_dense and not internals.is_transformed(tensor)

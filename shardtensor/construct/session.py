@@ -8,15 +8,16 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from shardtensor import digest
 from shardtensor.comm.agreement import agree, first_difference
 from shardtensor.comm.sharding import Sharding
 from shardtensor.comm.trace import format_shape
 from shardtensor.construct import adopt
+from shardtensor.construct.placeholders import is_placeholder
 from shardtensor.errors import MismatchError
-from shardtensor.ops.assign import cut, cut_unplaced, turn_sharded
-from shardtensor.storage import Storage
-from shardtensor.tensor import ShardedTensor, rebind
+from shardtensor.tensor import digest
+from shardtensor.tensor.assign import cut, turn_sharded
+from shardtensor.tensor.sharded_tensor import ShardedTensor, rebind
+from shardtensor.tensor.storage import Role, Storage
 
 # Of the parameters that wait for an alias to go, this many are tried again at each registration.
 _RETRIED = 16
@@ -76,11 +77,12 @@ class Session:
         history = self._log.setdefault(key, [])
         history.append(f"{place.class_name}.{name} ({shape}, {parameter.dtype})")
         identity = hash((self._serial, key[0], len(history), digest.of_text(history[-1])))
-        if isinstance(parameter, ShardedTensor):
-            if parameter._store.is_unplaced:
-                self._place_in_mesh(parameter, identity)
+        if isinstance(parameter, ShardedTensor) and not is_placeholder(parameter):
+            if parameter._store.role is Role.UNREAD:
+                self._waiting[id(parameter)] = parameter, place, name, identity
+                self._cut([parameter])
             if parameter._store not in self.stores:
-                parameter._store.twin = identity
+                parameter._store.digest.twin = identity
                 self._label(parameter._store, place, name)
         elif adopt.can_adopt(parameter) and not self._is_exempt(parameter):
             self._waiting.setdefault(id(parameter), (parameter, place, name, identity))
@@ -110,7 +112,7 @@ class Session:
         if self.sharding.index is not None:
             self._compare_with_other_ranks()
 
-    def settle_names(self) -> None:
+    def name_parameters(self) -> None:
         """Name each parameter as `named_parameters()` of its outermost module does."""
         named: set[Storage] = set()
         for root in self.roots():
@@ -148,16 +150,14 @@ class Session:
 
     def _cut(self, tied: list[nn.Parameter]) -> None:
         first, place, name, identity = self._waiting[id(tied[0])]
-        part = cut(first.data, self.sharding, self.device or first.device, identity)
+        source = first if isinstance(first, ShardedTensor) else first.data
+        part = cut(source, self.sharding, self.device or first.device, identity)
+        part._store.role = Role.PARAMETER
         self._label(part._store, place, name)
         for parameter in tied:
-            turn_sharded(parameter, part._store, part._window)
+            change = rebind if isinstance(parameter, ShardedTensor) else turn_sharded
+            change(parameter, part._store, part._window)  # type: ignore[arg-type]
             del self._waiting[id(parameter)]
-
-    def _place_in_mesh(self, parameter: ShardedTensor, identity: int) -> None:
-        part = cut_unplaced(parameter, self.sharding, self.device or parameter.device, identity)
-        rebind(parameter, part._store, part._window)
-        part._store.is_owned = True
 
     def _compare_with_other_ranks(self) -> None:
         channel, action = self.sharding.channel(), "finish init()"

@@ -7,17 +7,17 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import Placement
 
-from shardtensor import digest, internals, layout, transfer
+from shardtensor import internals, layout
 from shardtensor.comm import trace, tree
 from shardtensor.comm.agreement import agree, first_difference
 from shardtensor.comm.sharding import Mesh, Sharding, resolve
 from shardtensor.construct import adopt, conventions
 from shardtensor.errors import MismatchError, UnsupportedError, UsageError
 from shardtensor.layout import Window
-from shardtensor.ops import gradients
-from shardtensor.ops.assign import cut, placeholders, settle, turn_sharded
-from shardtensor.storage import Storage
-from shardtensor.tensor import ShardedTensor, behind, sharded
+from shardtensor.tensor import digest, gradients, transfer
+from shardtensor.tensor.assign import cut, turn_sharded
+from shardtensor.tensor.sharded_tensor import ShardedTensor, behind, sharded
+from shardtensor.tensor.storage import Storage
 
 T = TypeVar("T", nn.Module, Tensor)
 Named = list[tuple[str, Any]]
@@ -32,6 +32,7 @@ def shard(
     no `mesh` and no `placements`, what is sharded stays where it is, and the rest joins it.
     """
     named = _named_tensors(module_or_tensor, "shard")
+    adopt.require_plain(tensor for _, tensor in named)
     placed = [(name, t) for name, t in named if isinstance(t, ShardedTensor)]
     plain = [(name, t) for name, t in named if not isinstance(t, ShardedTensor)]
     if isinstance(module_or_tensor, nn.Module):
@@ -173,8 +174,6 @@ def _compare(named: Named, sharding: Sharding) -> list[tuple[Window, str, bool]]
     own = []
     with internals.outside_user_modes():
         for name, tensor in named:
-            if not tensor.is_meta and tensor.untyped_storage() in placeholders:
-                settle(tensor.untyped_storage())
             values = digest.of_values(tensor, exact=True) if len(sharding.ranks) > 1 else 0
             window = layout.compact(Window.of(tensor), tensor.dtype)
             text = f"{name} ({trace.format_shape(tensor.shape)}, {tensor.dtype})"
@@ -215,6 +214,7 @@ def _share_buffers(module: nn.Module, sharding: Sharding) -> None:
     named = adopt.shared_buffers(module, sharding)
     if sharding.index is None:
         return
+    adopt.require_plain(buffer for _, buffer in named)
     for (name, buffer), (window, _, is_same) in zip(named, _compare(named, sharding), strict=True):
         if not is_same:
             store = Storage.for_window(window, sharding.replicated, buffer.device, 0)

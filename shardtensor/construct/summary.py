@@ -8,11 +8,12 @@ from rich.table import Table
 from rich.text import Text
 from torch import Tensor, nn
 
-from shardtensor.arguments import require_module
 from shardtensor.comm import world
 from shardtensor.comm.trace import format_bytes, format_shape
+from shardtensor.construct.adopt import kept_whole
+from shardtensor.construct.arguments import require_module
 from shardtensor.layout import count_below
-from shardtensor.tensor import ShardedTensor
+from shardtensor.tensor.sharded_tensor import ShardedTensor
 
 # A larger world shows its first and last ranks.
 _MOST_COLUMNS = 8
@@ -55,6 +56,6 @@ def bytes_on_rank(tensor: Tensor, rank: int) -> int:
 def _placement(parameter: Tensor) -> str:
     if not isinstance(parameter, ShardedTensor):
         return "plain"
-    if parameter._store.has_plain_alias:
+    if parameter._store in kept_whole:
         return "whole: a plain tensor shares its memory"
     return str(parameter._store.sharding) + ("" if parameter.is_materialized else ", lazy")

@@ -1,10 +1,9 @@
-"""Checkpoints, DTensor, FSDP2 and Hugging Face.
+"""Checkpoints, FSDP2 and Hugging Face.
 
 The parts of torch that these need take seconds to import, so each is imported at its first use.
 """
 
-from shardtensor.interop import chunks, dtensor
 from shardtensor.interop.checkpoint import load, save
 from shardtensor.interop.fsdp2 import to_fsdp2
 
-__all__ = ["chunks", "dtensor", "load", "save", "to_fsdp2"]
+__all__ = ["load", "save", "to_fsdp2"]

@@ -7,12 +7,12 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from shardtensor.arguments import require_module
 from shardtensor.comm.agreement import agree
 from shardtensor.construct import conventions
+from shardtensor.construct.arguments import require_module
 from shardtensor.construct.shard import shard
 from shardtensor.errors import PlacementError, UnsupportedError, UsageError
-from shardtensor.tensor import ShardedTensor, user_attributes
+from shardtensor.tensor.sharded_tensor import ShardedTensor, user_attributes
 from shardtensor.training import units as planning
 from shardtensor.training.wrap import unwrap
 

@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor, nn
 
-from shardtensor import digest, internals, transfer
+from shardtensor import internals
 from shardtensor.comm.channel import Channel
 from shardtensor.construct.adopt import shared_buffers
 from shardtensor.layout import Window
-from shardtensor.ops import gradients
+from shardtensor.tensor import digest, transfer
+from shardtensor.training.no_sync import unsynced
 from shardtensor.training.unit import Unit
 
 
@@ -26,7 +27,7 @@ class Buffers:
 
     def broadcast(self, channel: Channel, *, is_agreed: bool) -> None:
         # As in DDP, a forward that leads to no averaging is followed by one with no broadcast.
-        self.unit.syncs_buffers = torch.is_grad_enabled() and not gradients.unsynced
+        self.unit.syncs_buffers = torch.is_grad_enabled() and not unsynced
         names = list(self.named)
         if not is_agreed:
             names = sorted(channel.combine(set(names), set.intersection, lambda: "compare buffers"))

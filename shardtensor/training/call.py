@@ -18,9 +18,9 @@ from torch import Tensor
 from shardtensor import internals
 from shardtensor.comm import callsite
 from shardtensor.comm.channel import Channel
-from shardtensor.ops import gradients, saved
-from shardtensor.storage import Storage
-from shardtensor.tensor import ShardedTensor
+from shardtensor.tensor import gradients, saved
+from shardtensor.tensor.sharded_tensor import ShardedTensor
+from shardtensor.tensor.storage import Storage
 from shardtensor.training import passes
 from shardtensor.training.gather import Gathered, Layout, Section, gather_alone
 from shardtensor.training.in_place import InPlace
@@ -263,7 +263,7 @@ class _SavedSection(saved.SavedMemory):
         return self.kept
 
     def version_of(self, stamp: tuple[Storage, int]) -> int:
-        return stamp[0].version
+        return stamp[0].digest.version
 
     def _writes(self, store: Storage) -> int:
         return sum(map(Member.write_count, self._members[store]))

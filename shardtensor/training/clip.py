@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
-from shardtensor import internals, transfer
+from shardtensor import internals
 from shardtensor.comm import world
 from shardtensor.comm.agreement import agree
 from shardtensor.comm.channel import Channel, channel_of
 from shardtensor.comm.collectives import Plan
 from shardtensor.errors import UsageError
 from shardtensor.layout import chunk_cuts
-from shardtensor.ops import norms
-from shardtensor.storage import Storage
-from shardtensor.tensor import ShardedTensor, behind
+from shardtensor.tensor import norms, transfer
+from shardtensor.tensor.sharded_tensor import ShardedTensor, behind
+from shardtensor.tensor.storage import Storage
 
 _found_uniform: "weakref.WeakSet[Channel]" = weakref.WeakSet()
 

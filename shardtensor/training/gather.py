@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from shardtensor import internals, transfer
+from shardtensor import internals
 from shardtensor.comm import trace
 from shardtensor.comm.agreement import DIVERGENCE_REMEDY, agree
 from shardtensor.comm.channel import Channel
 from shardtensor.comm.transport import Finish
 from shardtensor.errors import DivergenceError
-from shardtensor.storage import Storage
+from shardtensor.tensor import transfer
+from shardtensor.tensor.storage import Storage
 from shardtensor.training.itinerary import Key
 from shardtensor.training.schedule import Pass
 from shardtensor.training.schedule import Schedule as Schedule  # pickled models name it here
@@ -84,7 +85,7 @@ class Layout:
         self.section_of = {store: s for s in self.sections for store in s.stores}
         self.stores = list(dtypes)
         self.remote = [store for store in dtypes if not store.is_resident]
-        places = ((s.identity, *s.cuts[:4], dtypes[s].itemsize) for s in self.remote)
+        places = ((s.digest.identity, *s.cuts[:4], dtypes[s].itemsize) for s in self.remote)
         self.digest = hash(tuple(places))
 
 
@@ -97,7 +98,7 @@ class Gathered:
             for section in layout.sections:
                 self.buffers[section], finish = section.start(op, action, pool)
                 self._finishes += [finish] if finish else []
-        self.versions = [store.version for store in layout.stores]
+        self.versions = [store.digest.version for store in layout.stores]
 
     def advance(self) -> bool:
         with internals.outside_user_modes():
@@ -106,7 +107,7 @@ class Gathered:
         return True
 
     def is_current(self) -> bool:
-        return self.versions == [store.version for store in self.layout.stores]
+        return self.versions == [store.digest.version for store in self.layout.stores]
 
 
 def gather_alone(layout: Layout, op: object, action: str) -> Gathered:
@@ -142,15 +143,15 @@ class Gather:
 
     def refresh(self) -> int | None:
         self._layout = layout = self._current_layout(True)
-        self._versions = [store.version for store in layout.remote]
+        self._versions = [store.digest.version for store in layout.remote]
         if any(store.has_lost_a_write for store in layout.stores):
             return None
-        return hash((layout.digest, *[store.state for store in layout.remote]))
+        return hash((layout.digest, *[store.digest.value for store in layout.remote]))
 
     def is_current(self) -> bool:
         layout = self._layout
         is_same = layout is self._current_layout(False)  # whoever needs it has just looked
-        return is_same and self._versions == [store.version for store in layout.remote]
+        return is_same and self._versions == [store.digest.version for store in layout.remote]
 
     def start(self, during: Pass) -> Gathered:
         op = "backward" if during.is_backward else "forward"
@@ -166,7 +167,7 @@ class Gather:
                 for section in gathered.layout.sections:
                     if section.plan is None:
                         gathered.buffers[section] = section.start("", "", None)[0]
-            gathered.versions = [store.version for store in gathered.layout.stores]
+            gathered.versions = [store.digest.version for store in gathered.layout.stores]
         return gathered
 
     def agree(self, channel: Channel) -> None:

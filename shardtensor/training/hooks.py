@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from shardtensor import internals
-from shardtensor.dispatch import Args, Kwargs
 from shardtensor.errors import UnsupportedError
-from shardtensor.ops import gradients
+from shardtensor.internals import Args, Kwargs
+from shardtensor.tensor import gradients
 from shardtensor.training import call as calls
 from shardtensor.training import containers, passes
 from shardtensor.training.buffers import Buffers

@@ -5,9 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from shardtensor import digest, internals, layout
+from shardtensor import internals, layout
 from shardtensor.comm.readback import Readback
 from shardtensor.errors import UnsupportedError
+from shardtensor.tensor import digest
 from shardtensor.training.gather import Gathered, Section
 from shardtensor.training.schedule import Pass
 from shardtensor.training.unit import Unit
@@ -94,7 +95,7 @@ class InPlace:
     def _look_for_unseen_writes(self) -> None:
         """Some kernels write without autograd counting it, as batch norm's and collectives do."""
         for member in self.members:
-            member.store.arrival = None
+            member.store.set_pending_work(None)
         for section, buffer in self.gathered.buffers.items():
             pairs = self._own_parts(section, buffer)
             if buffer.is_cpu and not all(have_same_bits(*pair) for pair in pairs):
@@ -121,7 +122,7 @@ class InPlace:
                 own = whole if store.is_resident else whole[store.start : store.stop]
                 if not have_same_bits(store.resident.to(whole.dtype), own):
                     member.keep_own_part(whole)
-                    store.version += 1
+                    store.digest.version += 1
                     self._note(member, 1 + digest.of_values(whole, exact=True))
 
 

@@ -10,8 +10,8 @@ import torch
 from shardtensor import internals
 from shardtensor.comm import callsite
 from shardtensor.comm.channel import Channel
-from shardtensor.ops import gradients
 from shardtensor.training.itinerary import Key
+from shardtensor.training.no_sync import unsynced
 from shardtensor.training.reduce import Reduce
 from shardtensor.training.schedule import Pass, Schedule
 
@@ -76,7 +76,7 @@ def _begin_backward(channel: Channel) -> Pass:
             current.end()
 
     # If backward fails, the engine drops its callbacks.
-    ending, is_unsynced = weakref.ref(end), bool(gradients.unsynced)
+    ending, is_unsynced = weakref.ref(end), bool(unsynced)
     name = "backward" + " under no_sync()" * is_unsynced
     current = Pass(channel, name, is_backward=True, is_alive=lambda: ending() is not None)
     current.begin(current.schedule.backward_itinerary(is_unsynced))

@@ -6,15 +6,16 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from shardtensor import internals, transfer
+from shardtensor import internals
 from shardtensor.comm import callsite
 from shardtensor.comm.agreement import agree
 from shardtensor.comm.channel import Channel
 from shardtensor.comm.collectives import Plan
-from shardtensor.ops import gradients
-from shardtensor.storage import Storage
-from shardtensor.tensor import ShardedTensor
+from shardtensor.tensor import gradients, transfer
+from shardtensor.tensor.sharded_tensor import ShardedTensor
+from shardtensor.tensor.storage import Storage
 from shardtensor.training.itinerary import Key
+from shardtensor.training.no_sync import unsynced
 from shardtensor.training.schedule import Pass
 from shardtensor.training.unsharded import Member
 
@@ -75,12 +76,12 @@ class Reduce:
         if members is not self._members or chosen != self._chosen:
             self._members, self._chosen, self._groups = members, chosen, self._group(chosen)
             sizes = (
-                (m.number, m.store.twin, group.plan.dtype.itemsize, *cuts[:4])
+                (m.number, m.store.digest.twin, group.plan.dtype.itemsize, *cuts[:4])
                 for group in self._groups
                 for m, cuts in zip(group.members, group.plan.cuts, strict=True)
             )
             self._digest = hash(tuple(sizes))
-        return hash((self._digest, *[store.state for store in self._replicas()]))
+        return hash((self._digest, *[store.digest.value for store in self._replicas()]))
 
     def is_current(self) -> bool:
         members = self._unit.members
@@ -100,7 +101,8 @@ class Reduce:
         during.note(self, (self._held, 0))
         self._held = 0
         if any(
-            store.unreduced is not None and id(member.parameter) not in gradients.unsynced
+            getattr(store.pending_work, "whole", None) is not None
+            and id(member.parameter) not in unsynced
             for member, store in self._taking_part.items()
         ):
             during.need(self)
@@ -112,12 +114,10 @@ class Reduce:
                 stores, wholes = [], []
                 for member in members:
                     store = _scratch(member) if during.has_failed else self._take_part(member)
-                    whole, store.unreduced = store.unreduced, None
-                    sent |= (whole is not None) << member.number
+                    held = gradients.hold(store, member.store)
+                    sent |= (held.whole is not None) << member.number
                     stores.append(store)
-                    wholes.append(
-                        store.allocate(store.numel, plan.dtype).zero_() if whole is None else whole
-                    )
+                    wholes.append(held.take(store, plan.dtype))
                 averagings.append(transfer.Averaging(plan, stores, wholes, "backward"))
         during.note(self, (0, sent))
         return _Started(averagings)
@@ -142,15 +142,19 @@ class Reduce:
                     taking_part.get(member),
                     1 << member.number,
                 )
-                if id(parameter) in gradients.unsynced:
+                if id(parameter) in unsynced:
                     if used & bit:
                         gradient = gradients.gradient_of(parameter)._store
-                        gradients.average_when_read(gradient, parameter._store)
+                        gradients.hold(gradient, parameter._store)
                 elif store is not None:
-                    store.arrival = None
+                    store.set_pending_work(None)
                     if sent & bit:
                         gradients.mark_reduced(store, channel.meetings, site)
-                    elif member in lacked and not store.version and _is_on(parameter.grad, store):
+                    elif (
+                        member in lacked
+                        and not store.digest.version
+                        and _is_on(parameter.grad, store)
+                    ):
                         parameter.grad = None
                 if used & bit and internals.post_accumulate_hooks(parameter):
                     hooked.append(parameter)
@@ -158,30 +162,33 @@ class Reduce:
 
     def abandon(self) -> None:
         for store in self._taking_part.values():
-            if store.arrival is not None:  # or else it has been zeroed since
-                store.unreduced, store.arrival = None, gradients.refuse_incomplete
+            if store.pending_work is not None:  # or else it has been zeroed since
+                store.set_pending_work(gradients.refuse_incomplete)
         self._taking_part, self._lacked, self._held = {}, set(), 0
 
     def _take_part(self, member: Member) -> Storage:
         parameter = member.parameter
         if (gradient := internals.get_grad(parameter)) is None:
             self._lacked.add(member)
-        elif (store := self._taking_part.get(member)) and store.arrival and _is_on(gradient, store):
+        elif (
+            (store := self._taking_part.get(member))
+            and store.pending_work
+            and _is_on(gradient, store)
+        ):
             return store
         if parameter._window is not member.window or not gradients.has_usual_gradient(parameter):
             return _scratch(member)
         store = gradients.gradient_of(parameter)._store
-        if store.arrival is gradients.refuse_incomplete:
+        if store.pending_work is gradients.refuse_incomplete:
             return _scratch(member)
-        gradients.average_when_read(store, member.store)
         self._taking_part[member] = store
         return store
 
     def _choose(self, members: list[Member]) -> list[Member]:
         with internals.without_torch_functions():
             trained = [m for m in members if m.parameter.requires_grad]
-        if gradients.unsynced:
-            return [m for m in trained if id(m.parameter) not in gradients.unsynced]
+        if unsynced:
+            return [m for m in trained if id(m.parameter) not in unsynced]
         return trained
 
     def _group(self, members: list[Member]) -> list[_Group]:

@@ -15,11 +15,12 @@ from shardtensor import internals
 from shardtensor.comm import trace
 from shardtensor.comm.channel import Channel
 from shardtensor.comm.sharding import Sharding
-from shardtensor.storage import Storage
-from shardtensor.tensor import ShardedTensor, behind
+from shardtensor.tensor.sharded_tensor import ShardedTensor, behind
+from shardtensor.tensor.storage import Storage
 from shardtensor.training import passes, schedule
 from shardtensor.training.gather import Gather, Layout, Pool
 from shardtensor.training.itinerary import Key
+from shardtensor.training.no_sync import keep_for_later
 from shardtensor.training.precision import Precision
 from shardtensor.training.reduce import Reduce
 from shardtensor.training.unsharded import Member, Slot
@@ -229,8 +230,7 @@ class _Trainer:
             return None
         nbytes = store.numel * store.dtype.itemsize
         trace.permit_gather(op, store.name, self.member.window.shape, nbytes, whole=True)
-        if store.arrival is not None:
-            store.arrival(store)
+        store.catch_up()
         gathered = self.unit.transfer(_FIRST_ALONE + self.member.number).fetch(during)
         ((section, buffer),) = gathered.buffers.items()
         return buffer if len(buffer) == store.numel else section.whole_of(store, buffer).clone()
@@ -241,6 +241,7 @@ class _Trainer:
             member = next((m for m in unit.members if m.parameter is parameter), None)  # type: ignore[assignment]
             if member is None:
                 return False
+        keep_for_later(parameter, gradient)
         reduce = unit.transfer(_REDUCE)
         if not reduce.is_waiting:
             during = passes.running(unit.channel, may_begin=True)

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from shardtensor.errors import UsageError
-from shardtensor.tensor import ShardedTensor
+from shardtensor.tensor.sharded_tensor import ShardedTensor
 from shardtensor.training.unit import Unit as Unit  # pickled models name these two here
 from shardtensor.training.unsharded import Slot as Slot
 

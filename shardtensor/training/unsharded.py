@@ -19,12 +19,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from shardtensor import digest, internals, layout
+from shardtensor import internals, layout
 from shardtensor.errors import UnsupportedError
 from shardtensor.layout import Window
-from shardtensor.ops.assign import set_data
-from shardtensor.ops.operands import replace
-from shardtensor.tensor import ShardedTensor, StandIn, behind, plain_class, user_attributes
+from shardtensor.tensor import digest
+from shardtensor.tensor.assign import set_data
+from shardtensor.tensor.operands import replace
+from shardtensor.tensor.sharded_tensor import (
+    ShardedTensor,
+    StandIn,
+    behind,
+    plain_class,
+    user_attributes,
+)
 
 
 class Slot(NamedTuple):
@@ -188,12 +195,14 @@ class Member:
             )
         unsharded.__class__ = self._whole_class
         internals.set_plain_data(unsharded, values)
-        self._version, store.arrival = store.version, before_read
+        self._version = store.digest.version
+        store.set_pending_work(before_read)
         for table, name in self._entries:
             table[name] = unsharded
 
     def take_down(self) -> None:
-        unsharded, self.store.arrival = self.unsharded, None
+        unsharded = self.unsharded
+        self.store.set_pending_work(None)
         for table, name in self._entries:
             if table.get(name) is unsharded:
                 table[name] = self.parameter
@@ -225,7 +234,7 @@ class Member:
     @property
     def was_written_elsewhere(self) -> bool:
         """Whether the sharded parameter has changed behind the back of this call."""
-        return self.store.version != self._version or self.parameter._store is not self.store
+        return self.store.digest.version != self._version or self.parameter._store is not self.store
 
     def keep_writes(self, whole: Tensor, *, is_last: bool) -> bool:
         """Carry writes over to the shard, given the flat `whole` that was gathered for it."""
@@ -247,14 +256,13 @@ class Member:
             layout.lay(self.window_as(now.dtype), whole).copy_(now)
         self.keep_own_part(whole)
         store.record("a write in forward", self.window, digest.of_values(now, exact=True))
-        self._version = store.version
+        self._version = store.digest.version
         return True
 
     def keep_own_part(self, whole: Tensor) -> None:
         """Copy what differs, so that what a bfloat16 forward has left alone stays exact."""
         store = self.store
-        arrival, store.arrival = store.arrival, None
-        own, store.arrival = store.resident, arrival
+        own = store.buffer if store.whole is None else store.whole
         new = whole if store.is_resident else whole[store.start : store.stop]
         if self.compute_dtype:
             new = torch.where(new != own.to(self.compute_dtype), new, own)

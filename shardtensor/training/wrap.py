@@ -1,18 +1,16 @@
-"""`wrap()`, `unwrap()` and `no_sync()`."""
+"""`wrap()` and `unwrap()`."""
 
-import contextlib
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import Tensor, nn
 
-from shardtensor import digest
-from shardtensor.arguments import require_module
+from shardtensor.construct.arguments import require_module
 from shardtensor.construct.shard import shard
 from shardtensor.errors import UsageError
-from shardtensor.ops import gradients
-from shardtensor.tensor import ShardedTensor, behind
+from shardtensor.tensor import digest, gradients
+from shardtensor.tensor.sharded_tensor import ShardedTensor
 from shardtensor.training import call, schedule
 from shardtensor.training import units as planning
 from shardtensor.training.gather import Pool
@@ -135,7 +133,10 @@ def _add_units(root: nn.Module, scopes: dict[nn.Module, Settings]) -> None:
     assigned = planning.assign(root, [module for module in chosen if module is not root], ignored)
     slots_of = {module: slots for module, _, slots in assigned if slots or module in named}
     stores = (getattr(*slots[0])._store for slots in slots_of.values() if slots)
-    origin, pool = hash(tuple((store.identity, store.twin) for store in stores)), Pool()
+    origin, pool = (
+        hash(tuple((store.digest.identity, store.digest.twin) for store in stores)),
+        Pool(),
+    )
     positions = itertools.count()
     made: dict[nn.Module, list[Unit]] = {}
 
@@ -182,20 +183,3 @@ def _add_units(root: nn.Module, scopes: dict[nn.Module, Settings]) -> None:
         return made[module]
 
     visit(root, "", scopes[root], Precision(), ())
-
-
-@contextlib.contextmanager
-def no_sync(module: nn.Module) -> Iterator[None]:
-    """Keep the gradients of backward passes on each rank, whole, until one that runs outside.
-
-    This trades memory for communication. Reading a `.grad` earlier averages it at that point.
-    """
-    require_module(module, "no_sync")
-    parameters = (p for p in map(behind, module.parameters()) if isinstance(p, ShardedTensor))
-    added = {id(p): p for p in parameters if id(p) not in gradients.unsynced}
-    gradients.unsynced.update(added)
-    try:
-        yield
-    finally:
-        for key in added:
-            del gradients.unsynced[key]

@@ -21,7 +21,7 @@ from shardtensor.comm.sharding import Mesh
 from shardtensor.construct.init import init
 from shardtensor.errors import CheckpointError, UnsupportedError, UsageError
 from shardtensor.interop.hf.tensor_files import unread_tensors
-from shardtensor.tensor import ShardedTensor
+from shardtensor.tensor.sharded_tensor import ShardedTensor
 
 _HUB_OPTIONS = (
     "cache_dir",

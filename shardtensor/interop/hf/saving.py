@@ -17,13 +17,13 @@ from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils.hub import convert_file_size_to_int
 
 from shardtensor import layout
-from shardtensor.arguments import require_floating
 from shardtensor.comm import world
+from shardtensor.construct.arguments import require_floating
 from shardtensor.construct.gathered import whole_copy
 from shardtensor.errors import UsageError
 from shardtensor.interop.hf import tensor_files
 from shardtensor.interop.hf.replacing import replacing
-from shardtensor.tensor import ShardedTensor
+from shardtensor.tensor.sharded_tensor import ShardedTensor
 
 State = dict[str, Tensor]
 

@@ -5,10 +5,8 @@ package maps whole files, and writes from a complete dictionary, and either woul
 than its share of memory.
 """
 
-import functools
 import json
 import math
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import BinaryIO
@@ -16,12 +14,15 @@ from typing import BinaryIO
 import torch
 from torch import Tensor
 
-from shardtensor import digest, layout
+from shardtensor import layout
 from shardtensor.comm.sharding import alone
+from shardtensor.deferred import Copy, FileRead, Write
+from shardtensor.deferred.evaluate import stamp_of
 from shardtensor.errors import CheckpointError
 from shardtensor.layout import Window
-from shardtensor.storage import Storage, Write, copying
-from shardtensor.tensor import ShardedTensor, sharded
+from shardtensor.tensor import digest
+from shardtensor.tensor.sharded_tensor import ShardedTensor, sharded
+from shardtensor.tensor.storage import Role, Storage
 
 # fmt: off
 _DTYPES = {
@@ -71,6 +72,7 @@ def write_tensor(file: BinaryIO, tensor: Tensor) -> None:
 def _from_safetensors(file: Path) -> dict[str, ShardedTensor]:
     size, tensors = file.stat().st_size, {}
     with open(file, "rb") as stream:
+        stamp = stamp_of(stream.fileno())
         length = int.from_bytes(stream.read(_LENGTH_BYTES), "little")
         header = json.loads(stream.read(min(length, size)))
     header.pop("__metadata__", None)
@@ -82,9 +84,7 @@ def _from_safetensors(file: Path) -> dict[str, ShardedTensor]:
                 f"{file} is truncated or damaged at {name}. Fetch or save it again."
             )
         window = Window.row_major(shape, dtype)
-        tensors[name] = _unread(
-            name, window, functools.partial(_read_range, file.absolute(), start)
-        )
+        tensors[name] = _unread(name, window, FileRead(file.absolute(), start, stamp))
     return tensors
 
 
@@ -96,27 +96,13 @@ def _from_pickle(file: Path) -> dict[str, ShardedTensor]:
         name: layout.compact(Window.of(tensor), tensor.dtype) for name, tensor in state.items()
     }
     return {
-        name: _unread(name, window, copying(state[name], window))
-        for name, window in windows.items()
+        name: _unread(name, window, Copy(window, state[name])) for name, window in windows.items()
     }
 
 
 def _unread(name: str, window: Window, write: Write) -> ShardedTensor:
     store = Storage.for_window(window, alone(), torch.device("cpu"), digest.of_text(name))
-    store.label, store.lazy, store.is_unplaced = name, True, True
-    store.restart_digest(store.identity)
+    store.label, store.lazy, store.role = name, True, Role.UNREAD
+    store.restart(store.digest.identity)
     store.write(write)
     return sharded(store, window)
-
-
-def _read_range(file: Path, offset: int, buffer: Tensor, start: int) -> None:
-    host = buffer if buffer.is_cpu else torch.empty_like(buffer, device="cpu")
-    if host.numel():
-        with open(file, "rb") as stream:
-            stream.seek(offset + start * buffer.itemsize, os.SEEK_SET)
-            if stream.readinto(host.view(torch.uint8).numpy().data) != host.nbytes:
-                raise CheckpointError(
-                    f"{file} has changed while it was being loaded. Load it again."
-                )
-    if host is not buffer:
-        buffer.copy_(host)

@@ -1,0 +1,185 @@
+"""Giving a tensor another storage: `.data = x`, and turning a plain tensor sharded."""
+
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from shardtensor import internals, layout
+from shardtensor.comm.sharding import Sharding
+from shardtensor.deferred import Copy, View
+from shardtensor.errors import UnsupportedError
+from shardtensor.layout import Window
+from shardtensor.tensor import building, digest, gradients, transfer
+from shardtensor.tensor.fallback import read_values
+from shardtensor.tensor.sharded_tensor import ShardedTensor, bind, rebind, sharded, sharded_class
+from shardtensor.tensor.storage import Role, Storage
+
+_in_use = threading.local()
+
+
+def cut(source: Tensor, sharding: Sharding, device: torch.device, identity: int) -> ShardedTensor:
+    """This rank's part of a plain or unplaced tensor that every rank has. Nothing is sent."""
+    with internals.outside_user_modes():
+        if isinstance(source, ShardedTensor) and source._store.is_materialized:
+            source = read_values(source, "sharding")
+        window = layout.compact(Window.of(source), source.dtype)
+        store = Storage.for_window(window, sharding, device, identity)
+        store.lazy = building.now.is_lazy
+        if isinstance(source, ShardedTensor):
+            origin, view = source._store, source._window
+            is_all = view.covers(origin.numel, origin.dtype) and origin.device == store.device
+            store.restart(
+                hash((origin.digest.value, view.key)), origin.contents if is_all else None
+            )
+            if not is_all:
+                store.write(Copy(window, View(origin.contents, view)))
+        else:
+            store.fill_from(source, window)
+        return sharded(store, window)
+
+
+def set_data(target: ShardedTensor, source: Tensor) -> None:
+    """`target.data = source`"""
+    old = target._store
+    with internals.without_torch_functions():
+        if source.layout != torch.strided or source.is_meta:
+            raise RuntimeError(
+                "Attempted to set `.data` to a tensor of an incompatible tensor type."
+            )
+        if target.requires_grad and not (source.is_floating_point() or source.is_complex()):
+            raise RuntimeError(
+                "A tensor that requires gradients must be floating point or complex."
+            )
+        if isinstance(source, ShardedTensor) and source._store is old:
+            rebind(target, old, source._window)
+        elif old.whole is not None:
+            _assign_while_gathered(target, source)
+        elif isinstance(source, ShardedTensor) and (
+            old.is_unplaced or not source._store.is_unplaced
+        ):
+            _replace_storage(target, source)
+        else:
+            identity = hash((old.digest.identity, digest.of_name("assigned")))
+            part = cut(source, old.sharding.sharded, source.device, identity)
+            if isinstance(source, ShardedTensor):
+                part._store.source_has_changed = _watch_unplaced(source)
+            else:
+                part._store.watch_former_alias(source)
+            _replace_storage(target, part)
+
+
+def _watch_unplaced(source: ShardedTensor) -> Callable[[], bool]:
+    """Whether `source` has been written to from now on, also once it has turned plain."""
+    writes, reference = source._store.digest, weakref.ref(source)
+    version = writes.version
+
+    def has_changed() -> bool:
+        now: Any = reference()
+        is_plain = now is not None and not isinstance(now, ShardedTensor)
+        return writes.version != version or (is_plain and internals.write_count(now) > 0)
+
+    return has_changed
+
+
+def _replace_storage(target: ShardedTensor, source: ShardedTensor) -> None:
+    old, store = target._store, source._store
+    rebind(target, store, source._window)
+    if store.role is not Role.PARAMETER:
+        store.role = Role.GRADIENT if old.role is Role.GRADIENT else store.role
+        store.label, store.digest.twin, store.trainer_ref = (
+            old.label,
+            old.digest.twin,
+            old.trainer_ref,
+        )
+    if target._is_param:
+        take_ownership(target)
+
+
+def _assign_while_gathered(target: ShardedTensor, source: Tensor) -> None:
+    """One rank may be here alone, so the values can change, and the storage cannot."""
+    store = target._store
+    if (source.shape, source.dtype) != (target.shape, target.dtype):
+        raise UnsupportedError(
+            f"Inside gathered(), {store.name} cannot take another shape or dtype. Assign it on "
+            "every rank, outside the block."
+        )
+    values = read_values(source, "assigning .data") if isinstance(source, ShardedTensor) else source
+    with torch.no_grad():
+        layout.lay(target._window, store.resident).copy_(values)
+    store.digest.version += 1
+
+
+def take_ownership(parameter: ShardedTensor) -> None:
+    """Cut the storage of a new parameter by rows, if it is only a result of some computation."""
+    store, window = parameter._store, parameter._window
+    if store.role is Role.PARAMETER or store.is_unplaced:
+        return
+    if store.whole is None and window.covers(store.numel, store.dtype):
+        sharding = store.sharding if window.shape else store.sharding.replicated
+        transfer.redistribute(
+            store, sharding, layout.row_cuts(window, sharding.shards), "Parameter"
+        )
+    store.role = Role.PARAMETER
+
+
+def turn_sharded(tensor: Tensor, store: Storage, window: Window) -> Tensor:
+    """Make the very object `tensor` sharded, so all references follow. Returns its former self."""
+    with internals.outside_user_modes():
+        former = sharded(store, window)
+        former.requires_grad = tensor.requires_grad
+        cls, is_parameter, gradient = (
+            sharded_class(type(tensor)),
+            isinstance(tensor, Parameter),
+            tensor.grad,
+        )
+        with internals.keeping_hooks(tensor):
+            try:
+                internals.swap_implementations(tensor, former)
+            except RuntimeError as error:
+                raise UnsupportedError(
+                    f"{store.name} cannot be sharded while a profiler or autocast holds on to it. "
+                    "Shard it before its first use in that block, or after the block."
+                ) from error
+            tensor.__class__, former.__class__ = cls, Tensor  # type: ignore[assignment]
+            vars(tensor).update(vars(former), _is_param=is_parameter)
+            vars(former).clear()
+            assert isinstance(tensor, ShardedTensor)
+            bind(tensor, store, window)
+            gradients.watch(tensor)
+        if (
+            gradient is not None
+            and gradient.shape == tensor.shape
+            and gradient.dtype == tensor.dtype
+        ):
+            tensor.grad = gradients.allocate(store, window).copy_(gradient.to_dense())
+        if is_parameter and not store.is_unplaced:
+            store.role = Role.PARAMETER
+    return former
+
+
+def _share_with_plain(target: Tensor, source: Tensor) -> None:
+    """`plain.data = sharded` would leave a plain tensor with no memory, so it turns sharded."""
+    if not isinstance(source, ShardedTensor) or isinstance(target, ShardedTensor):
+        return
+    with internals.without_torch_functions():
+        if target.is_meta or target.layout != torch.strided:
+            return
+        if not target.is_leaf or not internals.is_plain(target):
+            raise UnsupportedError(
+                f"{source._store.name} is sharded, and can be the `.data` of a plain leaf tensor "
+                "only. Assign `.full_tensor()` instead."
+            )
+        if target.requires_grad and not (source.is_floating_point() or source.is_complex()):
+            raise RuntimeError(
+                "A tensor that requires gradients must be floating point or complex."
+            )
+    # Torch goes on to use the former implementation, through a pointer that does not own it.
+    _in_use.former = turn_sharded(target, source._store, source._window)
+
+
+_registration = internals.before_data_is_set(_share_with_plain)

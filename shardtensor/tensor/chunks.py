@@ -1,0 +1,64 @@
+"""What `torch.distributed.checkpoint` asks of a sharded tensor: its pieces are the chunks."""
+
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardtensor.comm.agreement import agree
+from shardtensor.errors import UnsupportedError
+from shardtensor.layout import Piece
+from shardtensor.tensor.sharded_tensor import ShardedTensor
+
+
+def write_items(tensor: ShardedTensor, key: str) -> list[Any]:
+    from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+    from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+
+    store = tensor._store
+    # A background save would pair this message with one of the training loop.
+    if store.sharding.index is not None and threading.current_thread() is threading.main_thread():
+        store.materialize()
+        agree(store.sharding.channel(), "save", [store], can_wait=True)
+    properties = TensorProperties(dtype=tensor.dtype, requires_grad=tensor.requires_grad)
+    return [
+        WriteItem(
+            MetadataIndex(key, chunk.offsets),
+            WriteItemType.SHARD,
+            tensor_data=TensorWriteData(chunk, properties, tensor.shape),
+        )
+        for chunk in map(_chunk, _pieces(tensor))
+    ]
+
+
+def chunks(tensor: ShardedTensor) -> list[Any]:
+    """Only a load asks for these, and it will write to them."""
+    tensor._store.record("loading a checkpoint", tensor._window, 0)
+    return list(map(_chunk, _pieces(tensor)))
+
+
+def chunk_at(tensor: ShardedTensor, index: Any) -> Tensor:
+    pieces = _pieces(tensor)
+    piece = next(p for p in pieces if index.offset is None or _chunk(p).offsets == index.offset)
+    return tensor._store.view(piece.window)
+
+
+def _pieces(tensor: ShardedTensor) -> tuple[Piece, ...]:
+    store, window = tensor._store, tensor._window
+    if store.sharding.index is None:
+        return ()
+    if not window.numel:  # it still needs an entry
+        return (Piece(tuple(slice(0, size) for size in window.shape), window),)
+    if not window.nested or window.dtype.itemsize != store.dtype.itemsize:
+        raise UnsupportedError(
+            f"This view of {store.name} repeats or splits elements, so it has no chunks for a "
+            "checkpoint. Put its `.clone()` in the state dict."
+        )
+    return store.pieces(window)
+
+
+def _chunk(piece: Piece) -> Any:
+    from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
+
+    return ChunkStorageMetadata(torch.Size(span.start for span in piece.box), piece.window.shape)

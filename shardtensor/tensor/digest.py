@@ -1,0 +1,114 @@
+"""Hashes that are equal on ranks that do the same thing. See [Note: agreement]."""
+
+import functools
+import zlib
+from types import CodeType
+
+import torch
+from torch import Tensor
+
+from shardtensor.comm.callsite import Site
+from shardtensor.comm.tree import checksum as of_text
+
+# Larger tensors are sampled: reading all of one would cost every rank the whole, not 1/N.
+_EXACT_BYTES = 4 << 20
+_SAMPLES = 256
+
+
+class Digest:
+    """What the ranks compare of a storage: where it came from, and the writes to it since."""
+
+    # Tells apart the deep copies of one storage, whose gradients must not be mixed up.
+    twin = 0
+    # Equal on ranks that have made the same writes, and the last value that they are known to share.
+    value = agreed = 0
+    # How many writes there have been, and how many of them replaced everything.
+    version = overwrites = 0
+    # Whether a difference has been raised as an error.
+    is_reported = False
+    _writes = _copies = 0
+    _last_write: tuple[object, tuple[CodeType, int]] | None = None
+    # The digest of the first values, and how many of them may be left. It is dropped once they
+    # are all overwritten, since they may have been uninitialised memory.
+    _first_values = _first_values_left = 0
+
+    def __init__(self, identity: int) -> None:
+        self.identity = identity
+
+    def add(self, change: int, write: tuple[object, tuple[CodeType, int]]) -> None:
+        """Count a write, given with its operator and the user's position."""
+        self.version += 1
+        self._last_write = write
+        self.value = self._writes = hash((self._writes, change))
+        if self._first_values_left > 0:
+            self.value = hash((self._writes, self._first_values))
+
+    def begin_with(self, values: int, numel: int, position: tuple[CodeType, int]) -> None:
+        self._first_values, self._first_values_left = values, numel
+        self.add(0, ("taking its first values", position))
+
+    def overwrite_part(self, numel: int) -> None:
+        self._first_values_left -= numel
+
+    def restart(self, value: int) -> None:
+        self.version, self.overwrites = self.version + 1, self.overwrites + 1
+        self.value = self._writes = value
+        self._first_values_left, self.is_reported = 0, False
+
+    def copy_from(self, other: "Digest") -> None:
+        other._copies += 1
+        self.twin = hash((other.twin, other._copies))
+        self.value = self._writes = other.value
+
+    def describe(self) -> str:
+        if self._last_write is None:
+            return "no write"
+        op, site = self._last_write[0], Site(*self._last_write[1])
+        return f"digest {self.value & 0xFFFFFF:06x}; last {op}\n    at {site}"
+
+
+@functools.cache
+def of_name(named: object) -> int:
+    """The digest of an operator, a dtype or anything else that a fixed name identifies."""
+    return of_text(str(named))
+
+
+def of_values(tensor: Tensor, *, exact: bool = False) -> int:
+    """The digest of a plain tensor's values: of all of them, or of a sample if it is large."""
+    if tensor.is_meta or tensor.layout != torch.strided or tensor.is_quantized:
+        return 0
+    values = tensor.detach()
+    if not exact and values.nbytes > _EXACT_BYTES:
+        last = values.numel() - 1
+        # A product with a prime, unlike even steps, does not stay in one column.
+        spread = torch.arange(_SAMPLES, device=values.device) * 2654435761 % last
+        spread[1] = last
+        index = []
+        for size in reversed(values.shape):
+            index.append(spread % size)
+            spread = spread // size
+        values = values[tuple(reversed(index))]
+    flat = values.resolve_conj().resolve_neg().contiguous().cpu()
+    raw = flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
+    return zlib.crc32(raw.numpy().data, of_name(tensor.dtype))
+
+
+def of_number(value: float) -> int:
+    # Python hashes numbers alike in every process, except for NaN, and gives -1 the hash of -2.
+    return hash((value, value == -1)) if value == value else 0
+
+
+def of_argument(value: object) -> int:
+    """The digest of an operator's argument that is not a sharded tensor."""
+    if isinstance(value, (float, int)):
+        return of_number(value)
+    if isinstance(value, Tensor):
+        is_number = not value.dim() and value.is_cpu and value.is_floating_point()
+        return of_number(value.item()) if is_number else of_values(value)
+    if isinstance(value, list | tuple):
+        return hash(tuple(map(of_argument, value)))
+    if isinstance(value, torch.device):
+        return of_name(value.type)
+    if isinstance(value, torch.Generator):
+        return 0
+    return zlib.crc32(repr(value).encode())

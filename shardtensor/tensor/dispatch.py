@@ -1,0 +1,53 @@
+"""The table from operators to the rules in `rules/`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from shardtensor.internals import Args, Kwargs, Op
+from shardtensor.tensor import editing
+from shardtensor.tensor.fallback import gather_and_run
+
+# A handler returns NotImplemented to pass a call on to the fallback. All ranks must decide alike.
+Handler = Callable[[Op, Args, Kwargs], Any]
+H = TypeVar("H", bound=Handler)
+
+
+class Rule(NamedTuple):
+    kind: str
+    handler: Handler
+
+
+_named: dict[Any, Rule] = {}
+_described: list[tuple[Callable[[Op], bool], Rule]] = []
+
+
+def rule(kind: str, *operators: Any, where: Callable[[Op], bool] | None = None) -> Callable[[H], H]:
+    """Register a handler for these overloads or packets, and for whatever `where` accepts."""
+
+    def register(handler: H) -> H:
+        _named.update(dict.fromkeys(operators, Rule(kind, handler)))
+        if where:
+            _described.append((where, Rule(kind, handler)))
+        return handler
+
+    return register
+
+
+@functools.cache
+def rule_for(op: Op) -> Rule:
+    """A rule that names the operator wins, and then splitting it up. No other two may overlap."""
+    if named := _named.get(op) or _named.get(op.overloadpacket):
+        return named
+    matches = [found for where, found in _described if where(op)]
+    (found,) = [m for m in matches if m.kind == "composite"] or matches or [_FALLBACK]
+    return found
+
+
+def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    with editing.Decision():
+        result = rule_for(op).handler(op, args, kwargs)
+        return gather_and_run(op, args, kwargs) if result is NotImplemented else result
+
+
+_FALLBACK = Rule("fallback", gather_and_run)

@@ -1,0 +1,116 @@
+"""The rule for every other operator: gather, run, and write back what changed."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardtensor import internals, layout
+from shardtensor.internals import Args, Kwargs, Op
+from shardtensor.layout import Window
+from shardtensor.tensor import digest, editing, saved, transfer
+from shardtensor.tensor.operands import (
+    by_name,
+    digest_of,
+    name_of,
+    replace,
+    tensors_in,
+    written_names,
+)
+from shardtensor.tensor.rng_sync import shared_stream
+from shardtensor.tensor.sharded_tensor import ShardedTensor
+from shardtensor.tensor.storage import Storage
+
+
+def gather_and_run(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    operands = [t for t in tensors_in(args, kwargs) if isinstance(t, ShardedTensor)]
+    written = [t for t in _written(op, by_name(op, args, kwargs)) if isinstance(t, ShardedTensor)]
+    # These read memory outside their window.
+    everything = "as_strided" in name_of(op)
+    buffers = _fetch(operands, op, everything=everything, for_writing=bool(written))
+    with internals.resolving_lazy_bits():
+        plain = {id(t): layout.lay(t._window, *buffers[t._store]) for t in operands}
+        plain_args, plain_kwargs = replace(ShardedTensor, lambda t: plain[id(t)], args, kwargs)
+        if not written:
+            return op(*plain_args, **plain_kwargs)
+
+        # What an `out=` argument holds beforehand may be uninitialised memory.
+        inputs = [value for name, value in kwargs.items() if name not in written_names(op)]
+        history = digest_of([*args, *inputs])
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            with shared_stream(written[0]._store, kwargs.get("generator")) as (_, position):
+                result = op(*plain_args, **plain_kwargs)
+            history = hash((history, position))
+        else:
+            result = op(*plain_args, **plain_kwargs)
+        if op.namespace == "c10d":
+            _wait_for(result)
+        for tensor in {id(t): t for t in written}.values():
+            values = plain[id(tensor)]
+            if values.shape != tensor.shape:  # an `out=` argument was resized
+                tensor.resize_(values.shape).copy_(values)
+                continue
+            # What a collective writes comes from the other ranks, and not from its arguments.
+            change = digest.of_values(values) if op.namespace == "c10d" else history
+            write_back(tensor._store, tensor._window, *buffers[tensor._store], op, change)
+    originals = {id(plain[id(t)]): t for t in written}
+    return replace(Tensor, lambda t: originals.get(id(t), t), (result,), {})[0][0]
+
+
+def read_values(tensor: ShardedTensor, op: object) -> Tensor:
+    """An implicit gather of one tensor. The result may share memory with it, so only read it."""
+    buffer, start = _fetch([tensor], op)[tensor._store]
+    with internals.without_torch_functions():
+        return layout.lay(tensor._window, buffer, start).detach()
+
+
+def write_back(
+    store: Storage, window: Window, buffer: Tensor, start: int, op: object, change: int
+) -> None:
+    """Keep this rank's part of a write that was made to `window` in a gathered buffer."""
+    store.materialize()  # outside the mesh too: its pending writes no longer tell its values
+    if not store.is_resident:
+        for piece in store.pieces(layout.cover(window, store.dtype)):
+            store.view(piece.window).copy_(layout.lay(piece.window, buffer, start))
+    store.record(op, window, change)
+
+
+def _fetch(
+    operands: Sequence[ShardedTensor],
+    op: object,
+    *,
+    everything: bool = False,
+    for_writing: bool = False,
+) -> dict[Storage, tuple[Tensor, int]]:
+    """One buffer for each storage, so that operands that overlap still do."""
+    windows: dict[Storage, list[Window]] = {}
+    for tensor in operands:
+        windows.setdefault(tensor._store, []).append(tensor._window)
+    computing = editing.is_computing()
+    buffers = {}
+    for store, wanted in windows.items():
+        if computing and not for_writing:
+            buffers[store] = saved.gather_once(store, op)[1], 0
+        elif computing or everything:
+            buffers[store] = transfer.fetch_whole(store, op), 0
+        else:
+            buffers[store] = transfer.fetch(store, wanted, op)
+    return buffers
+
+
+def _written(op: Op, arguments: Kwargs) -> list[Tensor]:
+    """What `op` writes to, including what its schema does not admit."""
+    if op.namespace == "c10d":
+        return tensors_in((), arguments)
+    names = written_names(op)
+    if "batch_norm" in name_of(op) and arguments.get("training", "backward" not in name_of(op)):
+        names += ("running_mean", "running_var")
+    return tensors_in([arguments.get(name) for name in names])
+
+
+def _wait_for(result: Any) -> None:
+    for part in result if isinstance(result, tuple) else (result,):
+        if isinstance(part, torch.ScriptObject):
+            dist.Work.unbox(part).wait()

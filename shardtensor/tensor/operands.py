@@ -1,0 +1,167 @@
+"""Reading an operator's arguments, and finding the part of each that this rank works on."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardtensor import internals, layout
+from shardtensor.internals import Args, Kwargs, Op
+from shardtensor.layout import Box, Cuts, Window
+from shardtensor.tensor import digest
+from shardtensor.tensor.sharded_tensor import ShardedTensor
+
+
+def tensors_in(args: Sequence[Any], kwargs: Kwargs | None = None) -> list[Tensor]:
+    found = []
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += tensors_in(value)
+    return found
+
+
+def replace(
+    kind: type | tuple[type, ...], function: Callable[[Any], Any], args: Args, kwargs: Kwargs
+) -> tuple[Args, Kwargs]:
+    """Apply `function` to the arguments of this `kind`, also inside lists."""
+    return (
+        _replaced(kind, function, args),
+        {name: _replaced(kind, function, [value])[0] for name, value in kwargs.items()},
+    )
+
+
+def _replaced(kind: Any, function: Callable[[Any], Any], values: Any) -> Any:
+    # Not a closure: one that calls itself is a cycle, and would keep gathered buffers alive.
+    result = []
+    for value in values:
+        if isinstance(value, kind):
+            value = function(value)
+        elif type(value) in (list, tuple):
+            value = _replaced(kind, function, value)
+        result.append(value)
+    return type(values)(result)
+
+
+def by_name(op: Op, args: Args, kwargs: Kwargs) -> Kwargs:
+    """Every argument of a call, defaults included."""
+    defaults = _defaults(op)
+    return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
+
+
+@functools.cache
+def _defaults(op: Op) -> Kwargs:
+    return {argument.name: argument.default_value for argument in internals.schema(op).arguments}
+
+
+@functools.cache
+def written_names(op: Op) -> tuple[str, ...]:
+    """The arguments that the schema of `op` says it writes to."""
+    arguments = internals.schema(op).arguments
+    return tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write)
+
+
+@functools.cache
+def name_of(op: Op) -> str:
+    return op.overloadpacket.__name__
+
+
+def overloads_named(name: str) -> list[Op]:
+    """The overloads of the ATen operator that a Python function of this name stands for."""
+    packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
+    return [getattr(packet, overload) for overload in getattr(packet, "overloads", list)()]
+
+
+def digest_of(values: Sequence[Any], skip: object = None) -> int:
+    """The digest of some arguments. A sharded one counts by its history, a plain one by value."""
+    parts = []
+    for value in values:
+        if value is skip:
+            part = 0
+        elif isinstance(value, ShardedTensor):
+            store, window = value._store, value._window
+            # The memory of these two may be written to unseen, as through numpy.
+            if store.whole is None and not (store.is_unplaced and store.is_materialized):
+                part = hash((store.digest.identity, store.digest.value, window.key))
+            else:
+                part = digest.of_values(layout.lay(window, store.resident))
+        elif isinstance(value, (list, tuple)):
+            part = digest_of(value, skip)
+        else:
+            part = digest.of_argument(value)
+        parts.append(part)
+    return hash(tuple(parts))
+
+
+def is_aligned(operand: ShardedTensor, lead: ShardedTensor, lead_cuts: Cuts) -> bool:
+    """Whether every rank holds all of `operand` that pairs with its part of `lead`."""
+    store, window = operand._store, operand._window
+    cuts = store.cuts_for(window)
+    if cuts is None or not store.sharding.matches(lead._store.sharding):
+        return False
+    if cuts == lead_cuts and window.key == lead._window.key:
+        return True
+    return layout.same_owners(lead._window, lead_cuts, window, cuts)
+
+
+def part_of(operand: Tensor, shape: torch.Size, box: Box) -> Tensor:
+    """A box of a plain or aligned operand that is broadcast to `shape`.
+
+    A 0-dim operand stays 0-dim, since type promotion treats it differently.
+    """
+    if isinstance(operand, ShardedTensor):
+        window = operand._window
+        return operand._store.view(
+            layout.expand(window, shape).select(box) if window.shape else window
+        )
+    return operand.expand(shape)[box] if operand.dim() else operand
+
+
+def rehearse(op: Op, args: Args, kwargs: Kwargs) -> torch.dtype:
+    """Run an elementwise call on stand-ins, and return the dtype of its result.
+
+    So bad arguments raise at the call and on every rank, even if the rank has nothing to write,
+    or writes later.
+    """
+    return _rehearse(
+        op, tuple(map(_sketch, args)), tuple((k, _sketch(v)) for k, v in kwargs.items())
+    )
+
+
+def _sketch(value: Any) -> tuple[Any, ...]:
+    if isinstance(value, ShardedTensor):
+        return Tensor, value._window.dtype, bool(value._window.shape), value._store.device
+    if isinstance(value, Tensor):
+        return Tensor, value.dtype, value.dim() > 0, value.device
+    return type(value), value
+
+
+@functools.lru_cache(maxsize=4096)
+def _rehearse(op: Op, args: tuple[Any, ...], kwargs: tuple[tuple[str, Any], ...]) -> torch.dtype:
+    def stand_in(kind: type, *facts: Any) -> Any:
+        if kind is not Tensor:
+            return facts[0]
+        dtype, has_dims, device = facts
+        return torch.ones((1,) * has_dims, dtype=dtype, device=device)
+
+    return op(*(stand_in(*a) for a in args), **{name: stand_in(*v) for name, v in kwargs}).dtype
+
+
+@functools.lru_cache(maxsize=8192)
+def window_like(window: Window, dtype: torch.dtype, order: torch.memory_format | None) -> Window:
+    order = order or torch.preserve_format
+    if order == torch.preserve_format and window.nested:
+        return layout.compact(window, dtype)
+    meta = torch.empty_strided(window.shape, window.stride, dtype=dtype, device="meta")
+    return Window.of(torch.empty_like(meta, memory_format=order))
+
+
+def stand_in(like: ShardedTensor, device: str | None = None) -> Tensor:
+    """An unwritten plain tensor that is laid out as a copy of `like` would be."""
+    window = window_like(like._window, like.dtype, None)
+    return torch.empty_strided(
+        window.shape, window.stride, dtype=like.dtype, device=device or like.device
+    )

@@ -1,0 +1,133 @@
+"""Making the ranks draw from one random stream."""
+
+import contextlib
+import platform
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardtensor import internals
+from shardtensor.comm import tree, world
+from shardtensor.comm.agreement import agree, by_rank
+from shardtensor.comm.channel import Channel
+from shardtensor.comm.sharding import Sharding
+from shardtensor.comm.tree import Tally
+from shardtensor.errors import MismatchError
+from shardtensor.rng import default_generator
+from shardtensor.tensor import building
+from shardtensor.tensor.storage import Storage
+
+Displaced = list[tuple[torch.Generator, Tensor]]
+
+
+class SharedStreams(contextlib.AbstractContextManager[Any]):
+    """Gives default generators the states that they have on a mesh's first rank, for a while.
+
+    A generator that had another state gets that back at the end.
+    """
+
+    def __init__(self, sharding: Sharding) -> None:
+        self.sharding = sharding
+        self.generators: list[torch.Generator] = []
+        self._displaced: Displaced = []
+        self._kernels: Tally[str] | None = None
+
+    def include(
+        self, generators: Sequence[torch.Generator], action: str, subjects: Sequence[Storage] = ()
+    ) -> None:
+        sharding = self.sharding
+        new = [g for g in generators if not any(g is known for known in self.generators)]
+        self.generators += new
+        if new and sharding.index is not None:
+            displaced, self._kernels = follow(
+                sharding.channel(), sharding.first_rank, new, action, subjects
+            )
+            self._displaced += displaced
+
+    def require_same_kernels(self, store: Storage) -> None:
+        if store.device.type == "cpu" and self._kernels and not self._kernels.is_unanimous:
+            raise MismatchError(
+                f"The ranks cannot compute {store.name} with the bits of one process: their hosts "
+                "run different CPU kernels, which round differently.\n"
+                f"{by_rank(self.sharding.channel(), self._kernels)}\n"
+                'Set ATEN_CPU_CAPABILITY to one that all of them have, such as "avx2", or build '
+                'on the GPUs with device="cuda".'
+            )
+
+    def __exit__(self, *_: object) -> None:
+        for generator, state in self._displaced:
+            generator.set_state(state)
+
+
+def use_device(device: torch.device) -> None:
+    """Inside `init()`, bring a device's generator into step before its first draw."""
+    if building.now.streams and device.type != "meta":
+        building.now.streams.include(
+            [default_generator(device)], f"draw on {device.type} in init()"
+        )
+
+
+@contextlib.contextmanager
+def shared_stream(
+    store: Storage, explicit: torch.Generator | None
+) -> Iterator[tuple[torch.Generator, int]]:
+    """Yield the generator for a draw on `store`, in the first rank's state, and its digest."""
+    generator, sharding = explicit or default_generator(store.device), store.sharding
+    with SharedStreams(sharding) as streams:
+        if (
+            explicit is None
+            and building.now.ranks
+            and world.includes(building.now.ranks, sharding.ranks)
+        ):
+            use_device(store.device)
+            streams = building.now.streams
+        elif store.whole is None and len(sharding.ranks) > 1:
+            streams.include([generator], "draw values for", [store])
+        streams.require_same_kernels(store)
+        yield generator, digest_of_state(generator.get_state())
+
+
+def follow(
+    channel: Channel,
+    leader: int,
+    generators: Sequence[torch.Generator],
+    action: str,
+    subjects: Sequence[Storage] = (),
+) -> tuple[Displaced, Tally[str]]:
+    """Give `generators` the states they have on rank `leader`.
+
+    Returns the states that were others, and the kind of CPU kernels that each rank has.
+    """
+
+    def merge(low: Any, high: Any) -> Any:
+        return low[0] if low[0] == high[0] else None, tree.merge_runs(low[1], high[1])
+
+    own = [generator.get_state() for generator in generators]
+    message = list(map(digest_of_state, own)), channel.say(cpu_kernels())
+    same, kernels = agree(channel, action, subjects, message, written=(), merge=merge)
+    displaced = []
+    if same is None:
+        offer = [state.numpy() for state in own] if world.rank() == leader else None
+        states = channel.combine(offer, tree.first_given, lambda: action) or ()
+        for generator, before, state in zip(generators, own, states, strict=True):
+            if before.numpy().tobytes() != state.tobytes():
+                displaced.append((generator, before))
+                generator.set_state(torch.from_numpy(state))
+    return displaced, Tally(kernels)
+
+
+def cpu_kernels() -> str:
+    return f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+
+
+def generators_for(device: torch.device) -> list[torch.Generator]:
+    """The default generators that building a model on `device` may draw from."""
+    return [default_generator(d) for d in dict.fromkeys([torch.device("cpu"), device])]
+
+
+def digest_of_state(state: Tensor) -> int:
+    with internals.without_torch_functions():
+        return zlib.crc32(state.numpy().data)

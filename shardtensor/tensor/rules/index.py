@@ -1,0 +1,161 @@
+"""The rules for indices: a write lands on the owners, and a read moves only its rows."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardtensor import layout
+from shardtensor.deferred import Scatter
+from shardtensor.internals import Args, Kwargs, Op
+from shardtensor.layout import Window
+from shardtensor.tensor import editing, transfer
+from shardtensor.tensor.dispatch import rule
+from shardtensor.tensor.fallback import read_values
+from shardtensor.tensor.operands import by_name, digest_of, name_of, replace, tensors_in
+from shardtensor.tensor.sharded_tensor import ShardedTensor
+
+aten = torch.ops.aten
+
+# Beyond this many separate runs of rows, one gather of everything is quicker.
+_MOST_RUNS = 512
+
+Select = Callable[[Tensor], Tensor]
+
+
+@rule(
+    "local",
+    aten.index_put_.default,
+    aten._index_put_impl_.default,
+    aten.index_fill_.int_Scalar,
+    aten.index_fill_.int_Tensor,
+    aten.index_copy_.default,
+    aten.index_add_.default,
+    aten.scatter_.src,
+    aten.scatter_.value,
+    aten.scatter_add_.default,
+    aten.masked_scatter_.default,
+    aten.put_.default,
+)
+def write_at(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    """Apply the matching read to the elements' addresses, and write to those that are here."""
+    target = args[0]
+    if not isinstance(target, ShardedTensor):
+        return NotImplemented
+    store, window = target._store, target._window
+    others = tensors_in(args[1:])
+    if store.cuts_for(window) is None or window.dtype != store.dtype or not window.shape:
+        return NotImplemented
+    if any(isinstance(t, ShardedTensor) and t._store is store for t in others):
+        return NotImplemented
+    if _is_masked_fill(op, by_name(op, args, kwargs)):
+        (mask,), value = args[1:3]
+        return target.masked_fill_(mask[(..., *[None] * (target.dim() - mask.dim()))], value)
+
+    history = digest_of([*args, *kwargs.values()], skip=target)
+    args, kwargs = replace(
+        ShardedTensor, lambda t: t if t is target else read_values(t, op), args, kwargs
+    )
+    try:
+        addresses, values, accumulate = _resolve(
+            op, by_name(op, args, kwargs), window, store.device
+        )
+    except (RuntimeError, IndexError):
+        return NotImplemented  # the real operator raises the real error
+
+    if can_wait := store.can_keep(addresses, values):
+        values = values.clone()
+    store.record(op, window, history)
+    store.write(Scatter(addresses, values, accumulate), can_wait=can_wait)
+    return target
+
+
+def _is_masked_fill(op: Op, arguments: Kwargs) -> bool:
+    if "indices" not in arguments or arguments["accumulate"] or len(arguments["indices"]) != 1:
+        return False
+    target, (mask,), value = arguments["self"], arguments["indices"], arguments["values"]
+    fits = mask is not None and mask.shape == target.shape[: mask.dim()]
+    return fits and mask.dtype == torch.bool and not value.dim() and value.dtype == target.dtype
+
+
+def _resolve(
+    op: Op, a: Kwargs, window: Window, device: torch.device
+) -> tuple[Tensor, Tensor, bool]:
+    """The addresses that a call writes to, a value for each, and whether the values are added."""
+    name = name_of(op)
+    values = next(a[key] for key in ("values", "value", "source", "src") if key in a)
+    if not isinstance(values, Tensor):
+        values = torch.empty((), dtype=window.dtype, device=device).fill_(values)
+    if values.dtype != window.dtype:
+        raise RuntimeError("mismatched dtypes")
+    select: Select
+    if "indices" in a:
+        select = functools.partial(aten.index.Tensor, indices=a["indices"])
+    elif name.startswith("index_"):
+        index = a["index"] % window.shape[a["dim"]] if _wraps(name, a, window) else a["index"]
+        select = functools.partial(torch.index_select, dim=a["dim"], index=index)
+    elif name.startswith("scatter_"):
+        select = functools.partial(torch.gather, dim=a["dim"], index=a["index"])
+        values = values[tuple(map(slice, a["index"].shape))] if values.dim() else values
+    elif name == "put_":
+        select = functools.partial(torch.take, index=a["index"])
+        values = values.reshape(a["index"].shape)
+    else:
+        select = functools.partial(torch.masked_select, mask=a["mask"].expand(window.shape))
+
+    addresses: Any = window.offset
+    for d, (size, step) in enumerate(zip(window.shape, window.stride, strict=True)):
+        along = (torch.arange(size, device=device) * step).view(
+            -1, *[1] * (len(window.shape) - d - 1)
+        )
+        addresses = addresses + select(along.expand(window.shape))
+    if name == "masked_scatter_":
+        values = values.flatten()[: len(addresses)]
+    if "indices" not in a and "value" not in a and values.shape != addresses.shape:
+        raise RuntimeError("mismatched shapes")
+    if a.get("alpha", 1) != 1:
+        values = values * a["alpha"]
+    return (
+        addresses,
+        values.to(device).expand(addresses.shape),
+        "add" in name or bool(a.get("accumulate")),
+    )
+
+
+def _wraps(name: str, a: Kwargs, window: Window) -> bool:
+    """Whether negative indices are allowed here, and all indices are in range."""
+    size = window.shape[a["dim"]]
+    return name == "index_fill_" and bool(((a["index"] >= -size) & (a["index"] < size)).all())
+
+
+@rule("rows", aten.index.Tensor, aten.index_select.default, aten.embedding.default)
+def read_rows(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    source = args[0]
+    if any(isinstance(t, ShardedTensor) for t in tensors_in(args[1:])):
+        return NotImplemented
+    store, window = source._store, source._window
+    if store.is_resident or not window.numel or window.conj or window.neg or editing.is_computing():
+        return NotImplemented
+    if op is aten.index.Tensor:
+        dim, index = next((d, index) for d, index in enumerate(args[1]) if index is not None)
+    else:
+        dim, index = (0, args[1]) if op is aten.embedding.default else args[1:3]
+    if not -len(window.shape) <= dim < len(window.shape) or not index.numel():
+        return NotImplemented
+    size = window.shape[dim]
+    if index.dtype in (torch.bool, torch.uint8):
+        index = index.nonzero()[:, 0] if index.dim() else index.new_zeros(0)
+    rows = (index.flatten().long() % size).unique().tolist()
+    starts = [row for i, row in enumerate(rows) if i == 0 or rows[i - 1] != row - 1]
+    stops = [row + 1 for i, row in enumerate(rows) if i == len(rows) - 1 or rows[i + 1] != row + 1]
+    if not 0 < len(starts) <= _MOST_RUNS:
+        return NotImplemented
+    box = [slice(0, size) for size in window.shape]
+    wanted = []
+    for start, stop in zip(starts, stops, strict=True):
+        box[dim] = slice(start, stop)
+        wanted.append(window.select(tuple(box)))
+    buffer, first = transfer.fetch(store, wanted, op, span=[window])
+    return op(layout.lay(window, buffer, first), *args[1:], **kwargs)

@@ -1,0 +1,34 @@
+"""The rule for `cat` and `stack` of deferred tensors that belong to no mesh yet."""
+
+from typing import Any
+
+import torch
+
+from shardtensor import deferred, layout
+from shardtensor.internals import Args, Kwargs, Op
+from shardtensor.layout import Window
+from shardtensor.tensor.dispatch import rule
+from shardtensor.tensor.operands import by_name, digest_of, stand_in
+from shardtensor.tensor.sharded_tensor import ShardedTensor, sharded
+
+aten = torch.ops.aten
+
+
+@rule("fallback", aten.cat.default, aten.stack.default)
+def join_unread(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    """Loaders merge the tensors of a checkpoint, such as experts. That need not read them."""
+    tensors, dim = args[0], by_name(op, args, kwargs)["dim"]
+    if not all(
+        isinstance(t, ShardedTensor) and t._store.is_unplaced and t._store.is_deferred and t.numel()
+        for t in tensors
+    ):
+        return NotImplemented
+    result = op([stand_in(t, "meta") for t in tensors], dim)
+    first, window = tensors[0]._store, Window.of(result)
+    store = first.derive(layout.chunk_cuts(window.numel, 1), window.dtype, first.device, window.key)
+    store.record(op, window, digest_of([tensors, dim]), replaces=True)
+    is_cat = op is aten.cat.default
+    places = result.split([t.shape[dim] for t in tensors], dim) if is_cat else result.unbind(dim)
+    for place, t in zip(places, tensors, strict=True):
+        store.write(deferred.Copy(Window.of(place), deferred.View(t._store.contents, t._window)))
+    return sharded(store, window)

@@ -1,0 +1,109 @@
+"""The rules for new tensors in the image of a sharded one: clones, casts, `*_like` and `new_*`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardtensor import internals, layout
+from shardtensor.internals import Args, Kwargs, Op
+from shardtensor.tensor import digest, editing
+from shardtensor.tensor.dispatch import rule
+from shardtensor.tensor.operands import name_of, stand_in, window_like
+from shardtensor.tensor.sharded_tensor import ShardedTensor, sharded
+from shardtensor.tensor.storage import Role
+
+aten = torch.ops.aten
+
+
+@rule("local", aten.empty_like.default)
+def empty_like(op: Op, args: Args, kwargs: Kwargs) -> Tensor:
+    result = _allocate(args[0], kwargs)
+    return op(stand_in(args[0]), **kwargs) if result is None else result
+
+
+@rule(
+    "local",
+    where=lambda op: (
+        op.namespace == "aten"
+        and name_of(op)
+        in ("zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "randint_like")
+        and "out" not in str(op)
+        and "Tensor" not in str(op)
+    ),
+)
+def filled_like(op: Op, args: Args, kwargs: Kwargs) -> Tensor:
+    """These are `empty_like` and then a fill or a draw."""
+    return internals.run_generic_kernel(op, args, kwargs)
+
+
+@rule("local", aten.clone.default, aten._to_copy.default)
+def copy(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    (source,) = args
+    if kwargs.get("device") == torch.device("meta"):
+        return op(stand_in(source, "meta"), **kwargs)
+    store, window = source._store, source._window
+    result = _allocate(source, kwargs) if store.cuts_for(window) is not None else None
+    if result is None:
+        return NotImplemented
+    if store.role is Role.GRADIENT:
+        result._store.role = Role.GRADIENT
+    return aten.copy_.default(result, source)
+
+
+@rule(
+    "local", *(getattr(aten, f"new_{fill}").default for fill in ("empty", "zeros", "ones", "full"))
+)
+def new(op: Op, args: Args, kwargs: Kwargs) -> Tensor:
+    """These take a dtype and a device from their tensor, and give a plain one of any shape."""
+    like = args[0]
+    return op(torch.empty(0, dtype=like.dtype, device=like.device), *args[1:], **kwargs)
+
+
+@rule("local", aten.new_empty_strided.default)
+def new_empty_strided(op: Op, args: Args, kwargs: Kwargs) -> Tensor:
+    like, shape, stride = args
+    window = like._window
+    # This is how autograd copies a gradient into `.grad`.
+    if internals.is_accumulating_gradient() and (window.shape, window.stride) == (
+        tuple(shape),
+        tuple(stride),
+    ):
+        result = _allocate(like, kwargs)
+        if result is not None:
+            result._store.role = Role.GRADIENT
+            return result
+    return new(op, args, kwargs)
+
+
+@rule("local", aten.eye.out, aten.eye.m_out)
+def eye(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    out = kwargs["out"]
+    if out.shape != (args[0], args[-1]):
+        return NotImplemented
+    out.zero_().diagonal().fill_(1)
+    return out
+
+
+def _allocate(like: ShardedTensor, options: Kwargs) -> ShardedTensor | None:
+    """An unwritten tensor whose elements have the owners of those of `like`, or None for plain."""
+    source, window = like._store, like._window
+    device = options.get("device") or source.device
+    if (
+        source.whole is not None
+        or device.type == "meta"
+        or options.get("layout") not in (None, torch.strided)
+        or options.get("pin_memory")
+        or editing.is_computing()
+    ):
+        return None
+    if device.type != "cpu" and device.index is None:
+        device = torch.device(device.type, torch.accelerator.current_device_index())
+    result = window_like(window, options.get("dtype") or window.dtype, options.get("memory_format"))
+    cuts = source.cuts_for(window)
+    if cuts is not None and result.order == window.order:
+        cuts = layout.compact_cuts(window, cuts)
+    else:
+        cuts = layout.row_cuts(result, source.sharding.shards)
+    origin = hash((digest.of_name("like"), window.key, result.key))
+    return sharded(source.derive(cuts, result.dtype, device, origin), result)

@@ -1,0 +1,57 @@
+"""The rule for random draws: each rank draws its slice of the single-process stream."""
+
+from typing import Any
+
+import torch
+
+from shardtensor import deferred
+from shardtensor.internals import Args, Kwargs, Op
+from shardtensor.rng import Draw
+from shardtensor.rng.kernel import Kernel
+from shardtensor.tensor.dispatch import rule
+from shardtensor.tensor.operands import by_name, digest_of
+from shardtensor.tensor.rng_sync import shared_stream
+
+aten = torch.ops.aten
+
+# Torch's MKL kernels for these fill in the order of the indices, and not in that of memory.
+_CONTIGUOUS_ONLY = (aten.bernoulli_.float, aten.exponential_.default)
+
+
+@rule(
+    "local",
+    aten.uniform_,
+    aten.normal_,
+    aten.random_,
+    aten.log_normal_,
+    aten.cauchy_,
+    aten.geometric_,
+    *_CONTIGUOUS_ONLY,
+)
+def draw(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    tensor, *parameters = args
+    store, window = tensor._store, tensor._window
+    if store.cuts_for(window) is None or window.dtype != store.dtype:
+        return NotImplemented
+    if window.dtype.is_complex and op is aten.normal_.default:
+        given = by_name(op, args, kwargs)
+        torch.view_as_real(tensor).normal_(given["mean"], given["std"] / 2**0.5, **kwargs)
+        return tensor
+    if window.dtype.is_complex or (op in _CONTIGUOUS_ONLY and not window.is_row_major):
+        return NotImplemented
+
+    is_cpu = store.device.type == "cpu"
+    if (
+        not (is_cpu or window.dense)
+        and (window.end - window.offset) * window.dtype.itemsize >= 2**31
+    ):
+        return NotImplemented  # a GPU splits such a draw by its strides, and not in halves
+
+    contiguous = not is_cpu or op is not aten.normal_.default or tensor.is_contiguous()
+    kernel = Kernel(op, tuple(parameters), window.dtype, store.device, contiguous)
+    with shared_stream(store, kwargs.get("generator")) as (generator, position):
+        values = Draw(kernel, window.numel, generator.get_state())
+        generator.set_state(values.end_state())
+    store.record(op, window, hash((digest_of(parameters), position)), replaces=True)
+    store.write(deferred.Draw(window, values))
+    return tensor

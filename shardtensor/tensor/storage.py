@@ -1,0 +1,315 @@
+"""One rank's range of a flat storage."""
+
+import enum
+import weakref
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from shardtensor import deferred, internals, layout
+from shardtensor.comm import callsite
+from shardtensor.comm.sharding import Sharding
+from shardtensor.comm.trace import format_bytes
+from shardtensor.deferred import Contents
+from shardtensor.errors import UnsupportedError
+from shardtensor.layout import Cuts, Piece, Window
+from shardtensor.tensor import building, digest, pages
+from shardtensor.tensor.digest import Digest
+
+# A loop that writes row by row should not build an endless log.
+_LONGEST_LOG = 256
+# A lazy storage fills its own part, rather than keep all of a larger source alive on every rank.
+_LARGEST_KEPT = 1 << 20
+# Torch accepts both, and gives a tensor's device as the first.
+_CPU, _FIRST_CPU = torch.device("cpu"), torch.device("cpu", 0)
+
+
+class State(enum.Enum):
+    """Where the values are."""
+
+    DEFERRED = "in `contents`; see [Note: deferred contents]"
+    LOCAL = "this rank's range is in its buffer"
+    IN_FLIGHT = "`pending_work` has newer ones, and brings them when they are read"
+    WHOLE = "all of them are in `whole`, inside gathered()"
+
+
+class Role(enum.Enum):
+    RESULT = "computed from another"
+    PARAMETER = "a parameter's own"
+    GRADIENT = "a mean over the ranks"
+    # These two are whole on each rank, and are cut when they become a parameter.
+    UNREAD = "stands for values in a file"
+    PLACEHOLDER = "stands for a plain tensor; see [Note: placeholders]"
+
+
+class Trainer(Protocol):
+    """What `wrap()` or `no_sync()` does for a parameter, wherever that is used."""
+
+    # What forward sees the values as, and whether float activations are cast to meet them.
+    compute_dtype: torch.dtype | None
+    casts_inputs: bool
+
+    def gather(self, store: "Storage", op: object) -> Tensor | None:
+        """All of the storage, if a pass is running that can serve it."""
+
+    def on_gradient_held(self, parameter: Tensor, gradient: "Storage") -> bool:
+        """Whether the trainer will see to the gradient that a parameter's `.grad` now holds."""
+
+
+class Storage:
+    # Names the parameter that owns this storage, or that it was computed from.
+    label: str | Callable[[], str] = "a sharded tensor"
+    role = Role.RESULT
+    # Whether what is computed from this storage is deferred as well, rather than filling it.
+    lazy = False
+    whole: Tensor | None = None
+    pending_work: "Callable[[Storage], None] | None" = None
+    trainer_ref: "weakref.ref[Trainer] | None" = None
+    # Tells whether the plain tensor that this storage was cut from has been written to since.
+    source_has_changed: Callable[[], bool] | None = None
+
+    def __init__(
+        self,
+        sharding: Sharding,
+        cuts: Cuts,
+        dtype: torch.dtype,
+        device: torch.device,
+        identity: int,
+        local: Tensor | None = None,
+    ) -> None:
+        self.dtype = dtype
+        self.device = _CPU if device == _FIRST_CPU else device
+        self.digest = Digest(identity)
+        self._contents: Contents | None = None
+        self.recut(sharding, cuts, local)
+
+    @staticmethod
+    def for_window(
+        window: Window, sharding: Sharding, device: torch.device, identity: int
+    ) -> "Storage":
+        """An unwritten storage for a dense window, cut by rows. A scalar has none to cut by."""
+        if not window.shape:
+            sharding = sharding.replicated
+        cuts = layout.row_cuts(window, sharding.shards)
+        return Storage(sharding, cuts, window.dtype, device, hash((identity, window.key)))
+
+    def derive(
+        self,
+        cuts: Cuts,
+        dtype: torch.dtype,
+        device: torch.device,
+        origin: int,
+        local: Tensor | None = None,
+    ) -> "Storage":
+        """A storage on the same ranks, for something that is computed from this one."""
+        identity = hash((self.digest.identity, origin))
+        storage = Storage(self.sharding, cuts, dtype, device, identity, local)
+        storage.label, storage.lazy = self.label, self.lazy and self.state is State.DEFERRED
+        if self.is_unplaced:
+            storage.role = self.role
+        return storage
+
+    def recut(self, sharding: Sharding, cuts: Cuts, local: Tensor | None) -> None:
+        """Hold another range. The caller brings its values, unless they are deferred."""
+        self.sharding, self.cuts, self.numel = sharding, cuts, cuts.numel
+        # Equal for storages of which each rank holds the same range.
+        self.form = hash((sharding.key, cuts))
+        self.start, self.stop = layout.span_of(cuts, sharding.index)
+        self._local, self.state = local, State.DEFERRED if local is None else State.LOCAL
+
+    def copy(self) -> "Storage":
+        """The same values in other memory. What is deferred here is deferred there."""
+        other = self.derive(self.cuts, self.dtype, self.device, digest.of_name("copy"))
+        if self.is_materialized:
+            with internals.outside_user_modes():
+                other.recut(self.sharding, self.cuts, self.local.clone())
+        other._contents = self._contents
+        other.digest.copy_from(self.digest)
+        return other
+
+    # Where the values are
+
+    @property
+    def contents(self) -> Contents:
+        if self._contents is None:
+            self._contents = Contents(self.numel, self.dtype, self.device)
+        return self._contents
+
+    @property
+    def is_materialized(self) -> bool:
+        return self.state is not State.DEFERRED
+
+    @property
+    def is_deferred(self) -> bool:
+        """Whether what is computed from this storage should wait, rather than fill it."""
+        return self.state is State.DEFERRED and (self.lazy or self.sharding.index is None)
+
+    @property
+    def is_unplaced(self) -> bool:
+        return self.role is Role.UNREAD or self.role is Role.PLACEHOLDER
+
+    @property
+    def is_resident(self) -> bool:
+        """Whether all of the storage is on this rank, on every rank of its mesh."""
+        sharding = self.sharding
+        return self.whole is not None or (sharding.shards == 1 and sharding.index is not None)
+
+    @property
+    def resident(self) -> Tensor:
+        return self.local if self.whole is None else self.whole
+
+    @property
+    def trainer(self) -> Trainer | None:
+        return self.trainer_ref() if self.trainer_ref else None
+
+    @property
+    def local(self) -> Tensor:
+        """This rank's range as a flat tensor, with every write applied."""
+        if self.state is State.LOCAL and self.source_has_changed is None:
+            return self._local  # type: ignore[return-value]
+        if self.whole is not None:
+            return self.whole[self.start : self.stop]
+        if self.has_lost_a_write:
+            raise UnsupportedError(
+                f"{self.name} was cut from a plain tensor that has been written to since. In one "
+                "process the two would share memory, but a sharded tensor cannot. Write to the "
+                "sharded tensor itself, or give it a `.clone()` of the plain one."
+            )
+        self.catch_up()
+        return self.buffer
+
+    @property
+    def buffer(self) -> Tensor:
+        """This rank's range without what is in flight, for whoever brings that."""
+        if self._local is None:
+            memory = self.allocate(self.stop - self.start, populate=True)
+            self._local = deferred.fill_range(self.contents, memory, self.start)
+            self._contents = None
+            self.set_pending_work(self.pending_work)
+        return self._local
+
+    @property
+    def has_lost_a_write(self) -> bool:
+        return self.source_has_changed is not None and self.source_has_changed()
+
+    def materialize(self) -> Tensor:
+        return self.local
+
+    def catch_up(self) -> None:
+        if self.pending_work is not None:
+            self.pending_work(self)
+
+    def set_pending_work(self, work: "Callable[[Storage], None] | None") -> None:
+        if self.whole is None:
+            idle = State.DEFERRED if self._local is None else State.LOCAL
+            self.pending_work, self.state = work, idle if work is None else State.IN_FLIGHT
+
+    def set_whole(self, whole: Tensor | None) -> None:
+        self.whole, self.state = whole, State.WHOLE
+        self.set_pending_work(self.pending_work)
+
+    def allocate(
+        self, numel: int, dtype: torch.dtype | None = None, *, populate: bool = False
+    ) -> Tensor:
+        """New memory on this storage's device. Pass `populate` if all of it will be written."""
+        with internals.outside_user_modes():
+            buffer = torch.empty(numel, dtype=dtype or self.dtype, device=self.device)
+            return pages.populate(buffer) if populate else buffer
+
+    # Windows
+
+    def cuts_for(self, window: Window) -> Cuts | None:
+        """The cuts in the elements of `window`, or None if local rules cannot work on it."""
+        if not window.nested or window.conj or window.neg or self.whole is not None:
+            return None
+        if window.dtype is self.dtype:
+            return self.cuts
+        return layout.rescale(self.cuts, self.dtype.itemsize, window.dtype.itemsize)
+
+    def pieces(self, window: Window) -> tuple[Piece, ...]:
+        """This rank's pieces of a window that `cuts_for` accepts."""
+        size, new_size = self.dtype.itemsize, window.dtype.itemsize
+        return layout.pieces(window, self.start * size // new_size, self.stop * size // new_size)
+
+    def view(self, window: Window) -> Tensor:
+        """A plain view of a window that lies inside this rank's range."""
+        return layout.lay(window, self.local, self.start)
+
+    # Writes
+
+    def can_keep(self, *sources: Tensor) -> bool:
+        """Whether a write from plain tensors should wait, and hold on to them."""
+        is_small = sum(source.nbytes for source in sources) <= _LARGEST_KEPT
+        # A rank outside the mesh may have to compute what a constructor reads.
+        is_wanted = building.now.is_lazy or (self.sharding.index is None and building.now.ranks)
+        return not self.is_materialized and is_small and bool(is_wanted or self.is_unplaced)
+
+    def write(self, write: deferred.Write, *, can_wait: bool = True) -> None:
+        """Make a write that `record` has been told of, now or at the first read."""
+        if can_wait and self.state is State.DEFERRED:
+            contents = self.contents
+            if self.is_deferred or len(contents.writes) < _LONGEST_LOG:
+                self._contents = contents.after(write)
+                return
+        deferred.apply(write, self.local, self.start)
+
+    def add(self, part: Tensor) -> None:
+        """Add to this rank's range of a sum. The first term becomes its memory."""
+        if self._local is None and not (self._contents and self._contents.writes):
+            self._local = part
+            self.set_pending_work(self.pending_work)
+        else:
+            self.buffer.add_(part)
+
+    def record(self, op: object, window: Window, operands: int, *, replaces: bool = False) -> None:
+        """Add a write to the digest. It `replaces` if it does not depend on the old values."""
+        if replaces and window.numel == self.numel and window.covers(self.numel, self.dtype):
+            self.restart(0)
+        elif replaces:
+            self.digest.overwrite_part(window.numel)
+        change = hash((digest.of_name(op), window.key, operands))
+        self.digest.add(change, (op, callsite.user_position(4)))
+
+    def restart(self, value: int, contents: Contents | None = None) -> None:
+        """Forget the old values, and go on from a digest that the ranks are known to share."""
+        self.digest.restart(value)
+        self._contents, self.source_has_changed = contents, None
+        if self.sharding.index is None:
+            self._local = None
+        self.set_pending_work(None)
+
+    def fill_from(self, plain: Tensor, window: Window, *, share: bool = False) -> None:
+        """Take the first values from this rank's copy of a plain tensor."""
+        self.digest.begin_with(digest.of_values(plain), window.numel, callsite.user_position())
+        can_share = self.is_resident and plain.device == self.device and is_whole_memory(plain)
+        if can_share and (share or not building.now.is_lazy):
+            self.recut(self.sharding, self.cuts, plain.detach().as_strided((self.numel,), (1,)))
+        else:
+            self.write(deferred.Copy(window, plain.detach()), can_wait=self.can_keep(plain))
+
+    def watch_former_alias(self, plain: Tensor) -> None:
+        """Raise on later reads if `plain` is written to, as one process would see that write."""
+        if not plain.is_inference() and not (self.is_resident and is_whole_memory(plain)):
+            counter = plain.detach()
+            counter.data = plain.new_empty(0)  # keeps the write count and lets the memory go
+            writes = internals.write_count(counter)
+            self.source_has_changed = lambda: internals.write_count(counter) != writes
+
+    @property
+    def name(self) -> str:
+        label = self.label if isinstance(self.label, str) else self.label()
+        if self.role is Role.GRADIENT:
+            return f"the gradient of {label}"
+        is_own = self.role is Role.PARAMETER or label is Storage.label
+        return label if is_own else f"a tensor made from {label}"
+
+    def describe(self) -> str:
+        return f"{self.name} ({format_bytes(self.numel * self.dtype.itemsize)})"
+
+
+def is_whole_memory(plain: Tensor) -> bool:
+    """Whether a plain tensor is all of its memory, so that keeping it keeps nothing else alive."""
+    numel = plain.untyped_storage().nbytes() // plain.itemsize
+    return Window.of(plain).covers(numel, plain.dtype)

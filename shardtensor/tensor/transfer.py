@@ -1,0 +1,312 @@
+"""Moving the values of storages between ranks: agree, record, then send."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardtensor import deferred, internals, layout
+from shardtensor.comm import trace, transport, tree, world
+from shardtensor.comm.agreement import agree, is_routine
+from shardtensor.comm.channel import Channel, Purpose, channel_of
+from shardtensor.comm.collectives import Plan
+from shardtensor.comm.sharding import UNKNOWN_RANK, Sharding
+from shardtensor.comm.tree import Tally
+from shardtensor.errors import PlacementError
+from shardtensor.layout import Cuts, Window
+from shardtensor.tensor import building, digest
+from shardtensor.tensor.storage import Storage
+
+# A buffer starts at a multiple of this many elements, so a window of any dtype lies evenly in it.
+_ALIGNMENT = 16
+
+
+def fetch(
+    storage: Storage,
+    windows: Sequence[Window],
+    op: object,
+    *,
+    explicit: bool = False,
+    span: Sequence[Window] = (),
+    rank: int | None = None,
+) -> tuple[Tensor, int]:
+    """Bring the values of `windows` here. Each rank may ask for other windows, or for none.
+
+    Returns a flat buffer, and the element of the storage that it starts at. It also has room for
+    the windows in `span`; whatever was not asked for is left untouched, and so costs no memory.
+    With `rank`, only that rank receives anything.
+    """
+    sharding = storage.sharding
+    if storage.whole is not None:
+        return storage.whole, 0
+    if sharding.index is None and building.now.ranks and not storage.is_materialized:
+        # An initialiser may draw again if it dislikes what it reads, so a rank outside the mesh
+        # has to read the same to stay in step with the generator.
+        return deferred.whole(storage.contents), 0
+    sharding.require_member(storage.name)
+    if storage.is_resident:
+        if explicit and len(sharding.ranks) > 1:
+            storage.materialize()
+            agree(sharding.channel(), "gather", [storage], can_wait=True)
+        return storage.local, 0
+
+    wanted = [layout.cover(window, storage.dtype) for window in windows]
+    wanted = [window for window in dict.fromkeys(wanted) if window.numel]
+    nbytes = min(sum(window.numel for window in wanted), storage.numel) * storage.dtype.itemsize
+    everything = Window.flat(0, storage.numel, storage.dtype)
+    if nbytes == everything.nbytes:
+        wanted = [everything]
+    if windows and not explicit and nbytes:
+        shape = windows[0].shape if len(windows) == 1 else (nbytes // storage.dtype.itemsize,)
+        trace.permit_gather(op, storage.name, shape, nbytes, whole=nbytes == everything.nbytes)
+    if rank not in (None, sharding.rank):
+        wanted, span = [], ()
+
+    extent = [*wanted, *(layout.cover(window, storage.dtype) for window in span if window.numel)]
+    start = min((window.offset for window in extent), default=0) // _ALIGNMENT * _ALIGNMENT
+    numel = max((window.end for window in extent), default=0) - start
+    if not windows:
+        return storage.allocate(numel), start
+    storage.materialize()
+    channel = sharding.channel()
+    with channel.lock, internals.outside_user_modes():
+        requests = agree(channel, "gather", [storage], tuple(wanted), can_wait=explicit)
+        if nbytes:
+            trace.record("gather", op, storage.name, nbytes)
+        if requests.is_unanimous and wanted == [everything]:
+            return start_gather(storage)(), 0
+        buffer = storage.allocate(numel)
+        if requests.is_unanimous:
+            _gather_windows(storage, wanted, buffer, start)
+        else:
+            _serve(storage, requests, buffer, start)
+    return buffer, start
+
+
+def fetch_whole(storage: Storage, op: object, *, explicit: bool = False) -> Tensor:
+    everything = Window.flat(0, storage.numel, storage.dtype)
+    return fetch(storage, [everything], op, explicit=explicit)[0]
+
+
+def start_gather(storage: Storage) -> Callable[[], Tensor]:
+    """Start to bring all of a storage, on which the ranks have agreed, into memory of its own."""
+    plan = plan_for(storage, [storage.cuts], storage.dtype)
+    buffer = allocate_for(plan, storage)
+    with internals.outside_user_modes():
+        arrive = plan.gather(buffer, [storage.local], _to("gather", storage))
+
+    def finish() -> Tensor:
+        with internals.outside_user_modes():
+            arrive()
+            whole = buffer.narrow(0, plan.offsets[0], storage.numel)
+            return buffer if plan.numel == storage.numel else whole.clone()
+
+    return finish
+
+
+def plan_for(storage: Storage, cuts: Sequence[Cuts], dtype: torch.dtype) -> Plan:
+    """The plan for tensors that are on the ranks and the device of `storage`."""
+    return Plan(storage.sharding.row_channel(), cuts, dtype, storage.device)
+
+
+def allocate_for(plan: Plan, storage: Storage) -> Tensor:
+    return storage.allocate(plan.numel, plan.dtype, populate=True)
+
+
+def _gather_windows(storage: Storage, windows: list[Window], buffer: Tensor, start: int) -> None:
+    """Gather parts that all ranks want, each as a tensor of its own."""
+    plan = plan_for(storage, [layout.compact_cuts(w, storage.cuts) for w in windows], storage.dtype)
+    packed = [layout.compact(window, window.dtype) for window in windows]
+    parts = [storage.allocate(last - first) for first, last in plan.spans]
+    for window, result, part, (first, _) in zip(windows, packed, parts, plan.spans, strict=True):
+        for box, piece in storage.pieces(window):
+            layout.lay(result.select(box), part, first).copy_(storage.view(piece))
+    arrived = allocate_for(plan, storage)
+    plan.gather(arrived, parts, _to("gather", storage))()
+    for window, result, offset in zip(windows, packed, plan.offsets, strict=True):
+        layout.lay(window, buffer, start).copy_(layout.lay(result, arrived, -offset))
+
+
+def _serve(
+    storage: Storage, requests: Tally[tuple[Window, ...]], buffer: Tensor, start: int
+) -> None:
+    """Send each rank of this row what it asked for, and receive what this rank asked for."""
+    sharding, cuts = storage.sharding, storage.cuts
+    sends, receives, unpack = [], [], []
+    for window in requests[sharding.channel().index]:
+        for peer in cuts.owners(window.offset, window.end):
+            for _, piece in layout.pieces(window, *cuts.span(peer)):
+                target = layout.lay(piece, buffer, start)
+                if peer == sharding.index:
+                    target.copy_(storage.view(piece))
+                elif piece.dense:
+                    receives.append((peer, target))
+                else:
+                    packed = layout.compact(piece, storage.dtype)
+                    staging = layout.lay(packed, storage.allocate(packed.numel))
+                    receives.append((peer, staging))
+                    unpack.append((target, staging))
+    for windows in requests:
+        pieces = (piece for window in windows for _, piece in storage.pieces(window))
+        parts = [storage.view(p) if p.dense else storage.view(p).clone() for p in pieces]
+        askers = (sharding.ranks[i] for i in requests.speakers(windows)) if parts else ()
+        for rank in askers:
+            if rank != sharding.rank and rank in sharding.row:
+                sends += [(sharding.row.index(rank), part) for part in parts]
+    row = sharding.row_channel()
+    transport.swap(row, storage.device, sends, receives, _to("gather", storage))()
+    for target, staging in unpack:
+        target.copy_(staging)
+
+
+class Averaging:
+    """The mean of every rank's flat `wholes`, on its way to storages that are laid out alike.
+
+    The ranks of a row sum their shards, and then those of a column, if there are several copies.
+    """
+
+    def __init__(
+        self, plan: Plan, storages: Sequence[Storage], wholes: Sequence[Tensor], op: object
+    ) -> None:
+        self._plan, self._storages = plan, storages
+        self._overwrites = [storage.digest.overwrites for storage in storages]
+        self._sharding, self._purpose = storages[0].sharding, _to("average", storages[0])
+        self._divisor = len(self._sharding.ranks)
+        if trace.is_on() and self._divisor > 1:
+            for storage in storages:
+                trace.record("reduce", op, storage.name, storage.numel * plan.dtype.itemsize)
+        with internals.outside_user_modes():
+            if plan.dtype == torch.float16:  # its sum may overflow where its mean does not
+                wholes, self._divisor = torch._foreach_div(list(wholes), self._divisor), 1
+            self._finish: Callable[[], list[Tensor]] = plan.sum(wholes, self._purpose)
+        self._has_column = self._sharding.copies > 1
+
+    def advance(self) -> bool:
+        """Wait for the running collective, and start any next one. True once the mean is added."""
+        with internals.outside_user_modes():
+            sums = self._finish()
+            if self._has_column and (present := [total for total in sums if total.numel()]):
+                column, self._has_column = self._sharding.column_channel(), False
+                arrive = transport.all_reduce(column, present, self._purpose)
+                self._finish = lambda: arrive() or sums
+                return False
+            dtype = self._storages[0].dtype
+            if dtype.itemsize > self._plan.dtype.itemsize:
+                sums = [total.to(dtype) for total in sums]
+            if sums and self._divisor > 1:
+                torch._foreach_div_(sums, self._divisor)
+            means = self._plan.parts([total.to(dtype) for total in sums], dtype)
+            for storage, mean, before in zip(self._storages, means, self._overwrites, strict=True):
+                if storage.digest.overwrites == before:
+                    storage.add(mean)
+        return True
+
+    def complete(self) -> None:
+        while not self.advance():
+            pass
+
+
+def all_reduce(
+    channel: Channel,
+    action: str,
+    storages: Sequence[Storage],
+    values: Tensor,
+    *,
+    is_max: bool = False,
+    can_repeat: bool = True,
+) -> Tensor:
+    """Add up, or take the largest of, a few numbers that each rank has computed from `storages`.
+
+    On a GPU the host does not wait. The ranks meet first, unless they have already agreed on the
+    storages and on this very call.
+    """
+    if channel.size == 1:
+        return values
+    with channel.lock, internals.outside_user_modes():
+        if channel.backend(values.device) == "gloo":  # whose all-reduce is a ring
+            merge = np.maximum if is_max else np.add
+            total = agree(channel, action, storages, values.cpu().numpy(), merge=merge)
+            return torch.from_numpy(total).to(values.device)
+        call = hash((digest.of_text(action), *(storage.digest.identity for storage in storages)))
+        is_agreed = can_repeat and all(s.digest.value == s.digest.agreed for s in storages)
+        if not (is_agreed and is_routine(channel, call)):
+            agree(channel, action, storages)
+            channel.routine = call if is_agreed else channel.routine
+        op = dist.ReduceOp.MAX if is_max else dist.ReduceOp.SUM
+        transport.all_reduce(channel, [values], lambda: action, op)()
+    return values
+
+
+def broadcast(channel: Channel, source_rank: int, whole: Tensor, name: str) -> None:
+    """Give a contiguous tensor the values that it has on one global rank of `channel`."""
+    if channel.size > 1 and whole.numel():
+        with internals.outside_user_modes():
+            parcel = channel.ranks.index(source_rank), whole
+            transport.broadcast(channel, [parcel], lambda: f"receive {name}")()
+
+
+def redistribute(storage: Storage, sharding: Sharding, cuts: Cuts, op: object) -> None:
+    """Cut a storage anew, in place. Every rank of the old mesh and of the new one calls this."""
+    old = storage.sharding
+    if old.matches(sharding) and cuts == storage.cuts:
+        storage.sharding = sharding
+        return
+    everyone = world.union(old.ranks, sharding.ranks)
+    is_pending = not storage.is_materialized
+    is_kept = everyone == old.ranks or UNKNOWN_RANK in sharding.ranks
+    if old.rank not in everyone or (is_pending and storage.lazy and is_kept):
+        storage.recut(sharding, cuts, None if is_pending else storage.allocate(0))
+        return
+    if UNKNOWN_RANK in everyone:
+        raise PlacementError(
+            f"Rank {old.rank} cannot help to move {storage.name} to or from a process group that "
+            "it is not in, since it does not know the members. Use a DeviceMesh."
+        )
+    channel = old.channel() if everyone == old.ranks else channel_of(everyone)
+    holders = [storage] if everyone == old.ranks else []
+    with channel.lock, internals.outside_user_modes():
+        storage.catch_up()
+        if all(agree(channel, "move", [storage], is_pending, written=holders)):
+            storage.recut(sharding, cuts, None)
+            return
+        trace.record("scatter", op, storage.name, storage.numel * storage.dtype.itemsize)
+        local = _exchange_parts(channel, storage, sharding, cuts)
+        own = storage.digest.value if old.rank == old.first_rank or channel.is_fake else None
+        state = channel.combine(own, tree.first_given, _to("move", storage))
+    storage.restart(state or 0)
+    storage.recut(sharding, cuts, local)
+
+
+def _exchange_parts(channel: Channel, storage: Storage, sharding: Sharding, cuts: Cuts) -> Tensor:
+    """This rank's new range. It comes from its own old row, or else from the first."""
+    old, me = storage.sharding, sharding.rank
+    start, stop = sharding.span(cuts, me)
+    local, sends, receives = storage.allocate(stop - start), [], []
+
+    def givers(taker: int) -> world.Ranks:
+        return old.row_of(taker if taker in old.ranks else old.first_rank)
+
+    for shard in storage.cuts.owners(start, stop):
+        low, high = _overlap(storage.cuts.span(shard), (start, stop))
+        part, giver = local[low - start : high - start], givers(me)[shard]
+        if giver == me:
+            part.copy_(storage.local[low - storage.start : high - storage.start])
+        else:
+            receives.append((channel.ranks.index(giver), part))
+    for shard in cuts.owners(storage.start, storage.stop):
+        low, high = _overlap(cuts.span(shard), (storage.start, storage.stop))
+        part = storage.local[low - storage.start : high - storage.start]
+        takers = (rank for rank in sharding.column_of(shard) if rank != me and me in givers(rank))
+        sends += [(channel.ranks.index(taker), part) for taker in takers]
+    transport.swap(channel, storage.device, sends, receives, _to("move", storage))()
+    return local
+
+
+def _overlap(first: tuple[int, int], second: tuple[int, int]) -> tuple[int, int]:
+    return max(first[0], second[0]), min(first[1], second[1])
+
+
+def _to(verb: str, storage: Storage) -> Purpose:
+    return lambda: f"{verb} {storage.describe()}"
