@@ -60,9 +60,16 @@ def all_gather(
     """Fill flat tensors, `channel.size` times as long as `parts`, in one call."""
     if wholes[0].dtype not in (torch.float32, torch.bfloat16):  # backends lack some dtypes
         wholes, parts = ([t.view(torch.uint8) for t in tensors] for tensors in (wholes, parts))
-    return _run(
-        channel, wholes[0].device, wholes, parts, _listed(internals.start_all_gather), purpose
-    )
+    device = wholes[0].device
+
+    def start(group: Any, outputs: list[Tensor], inputs: list[Tensor]) -> list[Any]:
+        if channel.backend(device) != "gloo":
+            return [internals.start_all_gather(group, outputs, inputs)]
+        # Gloo's coalesced form corrupts the heap when two run at once, in torch 2.13.
+        single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+        return [single(*pair, group, async_op=True) for pair in zip(outputs, inputs, strict=True)]
+
+    return _run(channel, device, wholes, parts, start, purpose)
 
 
 def reduce_scatter(
@@ -70,9 +77,11 @@ def reduce_scatter(
 ) -> Finish:
     """Fill `sums` with this rank's chunk of each of `wholes`, added over the ranks, in one call."""
     sums, wholes = list(map(_as_real, sums)), list(map(_as_real, wholes))
-    return _run(
-        channel, sums[0].device, sums, wholes, _listed(internals.start_reduce_scatter), purpose
-    )
+
+    def start(group: Any, outputs: list[Tensor], inputs: list[Tensor]) -> list[Any]:
+        return [internals.start_reduce_scatter(group, outputs, inputs)]
+
+    return _run(channel, sums[0].device, sums, wholes, start, purpose)
 
 
 def all_reduce(
@@ -152,10 +161,6 @@ def _warn_of_gloo(device_type: str) -> None:
         f'call torch.distributed.init_process_group("cpu:gloo,{device_type}:{backend}") first.',
         stacklevel=2,
     )
-
-
-def _listed(start: Callable[..., Any]) -> Callable[..., list[Any]]:
-    return lambda *arguments: [start(*arguments)]
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:

@@ -118,7 +118,7 @@ def _hooked() -> Iterator[None]:
         hooks.register_module_module_registration_hook(on_this_thread(_on_module)),
     ):
         try:
-            with PlaceholderMode():
+            with PlaceholderMode(_before_call):
                 yield
         finally:
             turn_all_plain()
@@ -131,6 +131,11 @@ def _on_parameter(module: nn.Module, name: str, parameter: nn.Parameter) -> None
         session.exempt[id(parameter)] = weakref.ref(parameter)
     else:
         session.on_parameter(module, name, parameter)
+
+
+def _before_call(args: Any, kwargs: Any) -> None:
+    if session := _open.sessions[-1]:
+        session.before_call(args, kwargs)
 
 
 def _on_module(parent: nn.Module, name: str, child: Any) -> None:

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from shardtensor import internals, layout
+from shardtensor.comm import callsite
 from shardtensor.comm.sharding import alone
 from shardtensor.internals import Args, Kwargs
 from shardtensor.layout import Window
@@ -49,10 +50,15 @@ _FACTORIES = {getattr(torch, name + like): name for name in _FILLS for like in (
 
 
 class PlaceholderMode(TorchFunctionMode):
+    def __init__(self, before_call: Callable[[Args, Kwargs], None]) -> None:
+        super().__init__()
+        self._before_call = before_call
+
     def __torch_function__(
         self, func: Function, types: Any, args: Args = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        self._before_call(args, kwargs)
         if _has_accelerator() and (may_draw(func) or func is torch.nn.init.kaiming_uniform_):
             _before_draw(args, kwargs)
         is_factory = func in _FACTORIES or func is torch.full or func is torch.normal
@@ -141,6 +147,8 @@ def _make(func: Function, args: Args, kwargs: Kwargs) -> Tensor | None:
     device = torch.empty(0, device=named).device
     if device.type == "meta" or internals.in_transform() or torch.jit.is_tracing():
         return None
+    if "to_dlpack" in callsite.user_site().code.co_names:
+        return None  # torch's one function that takes memory without dispatching; it would raise
     with internals.without_torch_functions():
         store = Storage.for_window(Window.of(model), alone(), device, 0)
         store.role, store.lazy = Role.PLACEHOLDER, True

@@ -4,18 +4,22 @@ import functools
 import itertools
 import weakref
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import nn
 
+from shardtensor import internals
 from shardtensor.comm.agreement import agree, first_difference
 from shardtensor.comm.sharding import Sharding
 from shardtensor.comm.trace import format_shape
 from shardtensor.construct import adopt
 from shardtensor.construct.placeholders import is_placeholder
 from shardtensor.errors import MismatchError
+from shardtensor.internals import Args, Kwargs
 from shardtensor.tensor import digest
 from shardtensor.tensor.assign import cut, turn_sharded
+from shardtensor.tensor.operands import tensors_in
 from shardtensor.tensor.sharded_tensor import ShardedTensor, rebind
 from shardtensor.tensor.storage import Role, Storage
 
@@ -80,20 +84,40 @@ class Session:
         if isinstance(parameter, ShardedTensor) and not is_placeholder(parameter):
             if parameter._store.role is Role.UNREAD:
                 self._waiting[id(parameter)] = parameter, place, name, identity
-                self._cut([parameter])
+                with internals.without_torch_functions():
+                    self._cut([parameter])
             if parameter._store not in self.stores:
                 parameter._store.digest.twin = identity
                 self._label(parameter._store, place, name)
         elif adopt.can_adopt(parameter) and not self._is_exempt(parameter):
             self._waiting.setdefault(id(parameter), (parameter, place, name, identity))
-        for waiting, *_ in list(itertools.islice(reversed(self._waiting.values()), _RETRIED)):
-            if not adopt.can_adopt(waiting):
-                del self._waiting[id(waiting)]
-            elif not adopt.has_plain_alias([waiting]):
-                self._cut([waiting])
+        latest = itertools.islice(reversed(self._waiting.values()), _RETRIED)
+        self._retry([entry[0] for entry in latest])
+
+    def before_call(self, args: Args, kwargs: Kwargs) -> None:
+        """Cut a parameter before its first use, whenever its alias has gone.
+
+        Which one a loop's variable holds on to last may differ by rank, if the loop is over a set.
+        """
+        if self._waiting:
+            self._retry([t for t in tensors_in(args, kwargs) if id(t) in self._waiting])
+
+    def _retry(self, parameters: list[Any]) -> None:
+        with internals.without_torch_functions():
+            for parameter in parameters:
+                if not adopt.can_adopt(parameter):
+                    self._waiting.pop(id(parameter), None)
+                elif not adopt.has_plain_alias([parameter]):
+                    self._cut([parameter])
 
     def finish(self) -> None:
         """Shard what is still plain, and check that the ranks have built the same."""
+        with internals.without_torch_functions():
+            self._cut_the_rest()
+        if self.sharding.index is not None:
+            self._compare_with_other_ranks()
+
+    def _cut_the_rest(self) -> None:
         for place, number in list(self._numbers.items()):
             module = place.module()
             own = () if module is None else module.named_parameters(recurse=False)
@@ -109,8 +133,6 @@ class Session:
             for tied in ties or ():
                 self._cut(tied)
         self._waiting.clear()
-        if self.sharding.index is not None:
-            self._compare_with_other_ranks()
 
     def name_parameters(self) -> None:
         """Name each parameter as `named_parameters()` of its outermost module does."""
