@@ -12,7 +12,6 @@ import torch.utils._python_dispatch as python_dispatch
 import torch.utils._pytree as pytree
 from torch import Tensor
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-from torch.autograd import forward_ad
 
 Op = torch._ops.OpOverload
 Args = tuple[Any, ...]
@@ -207,24 +206,8 @@ def write_count(tensor: Tensor) -> int:
 plain_write_count = operator.attrgetter("_version")
 
 
-def count_write(tensor: Tensor) -> None:
-    torch._C._increment_version((tensor,))
-
-
-def is_dispatch_observed() -> bool:
-    """Whether a dispatch mode or forward-mode autograd expects to see every operator."""
-    return bool(torch._C._len_torch_dispatch_stack()) or forward_ad._current_level >= 0
-
-
 def schema(op: Op) -> torch.FunctionSchema:
     return op._schema
-
-
-def aten_operators() -> list[Op]:
-    """Every overload that the dispatcher knows in the aten namespace."""
-    names = (n[6:] for n in torch._C._dispatch_get_all_op_names() if n.startswith("aten::"))
-    parts = (name.partition(".") for name in sorted(names))
-    return [getattr(getattr(torch.ops.aten, a), b or "default") for a, _, b in parts]
 
 
 def is_composite(op: Op) -> bool:

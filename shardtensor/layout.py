@@ -28,7 +28,7 @@ class Window:
     """Where a tensor's elements lie in its storage, and how to read them. Immutable."""
 
     __slots__ = (
-        "conj", "dense", "dtype", "end", "form", "is_simple", "key", "neg", "nested", "numel",
+        "conj", "dense", "dtype", "end", "form", "key", "neg", "nested", "numel",
         "offset", "order", "shape", "stride",
     )  # fmt: skip
 
@@ -61,7 +61,6 @@ class Window:
         # Each step of a dimension clears all the inner ones, so no element is visited twice.
         self.nested = nested or not self.numel
         self.dense = self.nested and self.end - offset == self.numel
-        self.is_simple = bool(self.dense and shape and not (offset or dtype.is_complex or neg))
         # Equal for windows whose elements pair up in memory order. None if there are gaps or bits.
         is_flat = self.dense and not (offset or conj or neg)
         self.form = hash((self.shape, self.stride)) if is_flat else None

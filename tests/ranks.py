@@ -12,6 +12,7 @@ import time
 import traceback
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -29,13 +30,18 @@ class RankFailure(AssertionError):
 
 
 class World:
-    def __init__(self, size):
+    def __init__(self, size, hash_seeds=()):
+        """With `hash_seeds`, ranks start afresh and order sets of strings differently."""
+        context = multiprocessing.get_context("spawn") if hash_seeds else _context
         self.folder = tempfile.TemporaryDirectory()
         self.pipes, self.processes = [], []
         for rank in range(size):
             ours, theirs = _context.Pipe()
-            process = _context.Process(target=_serve, args=(rank, size, self.folder.name, theirs))
-            process.start()
+            process = context.Process(target=_serve, args=(rank, size, self.folder.name, theirs))
+            with mock.patch.dict(
+                os.environ, {"PYTHONHASHSEED": str(hash_seeds[rank])} if hash_seeds else {}
+            ):
+                process.start()
             theirs.close()
             self.pipes.append(ours)
             self.processes.append(process)
@@ -78,11 +84,11 @@ def run(size, function, *args, **kwargs):
     return [value for _, value in outcomes]
 
 
-def run_doomed(size, function, *args, **kwargs):
+def run_doomed(size, function, *args, hash_seeds=(), **kwargs):
     """Call `function` in a world of its own, which it may break. Returns each rank's outcome."""
-    world = World(size)
+    world = World(size, hash_seeds)
     try:
-        return world.outcomes(function, *args, timeout=60, **kwargs)
+        return world.outcomes(function, *args, timeout=120, **kwargs)
     finally:
         world.close()
 

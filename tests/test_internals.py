@@ -59,8 +59,7 @@ def test_counts():
     assert (internals.references_in_torch(tensor), internals.tensors_on_memory_of(tensor)) == (0, 1)
     view = tensor[0].zero_()
     assert (internals.references_in_torch(tensor), internals.tensors_on_memory_of(view)) == (1, 2)
-    internals.count_write(view)
-    assert internals.write_count(tensor) == 2
+    assert internals.write_count(tensor) == internals.plain_write_count(view) == 1
     assert torch.vmap(lambda x: x * internals.is_transformed(x))(tensor).tolist() == [0, 1]
 
 
@@ -72,14 +71,9 @@ def test_modes_and_transforms():
 
     seen = []
     assert (torch.vmap(look)(torch.ones(1)), seen) == (1, [False])
-    assert not internals.is_dispatch_observed()
-    for observer in (FlopCounterMode(display=False), torch.autograd.forward_ad.dual_level()):
-        with observer:
-            assert internals.is_dispatch_observed()
 
 
 def test_operators():
-    assert aten.add_.Tensor in internals.aten_operators()
     assert internals.schema(aten.add_.Tensor).arguments[0].alias_info.is_write
     assert internals.is_composite(aten.reshape.default)
     assert not internals.is_composite(aten.view.default)

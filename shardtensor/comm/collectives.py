@@ -9,7 +9,8 @@ ranks, would be mostly padding, so each owner broadcasts its part.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -37,7 +38,8 @@ class Plan:
         present = [i for i, c in enumerate(cuts) if c.numel]
         padded = [] if self.uses_sends else [i for i in present if _is_worth_padding(cuts[i])]
         small = [i for i in padded if cuts[i].numel <= SMALL_NUMEL and not cuts[i].skip]
-        self.packed = small if len(small) > 1 else []
+        # The kernels that pack them lack the 8-bit floats, among others.
+        self.packed = small if len(small) > 1 and dtype.itemsize > 1 else []
         self.direct = sorted(set(padded) - set(self.packed))
         self.by_owner = sorted(set(present) - set(padded))
         self.unpacked = [*self.direct, *self.by_owner]
@@ -52,9 +54,20 @@ class Plan:
                 self.numel = _aligned(self.numel)
                 self.offsets[i] = self.numel + cuts[i].skip * is_padded
                 self.numel += channel.size * cuts[i].chunk if is_padded else cuts[i].numel
-        self._packed_cuts = tuple(cuts[i] for i in self.packed)
-        self._gaps: list[Tensor | None] = []
-        self._width = sum(c.chunk for c in self._packed_cuts)
+        if self.packed:
+            packed, spans = (
+                tuple(cuts[i] for i in self.packed),
+                [self.spans[i] for i in self.packed],
+            )
+            *columns, self._width = itertools.accumulate((c.chunk for c in packed), initial=0)
+            self._gathered_places = _places_in_table(packed, _ALIGNMENT, device)
+            self._summed_places = _places_in_table(packed, 1, device)
+            # This rank's parts: in its row of the table, and in the buffer.
+            self._own_lengths = [stop - start for start, stop in spans]
+            self._own_columns = self._own_runs(columns)
+            self._own_places = self._own_runs(
+                self.offsets[i] + self.spans[i][0] for i in self.packed
+            )
 
     def gather(self, buffer: Tensor, parts: Sequence[Tensor], purpose: Purpose) -> Finish:
         """Start to fill a buffer of `numel` elements, given this rank's part of each tensor."""
@@ -74,7 +87,8 @@ class Plan:
         chunks = (whole.numel() // channel.size for whole in wholes)
         slots = [t.narrow(0, channel.index * n, n) for t, n in zip(wholes, chunks, strict=True)]
         if self.packed:
-            slots[-1].copy_(torch.cat(self._padded_parts(parts)))
+            own_values = torch.cat([parts[i] for i in self.packed]).to(self.dtype)
+            slots[-1].index_copy_(0, self._own_columns, own_values)
         if wholes:
             finishes.append(transport.all_gather(channel, wholes, slots, purpose))
         if self.by_owner and channel.size > 1:
@@ -136,9 +150,8 @@ class Plan:
             at = start + cuts.skip - self.channel.index * cuts.chunk if stop > start else 0
             found[i] = next(rest).narrow(0, at, stop - start)
         if self.packed:
-            lengths, places = self._row_runs
-            runs = next(rest).split_with_sizes(lengths)
-            found.update(zip(self.packed, [runs[at] for at in places], strict=True))
+            own = next(rest).index_select(0, self._own_columns)
+            found.update(zip(self.packed, own.split_with_sizes(self._own_lengths), strict=True))
         found.update(zip(self.by_owner, rest, strict=True))
         return [
             found[i] if i in found else torch.empty(0, dtype=dtype, device=self.device)
@@ -152,38 +165,9 @@ class Plan:
         start, stop = self.spans[i]
         return buffer.narrow(0, self.offsets[i] + start, stop - start)
 
-    @functools.cached_property
-    def _row_lengths(self) -> list[int]:
-        """In this rank's row of the table: the length of each part, and of the gap after it."""
-        lengths = (self.spans[i][1] - self.spans[i][0] for i in self.packed)
-        pairs = ((n, c.chunk - n) for n, c in zip(lengths, self._packed_cuts, strict=True))
-        return [length for pair in pairs for length in pair]
-
-    @functools.cached_property
-    def _row_runs(self) -> tuple[list[int], list[int]]:
-        """The same without empty gaps, and where the parts are among them."""
-        runs = [(n, at % 2 == 0) for at, n in enumerate(self._row_lengths) if n or at % 2 == 0]
-        return [n for n, _ in runs], [at for at, (_, is_part) in enumerate(runs) if is_part]
-
-    @functools.cached_property
-    def _gathered_places(self) -> Tensor:
-        return _places_in_table(self._packed_cuts, _ALIGNMENT, self.device)
-
-    @functools.cached_property
-    def _summed_places(self) -> Tensor:
-        return _places_in_table(self._packed_cuts, 1, self.device)
-
-    @functools.cached_property
-    def _own_places(self) -> Tensor:
-        spans = ((self.offsets[i], *self.spans[i]) for i in self.packed)
-        return torch.cat([torch.arange(at + a, at + b, device=self.device) for at, a, b in spans])
-
-    def _padded_parts(self, parts: Sequence[Tensor]) -> list[Tensor]:
-        if not self._gaps:
-            like = parts[self.packed[0]]
-            self._gaps = [like.new_zeros(n) if n else None for n in self._row_lengths[1::2]]
-        pairs = zip(self.packed, self._gaps, strict=True)
-        return [t for i, gap in pairs for t in (parts[i], gap) if t is not None]
+    def _own_runs(self, starts: Iterable[int]) -> Tensor:
+        runs = zip(starts, self._own_lengths, strict=False)
+        return torch.cat([torch.arange(at, at + length, device=self.device) for at, length in runs])
 
     def _parcels(self, tensors: Sequence[Tensor]) -> list[tuple[int, Tensor]]:
         """Each part of the tensors that go by owner, with its owner."""

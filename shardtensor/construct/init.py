@@ -3,8 +3,7 @@
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import nn
@@ -18,16 +17,6 @@ from shardtensor.construct.arguments import require_floating
 from shardtensor.construct.placeholders import PlaceholderMode, turn_all_plain
 from shardtensor.construct.session import Session
 from shardtensor.tensor import building, rng_sync
-
-
-class _Open(threading.local):
-    """The blocks that this thread is in. None stands for one with `enabled=False`."""
-
-    def __init__(self) -> None:
-        self.sessions: list[Session | None] = []
-
-
-_open = _Open()
 
 
 @contextlib.contextmanager
@@ -55,9 +44,9 @@ def init(
         lazy: Leave parameters without memory until `materialize()` or their first read.
         enabled: If False, parameters made inside stay plain, and the other arguments are ignored.
     """
-    outer = innermost_session()
+    outer = building.now.session
     if not enabled:
-        with _entered(None):
+        with building.entered(is_enabled=False):
             yield
         return
     require_floating(dtype, "init")
@@ -77,8 +66,8 @@ def init(
             torch.set_default_dtype(dtype)
         if device is not None and device != torch.get_default_device():
             stack.enter_context(device)
-        stack.enter_context(building.entered(sharding.ranks, session.lazy, shared))
-        stack.enter_context(_entered(session))
+        facts = {"ranks": sharding.ranks, "is_lazy": session.lazy, "is_enabled": True}
+        stack.enter_context(building.entered(**facts, streams=shared, session=session))
         if outer is None:
             stack.enter_context(_hooked())
         yield
@@ -93,51 +82,23 @@ def init(
                 store.materialize()
 
 
-def innermost_session() -> Session | None:
-    return next(filter(None, reversed(_open.sessions)), None)
-
-
-@contextlib.contextmanager
-def _entered(session: Session | None) -> Iterator[None]:
-    _open.sessions.append(session)
-    try:
-        yield
-    finally:
-        _open.sessions.pop()
-
-
 @contextlib.contextmanager
 def _hooked() -> Iterator[None]:
     thread = threading.get_ident()
 
-    def on_this_thread(hook: Callable[..., None]) -> Callable[..., None]:
-        return lambda *args: hook(*args) if threading.get_ident() == thread else None
+    def on_parameter(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        if threading.get_ident() == thread and building.now.is_enabled:
+            building.now.session.on_parameter(module, name, parameter)
+        elif threading.get_ident() == thread:
+            building.now.session.exempt[id(parameter)] = weakref.ref(parameter)
 
-    with (
-        hooks.register_module_parameter_registration_hook(on_this_thread(_on_parameter)),
-        hooks.register_module_module_registration_hook(on_this_thread(_on_module)),
-    ):
-        try:
-            with PlaceholderMode(_before_call):
-                yield
-        finally:
-            turn_all_plain()
+    def on_module(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        if threading.get_ident() == thread and building.now.is_enabled:
+            building.now.session.on_module(parent, name, child)
 
-
-def _on_parameter(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
-    session = innermost_session()
-    assert session is not None
-    if _open.sessions[-1] is None:
-        session.exempt[id(parameter)] = weakref.ref(parameter)
-    else:
-        session.on_parameter(module, name, parameter)
-
-
-def _before_call(args: Any, kwargs: Any) -> None:
-    if session := _open.sessions[-1]:
-        session.before_call(args, kwargs)
-
-
-def _on_module(parent: nn.Module, name: str, child: Any) -> None:
-    if session := _open.sessions[-1]:
-        session.on_module(parent, name, child)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(hooks.register_module_parameter_registration_hook(on_parameter))
+        stack.enter_context(hooks.register_module_module_registration_hook(on_module))
+        stack.callback(turn_all_plain)
+        stack.enter_context(PlaceholderMode())
+        yield

@@ -21,7 +21,7 @@ from shardtensor.comm import callsite
 from shardtensor.comm.sharding import alone
 from shardtensor.internals import Args, Kwargs
 from shardtensor.layout import Window
-from shardtensor.tensor import editing
+from shardtensor.tensor import building, editing
 from shardtensor.tensor.operands import tensors_in
 from shardtensor.tensor.rng_sync import use_device
 from shardtensor.tensor.sharded_tensor import (
@@ -50,15 +50,12 @@ _FACTORIES = {getattr(torch, name + like): name for name in _FILLS for like in (
 
 
 class PlaceholderMode(TorchFunctionMode):
-    def __init__(self, before_call: Callable[[Args, Kwargs], None]) -> None:
-        super().__init__()
-        self._before_call = before_call
-
     def __torch_function__(
         self, func: Function, types: Any, args: Args = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        self._before_call(args, kwargs)
+        if building.now.session is not None:  # it is not, on a thread of backward
+            building.now.session.before_call(args, kwargs)
         if _has_accelerator() and (may_draw(func) or func is torch.nn.init.kaiming_uniform_):
             _before_draw(args, kwargs)
         is_factory = func in _FACTORIES or func is torch.full or func is torch.normal
@@ -84,11 +81,12 @@ def tensors_on(store: Storage) -> list[ShardedTensor]:
 def turn_plain(store: Storage) -> None:
     """Fill a placeholder, and make each tensor on it plain. All go on sharing its memory."""
     with internals.outside_user_modes():
+        memory = store.local.data  # with no write counted yet
         for tensor in tensors_on(store):
             if tensor.requires_grad and not (tensor.is_leaf and _is_unused(tensor)):
                 continue  # a graph refers to it as it is
             with torch.inference_mode(tensor.is_inference()):
-                former: Any = layout.lay(tensor._window, store.local).detach()
+                former: Any = layout.lay(tensor._window, memory).detach()
             former.requires_grad, cls = tensor.requires_grad, plain_class(tensor)
             with internals.keeping_hooks(tensor):
                 internals.swap_implementations(tensor, former)
@@ -101,7 +99,7 @@ def turn_plain(store: Storage) -> None:
 
 
 def turn_all_plain() -> None:
-    for store in list(placeholders):
+    for store in filter(tensors_on, list(placeholders)):
         turn_plain(store)
 
 

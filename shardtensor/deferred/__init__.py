@@ -6,36 +6,3 @@ draws are overwritten before anyone reads them. So a new tensor has no memory, o
 writes to it, each described in terms of the whole tensor; a write of everything empties the log.
 Any part can be computed from that log later, on any rank, in any layout.
 """
-
-from shardtensor.deferred.evaluate import apply, fill_range, fill_window, whole
-from shardtensor.deferred.writes import (
-    TARGET,
-    Contents,
-    Copy,
-    Draw,
-    Elementwise,
-    FileRead,
-    Fill,
-    Part,
-    Scatter,
-    View,
-    Write,
-)
-
-__all__ = [
-    "TARGET",
-    "Contents",
-    "Copy",
-    "Draw",
-    "Elementwise",
-    "FileRead",
-    "Fill",
-    "Part",
-    "Scatter",
-    "View",
-    "Write",
-    "apply",
-    "fill_range",
-    "fill_window",
-    "whole",
-]

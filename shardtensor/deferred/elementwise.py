@@ -2,9 +2,9 @@
 
 [Note: the vector tail]
 A CPU kernel merges what dimensions it can, and runs a vector loop along each innermost row. It does
-the last few elements of a row in a scalar loop, which may round differently. A shard ends at another
-place than a row of the whole does, so its last elements are computed again, each in the position
-that it has in a vector of the whole.
+the last few elements of a row in a scalar loop, which may round differently. A shard may end in the
+middle of a row, so its last elements are computed again, each in the position that it has in a
+vector of the whole.
 """
 
 import functools

@@ -8,21 +8,8 @@ import torch
 from torch import Tensor
 
 from shardtensor import internals, layout
-from shardtensor.deferred import elementwise
-from shardtensor.deferred.writes import (
-    TARGET,
-    Contents,
-    Copy,
-    Draw,
-    Elementwise,
-    FileRead,
-    Fill,
-    Part,
-    Scatter,
-    View,
-    Write,
-    views_in,
-)
+from shardtensor.deferred import elementwise, writes
+from shardtensor.deferred.writes import TARGET, Contents, Part, View
 from shardtensor.errors import CheckpointError
 from shardtensor.layout import Window
 
@@ -61,27 +48,27 @@ def fill_window(contents: Contents, window: Window, out: Tensor) -> None:
             _fill_from_rows(contents, window, out)
 
 
-def apply(write: Write, buffer: Tensor, start: int, block: "_Block | None" = None) -> None:
+def apply(write: writes.Write, buffer: Tensor, start: int, block: "_Block | None" = None) -> None:
     """Make a write to the flat `buffer`, which holds the storage from element `start` on."""
     match write:
-        case Fill(window, value):
+        case writes.Fill(window, value):
             for _, piece in _pieces(window, buffer, start):
                 layout.lay(piece, buffer, start).fill_(value)
-        case Copy(window, source):
+        case writes.Copy(window, source):
             for box, piece in _pieces(window, buffer, start):
                 target = layout.lay(piece, buffer, start)
                 if isinstance(source, View):
                     fill_window(source.contents, source.window.select(box), target)
                 else:
                     target.copy_(source[box])
-        case Draw():
+        case writes.Draw():
             _draw(write, buffer, start)
-        case Elementwise():
+        case writes.Elementwise():
             _compute(write, buffer, start, block)
-        case Scatter(addresses, values, accumulate):
+        case writes.Scatter(addresses, values, accumulate):
             here = (addresses >= start) & (addresses < start + buffer.numel())
             buffer.index_put_((addresses[here] - start,), values[here], accumulate)
-        case FileRead():
+        case writes.FileRead():
             _read(write, buffer, start)
 
 
@@ -103,7 +90,7 @@ def _fill_from_rows(contents: Contents, window: Window, out: Tensor) -> None:
         first = last
 
 
-def _draw(write: Draw, buffer: Tensor, start: int) -> None:
+def _draw(write: writes.Draw, buffer: Tensor, start: int) -> None:
     window, values = write
     first, last = _run(window, buffer, start)
     if window.dense and first < last:
@@ -138,12 +125,12 @@ class _Block:
         self._known.clear()
 
 
-def _compute(write: Elementwise, buffer: Tensor, start: int, outer: _Block | None) -> None:
+def _compute(write: writes.Elementwise, buffer: Tensor, start: int, outer: _Block | None) -> None:
     window, op, args, kwargs = write
     first, last = _run(window, buffer, start)
     in_place = any(value is TARGET for value in (*args, *kwargs.values()))
     target, block, threads = Part(window, buffer, start), outer or _Block(), torch.get_num_threads()
-    size = BLOCK * threads if outer is None and views_in(write) else max(last - first, 1)
+    size = BLOCK * threads if outer is None and writes.views_in(write) else max(last - first, 1)
     for at in range(first, last, size):
         stop = min(at + size, last)
 
@@ -164,7 +151,7 @@ def _compute(write: Elementwise, buffer: Tensor, start: int, outer: _Block | Non
             block.move_on()
 
 
-def _read(write: FileRead, buffer: Tensor, start: int) -> None:
+def _read(write: writes.FileRead, buffer: Tensor, start: int) -> None:
     host = buffer if buffer.is_cpu else torch.empty_like(buffer, device="cpu")
     if host.numel():
         try:

@@ -11,7 +11,7 @@ from torch.nn import Parameter
 
 from shardtensor import internals, layout
 from shardtensor.comm.sharding import Sharding
-from shardtensor.deferred import Copy, View
+from shardtensor.deferred.writes import Copy, View
 from shardtensor.errors import UnsupportedError
 from shardtensor.layout import Window
 from shardtensor.tensor import building, digest, gradients, transfer

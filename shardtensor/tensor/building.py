@@ -13,18 +13,21 @@ class _Building(threading.local):
     ranks: Ranks = ()
     # Whether writes from plain tensors wait too, and hold on to their source.
     is_lazy = False
-    # Its `rng_sync.SharedStreams`.
+    # False inside a block with `enabled=False`.
+    is_enabled = True
+    # Its `SharedStreams` and its `Session`, which the layers above define.
     streams: Any = None
+    session: Any = None
 
 
 now = _Building()
 
 
 @contextlib.contextmanager
-def entered(ranks: Ranks, is_lazy: bool, streams: Any) -> Iterator[None]:
-    before = now.ranks, now.is_lazy, now.streams
-    now.ranks, now.is_lazy, now.streams = ranks, is_lazy, streams
+def entered(**facts: Any) -> Iterator[None]:
+    before = {name: getattr(now, name) for name in facts}
+    vars(now).update(facts)
     try:
         yield
     finally:
-        now.ranks, now.is_lazy, now.streams = before
+        vars(now).update(before)

@@ -34,7 +34,7 @@ _GRADIENT = digest.of_text("gradient")
 
 
 class HeldGradient:
-    """This rank's whole gradient, still to be added to the mean. It is a storage's `pending_work`."""
+    """This rank's whole gradient, still to be added to the mean, as a `pending_work`."""
 
     __slots__ = ("replicas", "whole")
 

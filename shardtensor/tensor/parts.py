@@ -1,14 +1,23 @@
-"""`full_tensor()` and `to_local()`: a sharded tensor as a plain whole, or as a plain part."""
+"""A sharded tensor as a plain whole, as a plain part, or as a DTensor on the same memory."""
 
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from shardtensor import internals, layout
-from shardtensor.layout import Box
-from shardtensor.tensor import gradients, transfer
-from shardtensor.tensor.sharded_tensor import ShardedTensor, sharded_dim
+from shardtensor.comm.agreement import agree
+from shardtensor.comm.sharding import resolve
+from shardtensor.errors import PlacementError, UsageError
+from shardtensor.layout import Window
+from shardtensor.tensor import digest, gradients, transfer
+from shardtensor.tensor.sharded_tensor import ShardedTensor, sharded, sharded_dim
+from shardtensor.tensor.storage import Storage
+
+_conversions = itertools.count()
 
 
 def full_tensor(tensor: ShardedTensor) -> Tensor:
@@ -27,14 +36,47 @@ def to_local(tensor: ShardedTensor) -> Tensor:
         return local_part(tensor)
 
 
-def local_box(tensor: ShardedTensor) -> Box:
-    """The box that this rank holds of a tensor that has a DTensor's layout."""
-    sharding, shape = tensor._store.sharding, tensor.shape
-    box, dim = [slice(0, size) for size in shape], sharded_dim(tensor)
-    if dim is not None:
-        index = sharding.require_member(tensor._store.name)
-        box[dim] = slice(*layout.chunk_cuts(shape[dim], sharding.shards).span(index))
-    return tuple(box)
+def to_dtensor(tensor: ShardedTensor, placements: Sequence[Any] | None) -> Any:
+    store, own = tensor._store, tensor.placements
+    if placements is not None and (
+        len(placements) != len(own) or any(placement.is_partial() for placement in placements)
+    ):
+        raise PlacementError(
+            f"to_dtensor() got {placements!r}. Give Shard(dim) or Replicate() for each of the "
+            f"mesh's {len(own)} dimension(s)."
+        )
+    result = DTensor.from_local(
+        tensor.to_local(), tensor.device_mesh, own, shape=tensor.shape, stride=tensor.stride()
+    )
+    if placements is None or tuple(placements) == own:
+        return result
+    if store.sharding.index is not None:
+        agree(store.sharding.channel(), "redistribute", [store])
+    return result.redistribute(placements=placements)
+
+
+def from_dtensor(dtensor: Any) -> ShardedTensor:
+    if not isinstance(dtensor, DTensor):
+        raise UsageError(
+            f"from_dtensor() takes a DTensor, not {type(dtensor).__name__}. For a plain tensor, "
+            "use shardtensor.shard()."
+        )
+    sharding = resolve(dtensor.device_mesh, dtensor.placements, dtensor.device)
+    with internals.outside_user_modes():
+        local, shape = dtensor.to_local().detach(), dtensor.shape
+        window = Window.row_major(shape, dtensor.dtype)
+        identity = hash((digest.of_name("from_dtensor"), next(_conversions)))
+        store = Storage.for_window(window, sharding, local.device, identity)
+        if sharding.index is None:
+            local = local.new_empty(0)
+        if local.is_meta or not local.is_contiguous() or local.numel() != store.stop - store.start:
+            raise PlacementError(
+                "The local part of this DTensor is not a contiguous chunk of rows in real memory, "
+                "so it cannot be shared. Use `.contiguous()` first."
+            )
+        store.recut(store.sharding, store.cuts, local.view(-1))
+    with torch.no_grad():
+        return sharded(store, window).requires_grad_(dtensor.requires_grad and dtensor.is_leaf)  # type: ignore[return-value]
 
 
 def local_part(tensor: ShardedTensor) -> Tensor:
@@ -48,7 +90,11 @@ def local_part(tensor: ShardedTensor) -> Tensor:
             return (
                 store.view(pieces[0].window).detach() if pieces else store.allocate(0, window.dtype)
             )
-    return store.view(window.select(local_box(tensor))).detach()
+    box = [slice(0, size) for size in window.shape]
+    if (dim := sharded_dim(tensor)) is not None:
+        cuts = layout.chunk_cuts(window.shape[dim], store.sharding.shards)
+        box[dim] = slice(*cuts.span(store.sharding.index))
+    return store.view(window.select(tuple(box))).detach()
 
 
 class _Local(torch.autograd.Function):

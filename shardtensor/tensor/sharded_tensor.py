@@ -31,7 +31,7 @@ _pickled: "weakref.WeakKeyDictionary[Storage, tuple[int, weakref.ref]]" = (
     weakref.WeakKeyDictionary()
 )
 # The tensors on each storage whose role is `PLACEHOLDER`, by their `id`.
-placeholders: "weakref.WeakKeyDictionary[Storage, weakref.WeakValueDictionary[int, ShardedTensor]]" = weakref.WeakKeyDictionary()
+placeholders: "weakref.WeakKeyDictionary[Storage, Any]" = weakref.WeakKeyDictionary()
 
 _DETACH = torch.ops.aten.detach.default
 
@@ -50,7 +50,7 @@ class ShardedTensor(Tensor):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and type(args[0]) is Tensor and args[0].is_meta:
-            # As accelerate's `init_empty_weights` remakes a parameter, from its class and attributes.
+            # As accelerate's `init_empty_weights` remakes a parameter from its class.
             own = {name: value for name, value in kwargs.items() if name not in OWN_ATTRIBUTES}
             return (Parameter if cls is ShardedTensor else cls.__bases__[-1])(*args, **own)
         raise UsageError(
@@ -77,15 +77,11 @@ class ShardedTensor(Tensor):
     ) -> Any:
         with internals.without_torch_functions():
             result = dispatch.run(op, args, kwargs or {})
-        if (
-            op is _DETACH
-            and (caller := sys._getframe().f_back)
-            and "_make_subclass" in caller.f_code.co_names
-        ):
-            # A `Parameter` subclass that calls this itself needs the result to have its class.
-            made = caller.f_locals.get("cls")
-            if isinstance(made, type) and issubclass(made, Parameter):
-                result.__class__, vars(result)["_is_param"] = sharded_class(made), True
+        caller = sys._getframe().f_back if op is _DETACH else None
+        made = caller and "_make_subclass" in caller.f_code.co_names and caller.f_locals.get("cls")
+        # A `Parameter` subclass that calls that itself needs the result to have its class.
+        if isinstance(made, type) and issubclass(made, Parameter):
+            result.__class__, vars(result)["_is_param"] = sharded_class(made), True
         return result
 
     # The most common questions skip `__torch_function__`.
@@ -157,12 +153,12 @@ class ShardedTensor(Tensor):
 
     def to_dtensor(self, placements: Sequence[Placement] | None = None) -> DTensor:
         """A DTensor on the same memory or, with other `placements`, a redistributed copy."""
-        return dtensors.to_dtensor(self, placements)
+        return parts.to_dtensor(self, placements)
 
     @staticmethod
     def from_dtensor(dtensor: DTensor) -> "ShardedTensor":
         """A sharded tensor on the memory of a DTensor placed as `Shard(0)` or `Replicate()`."""
-        return dtensors.from_dtensor(dtensor)
+        return parts.from_dtensor(dtensor)
 
     # What `torch.distributed.checkpoint` asks of a sharded tensor
 
@@ -390,7 +386,6 @@ from shardtensor.tensor import (  # noqa: E402
     chunks,
     dispatch,
     display,
-    dtensors,
     fallback,
     parts,
     torch_function,

@@ -8,11 +8,12 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from shardtensor import deferred, internals, layout
+from shardtensor import internals, layout
 from shardtensor.comm import callsite
 from shardtensor.comm.sharding import Sharding
 from shardtensor.comm.trace import format_bytes
-from shardtensor.deferred import Contents
+from shardtensor.deferred import evaluate, writes
+from shardtensor.deferred.writes import Contents
 from shardtensor.errors import UnsupportedError
 from shardtensor.layout import Cuts, Piece, Window
 from shardtensor.tensor import building, digest, pages
@@ -185,7 +186,7 @@ class Storage:
         """This rank's range without what is in flight, for whoever brings that."""
         if self._local is None:
             memory = self.allocate(self.stop - self.start, populate=True)
-            self._local = deferred.fill_range(self.contents, memory, self.start)
+            self._local = evaluate.fill_range(self.contents, memory, self.start)
             self._contents = None
             self.set_pending_work(self.pending_work)
         return self._local
@@ -246,14 +247,14 @@ class Storage:
         is_wanted = building.now.is_lazy or (self.sharding.index is None and building.now.ranks)
         return not self.is_materialized and is_small and bool(is_wanted or self.is_unplaced)
 
-    def write(self, write: deferred.Write, *, can_wait: bool = True) -> None:
+    def write(self, write: writes.Write, *, can_wait: bool = True) -> None:
         """Make a write that `record` has been told of, now or at the first read."""
         if can_wait and self.state is State.DEFERRED:
             contents = self.contents
             if self.is_deferred or len(contents.writes) < _LONGEST_LOG:
                 self._contents = contents.after(write)
                 return
-        deferred.apply(write, self.local, self.start)
+        evaluate.apply(write, self.local, self.start)
 
     def add(self, part: Tensor) -> None:
         """Add to this rank's range of a sum. The first term becomes its memory."""
@@ -287,15 +288,15 @@ class Storage:
         if can_share and (share or not building.now.is_lazy):
             self.recut(self.sharding, self.cuts, plain.detach().as_strided((self.numel,), (1,)))
         else:
-            self.write(deferred.Copy(window, plain.detach()), can_wait=self.can_keep(plain))
+            self.write(writes.Copy(window, plain.detach()), can_wait=self.can_keep(plain))
 
     def watch_former_alias(self, plain: Tensor) -> None:
         """Raise on later reads if `plain` is written to, as one process would see that write."""
         if not plain.is_inference() and not (self.is_resident and is_whole_memory(plain)):
             counter = plain.detach()
             counter.data = plain.new_empty(0)  # keeps the write count and lets the memory go
-            writes = internals.write_count(counter)
-            self.source_has_changed = lambda: internals.write_count(counter) != writes
+            count = internals.write_count(counter)
+            self.source_has_changed = lambda: internals.write_count(counter) != count
 
     @property
     def name(self) -> str:

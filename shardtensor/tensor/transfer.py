@@ -7,13 +7,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardtensor import deferred, internals, layout
+from shardtensor import internals, layout
 from shardtensor.comm import trace, transport, tree, world
 from shardtensor.comm.agreement import agree, is_routine
 from shardtensor.comm.channel import Channel, Purpose, channel_of
 from shardtensor.comm.collectives import Plan
 from shardtensor.comm.sharding import UNKNOWN_RANK, Sharding
 from shardtensor.comm.tree import Tally
+from shardtensor.deferred import evaluate
 from shardtensor.errors import PlacementError
 from shardtensor.layout import Cuts, Window
 from shardtensor.tensor import building, digest
@@ -44,7 +45,7 @@ def fetch(
     if sharding.index is None and building.now.ranks and not storage.is_materialized:
         # An initialiser may draw again if it dislikes what it reads, so a rank outside the mesh
         # has to read the same to stay in step with the generator.
-        return deferred.whole(storage.contents), 0
+        return evaluate.whole(storage.contents), 0
     sharding.require_member(storage.name)
     if storage.is_resident:
         if explicit and len(sharding.ranks) > 1:

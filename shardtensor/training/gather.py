@@ -179,7 +179,7 @@ class Gather:
     def in_backward(self) -> Sequence[Key]:
         return self._backward
 
-    def settle(self, channel: Channel, notes: frozenset[tuple[int, int]]) -> None:
+    def conclude(self, channel: Channel, notes: frozenset[tuple[int, int]]) -> None:
         """A rank has written to the unit. Each note has a storage's position, and any checksum."""
         stores = [store for store in self._current_layout(True).stores if store.whole is None]
         agree(channel, "finish writing to", stores)

@@ -1,5 +1,6 @@
 """Beginning and ending the passes of [Note: the schedule] with forward and backward."""
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -35,14 +36,9 @@ def begin_forward(
 ) -> tuple[Pass, set[Any]]:
     frame, thread = callsite.module_call(), threading.get_ident()
     # Torch runs no forward hook after a KeyboardInterrupt.
-    current = Pass(
-        channel,
-        f"forward of {name}",
-        is_backward=False,
-        is_alive=lambda: frame is None or callsite.is_running(frame, thread),
-        key=key,
-    )
-    itinerary = current.schedule.forward_itinerary(key, guess)
+    is_alive = functools.partial(callsite.is_running, frame, thread) if frame else lambda: True
+    current = Pass(channel, f"forward of {name}", is_alive, key)
+    itinerary = current.schedule.itinerary(key, guess)
     all_facts = current.begin(itinerary, is_recorded=torch.is_grad_enabled(), facts=facts)
     current.before_end.append(lambda has_failed: _send_rest(current, has_failed))
     return current, all_facts
@@ -78,7 +74,7 @@ def _begin_backward(channel: Channel) -> Pass:
     # If backward fails, the engine drops its callbacks.
     ending, is_unsynced = weakref.ref(end), bool(unsynced)
     name = "backward" + " under no_sync()" * is_unsynced
-    current = Pass(channel, name, is_backward=True, is_alive=lambda: ending() is not None)
+    current = Pass(channel, name, lambda: ending() is not None, 0)
     current.begin(current.schedule.backward_itinerary(is_unsynced))
     current.before_end.append(lambda has_failed: _send_rest(current, has_failed))
     internals.after_backward(end)

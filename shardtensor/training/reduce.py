@@ -33,15 +33,6 @@ class _Group(NamedTuple):
     plan: Plan
 
 
-class _Started:
-    def __init__(self, averagings: list[transfer.Averaging]) -> None:
-        self._averagings = averagings
-
-    def advance(self) -> bool:
-        self._averagings = [each for each in self._averagings if not each.advance()]
-        return not self._averagings
-
-
 class Reduce:
     """The transfer that averages what a unit's gradients hold. See `schedule.Transfer`.
 
@@ -107,7 +98,7 @@ class Reduce:
         ):
             during.need(self)
 
-    def start(self, during: Pass) -> _Started:
+    def start(self, during: Pass) -> list[transfer.Averaging]:
         averagings, sent = [], 0
         with internals.outside_user_modes():
             for members, plan in self._groups:
@@ -120,7 +111,7 @@ class Reduce:
                     wholes.append(held.take(store, plan.dtype))
                 averagings.append(transfer.Averaging(plan, stores, wholes, "backward"))
         during.note(self, (0, sent))
-        return _Started(averagings)
+        return averagings
 
     def agree(self, channel: Channel) -> None:
         stores = [member.store for member in self._chosen]
@@ -129,7 +120,7 @@ class Reduce:
     def in_backward(self) -> Sequence[Key]:
         return ()
 
-    def settle(self, channel: Channel, notes: frozenset[tuple[int, int]]) -> Callable[[], None]:
+    def conclude(self, channel: Channel, notes: frozenset[tuple[int, int]]) -> Callable[[], None]:
         used = sent = 0
         for their_used, their_sent in notes:
             used, sent = used | their_used, sent | their_sent

@@ -48,7 +48,8 @@ class Transfer(Protocol):
     def is_current(self) -> bool:
         """Whether nothing that it depends on has changed since `refresh`."""
 
-    def start(self, during: "Pass") -> Started: ...
+    def start(self, during: "Pass") -> Any:
+        """A gather gives one `Started`, and a reduction a list of them."""
 
     def agree(self, channel: Channel) -> None:
         """Meet for this transfer alone, which raises the error that explains a difference."""
@@ -56,19 +57,15 @@ class Transfer(Protocol):
     def in_backward(self) -> Sequence[Key]:
         """What backward is likely to need, if forward has needed this."""
 
-    def settle(self, channel: Channel, notes: frozenset[Any]) -> Callable[[], None] | None:
-        """Act on what all ranks have noted. Any result is called once all have settled."""
+    def conclude(self, channel: Channel, notes: frozenset[Any]) -> Callable[[], None] | None:
+        """Act on what all ranks have noted. Any result is called once all have concluded."""
 
     def abandon(self) -> None:
         """The pass has failed, after this rank had noted something."""
 
 
-class Source(Protocol):
-    def transfer(self, number: int) -> Transfer: ...
-
-
-# The units of all models in this process, by their numbers.
-sources: "weakref.WeakValueDictionary[int, Source]" = weakref.WeakValueDictionary()
+# The units of all models in this process, by their numbers. Each has `transfer(number)`.
+sources: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 _schedules: "weakref.WeakKeyDictionary[Channel, Schedule]" = weakref.WeakKeyDictionary()
 
 
@@ -93,9 +90,6 @@ class Schedule:
             self.current.end(has_failed=True)
         return self.current
 
-    def forward_itinerary(self, unit: int, guess: Callable[[], Sequence[Key]]) -> Itinerary:
-        return self._itinerary(unit, guess)
-
     def expect_backward(self, keys: tuple[Key, ...]) -> None:
         self._expected[keys] = None
 
@@ -104,9 +98,9 @@ class Schedule:
         guess = tuple(key for keys in reversed(self._expected) for key in keys)
         kind = (guess, False) if self._expected else (self._last_backward[0], True)
         self._expected, self._last_backward = {}, kind
-        return self._itinerary((kind, variant), lambda: kind[0])
+        return self.itinerary((kind, variant), lambda: kind[0])
 
-    def _itinerary(self, kind: Hashable, guess: Callable[[], Sequence[Key]]) -> Itinerary:
+    def itinerary(self, kind: Hashable, guess: Callable[[], Sequence[Key]]) -> Itinerary:
         itinerary = self._itineraries.pop(kind, None) or Itinerary(guess())
         self._itineraries[kind] = itinerary
         if len(self._itineraries) > _MOST_ITINERARIES:
@@ -160,15 +154,9 @@ class _Report(NamedTuple):
 class Pass:
     """One forward or backward pass on a channel. See [Note: the schedule]."""
 
-    def __init__(
-        self,
-        channel: Channel,
-        name: str,
-        is_backward: bool,
-        is_alive: Callable[[], bool],
-        key: int = 0,
-    ) -> None:
-        self.channel, self.name, self.is_backward = channel, name, is_backward
+    def __init__(self, channel: Channel, name: str, is_alive: Callable[[], bool], key: int) -> None:
+        """`key` is that of the outermost unit, or 0 for backward."""
+        self.channel, self.name, self.is_backward = channel, name, not key
         self.is_alive, self._key = is_alive, key
         self.schedule = Schedule.of(channel)
         self.is_over = self.has_failed = False
@@ -210,11 +198,8 @@ class Pass:
             self._path += [MEETING, key] if is_stale else [key]
             while True:
                 at = self._find(key)
-                if (
-                    at is not None
-                    and not is_stale
-                    and MEETING not in self._queue[self._cursor : at]
-                ):
+                is_next = at is not None and MEETING not in self._queue[self._cursor : at]
+                if at is not None and is_next and not is_stale:
                     started = self._run_to(at + 1)
                     if transfer.is_current():
                         self._wanted |= 1 << at
@@ -239,7 +224,7 @@ class Pass:
             if not self.is_over:
                 with self.channel.lock, self._failing_together():
                     report = self._last_meeting(has_failed)
-                self._settle(report, has_failed)
+                self._conclude(report, has_failed)
 
     def _last_meeting(self, has_failed: bool) -> _Report:
         while True:
@@ -260,7 +245,7 @@ class Pass:
         self._refuse_mixed_values(report)
         return report
 
-    def _settle(self, report: _Report, has_failed: bool) -> None:
+    def _conclude(self, report: _Report, has_failed: bool) -> None:
         self._close(abandon=report.has_failed and self.is_backward)
         if not report.has_failed:
             path = report.path if self._has_served else None
@@ -282,7 +267,7 @@ class Pass:
         for key, fact in report.notes:
             facts[key].add(fact)
         afterwards = [
-            self._transfers[key].settle(self.channel, frozenset(facts[key]))
+            self._transfers[key].conclude(self.channel, frozenset(facts[key]))
             for key in sorted(filter(self._look_up, facts), key=self._urgency)
         ]
         for callback in filter(None, afterwards):
@@ -397,7 +382,7 @@ class Pass:
                 started.advance()
             else:
                 self._advance_reductions()
-                self._in_flight.append(self._start(at, transfer))
+                self._in_flight += self._start(at, transfer)
         self._cursor = stop
         return started
 
@@ -409,7 +394,7 @@ class Pass:
                 self._early[at] = self._start(at, transfer)
                 return
 
-    def _start(self, at: int, transfer: Transfer) -> Started:
+    def _start(self, at: int, transfer: Transfer) -> Any:
         started = transfer.start(self)
         self._changed |= (transfer.is_gather and not transfer.is_current()) << at
         return started
@@ -427,7 +412,7 @@ class Pass:
 
     @contextlib.contextmanager
     def _meeting_directly(self) -> Iterator[None]:
-        hook, self.channel.before_meeting = self.channel.before_meeting, _nothing
+        hook, self.channel.before_meeting = self.channel.before_meeting, lambda: None
         try:
             yield
         finally:
@@ -461,7 +446,3 @@ def _same(low: Any, high: Any) -> Any:
 
 def _two(values: frozenset[Any]) -> frozenset[Any]:
     return frozenset(sorted(values)[:2])
-
-
-def _nothing() -> None:
-    pass

@@ -81,10 +81,7 @@ class Unit:
         self.in_place: Any = None
         # Whether the next forward broadcasts buffers, as DDP decides that.
         self.syncs_buffers = True
-        self._snapshot: tuple[Any, ...] | None = None
-        self._tables: list[Any] = []
-        self._names: list[str] = []
-        self._sharded: list[ShardedTensor] = []
+        self._snapshot: list[Any] | None = None
         self._trainers: list[_Trainer] = []
         self._is_released = False
         self._transfers: dict[int, Any] = {}
@@ -132,15 +129,14 @@ class Unit:
         """Leave the parameters to others. A backward that is still to come goes on working."""
         self._is_released, self._trainers = True, []
 
-    def _take_snapshot(self) -> tuple[Any, ...]:
+    def _take_snapshot(self) -> list[Any]:
         """Enough to notice that a parameter has been replaced, moved, cast or gathered."""
-        return (
-            list(map(id, map(dict.get, self._tables, self._names))),
-            [
-                (store := p._store, p._window, store.form, store.whole is None)
-                for p in self._sharded
-            ],
-        )
+        return [
+            (id(p), store := p._store, p._window, store.form, store.whole is None)
+            if isinstance(p := owner._parameters.get(name), ShardedTensor)
+            else None
+            for owner, name in self.slots
+        ]
 
     def _describe(self) -> None:
         known = {id(member.parameter): member for member in self.members}
@@ -151,9 +147,8 @@ class Unit:
             if isinstance(parameter, ShardedTensor) and parameter._store.sharding.index is not None:
                 store = parameter._store
                 first = first or store
-                is_alike = (store.sharding.ranks, store.device) == (
-                    first.sharding.ranks,
-                    first.device,
+                is_alike = (
+                    store.sharding.ranks == first.sharding.ranks and store.device == first.device
                 )
                 if is_alike and parameter._window.dtype == store.dtype:
                     if id(parameter) not in found:
@@ -161,10 +156,6 @@ class Unit:
                         found[id(parameter)][0].number = number
                     found[id(parameter)][1].append(slot)
                     slot.owner._parameters[slot.name] = parameter  # type: ignore[assignment]
-        self._tables = [owner._parameters for owner, _ in self.slots]
-        self._names = [name for _, name in self.slots]
-        self._held = list(map(dict.get, self._tables, self._names))  # keeps their ids apart
-        self._sharded = [p for p in self._held if isinstance(p, ShardedTensor)]
         self._snapshot = self._take_snapshot()
 
         dtypes: dict[Storage, torch.dtype | None] = {}
@@ -175,11 +166,10 @@ class Unit:
             member.describe(slots, dtypes.setdefault(store, dtype))
         self.members = [member for member, _ in found.values()]
         self.layout = Layout((store, dtype or store.dtype) for store, dtype in dtypes.items())
+        self.members_on = {store: [] for store in dtypes}
         for member in self.members:
             section = self.layout.section_of[member.store]
             member.place = section, section.offsets[member.store] + member.window.offset
-        self.members_on = {store: [] for store in dtypes}
-        for member in self.members:
             self.members_on[member.store].append(member)
         self.recurrent = {s.owner for s in self.slots if isinstance(s.owner, nn.RNNBase)}
         is_exact = 0 < len(self.exact) == len(self.slots) and not self.inner
@@ -236,11 +226,12 @@ class _Trainer:
         return buffer if len(buffer) == store.numel else section.whole_of(store, buffer).clone()
 
     def on_gradient_held(self, parameter: Tensor, gradient: Storage) -> bool:
-        unit, member = self.unit, self.member
-        if parameter is not member.parameter:
-            member = next((m for m in unit.members if m.parameter is parameter), None)  # type: ignore[assignment]
-            if member is None:
-                return False
+        unit = self.unit
+        for member in unit.members_on.get(self.member.store, ()):
+            if member.parameter is parameter:
+                break
+        else:
+            return False
         keep_for_later(parameter, gradient)
         reduce = unit.transfer(_REDUCE)
         if not reduce.is_waiting:

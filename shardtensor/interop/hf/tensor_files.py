@@ -16,8 +16,8 @@ from torch import Tensor
 
 from shardtensor import layout
 from shardtensor.comm.sharding import alone
-from shardtensor.deferred import Copy, FileRead, Write
 from shardtensor.deferred.evaluate import stamp_of
+from shardtensor.deferred.writes import Copy, FileRead, Write
 from shardtensor.errors import CheckpointError
 from shardtensor.layout import Window
 from shardtensor.tensor import digest

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shardtensor import layout
-from shardtensor.deferred import Scatter
+from shardtensor.deferred.writes import Scatter
 from shardtensor.internals import Args, Kwargs, Op
 from shardtensor.layout import Window
 from shardtensor.tensor import editing, transfer

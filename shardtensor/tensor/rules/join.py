@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from shardtensor import deferred, layout
+from shardtensor import layout
+from shardtensor.deferred import writes
 from shardtensor.internals import Args, Kwargs, Op
 from shardtensor.layout import Window
 from shardtensor.tensor.dispatch import rule
@@ -30,5 +31,5 @@ def join_unread(op: Op, args: Args, kwargs: Kwargs) -> Any:
     is_cat = op is aten.cat.default
     places = result.split([t.shape[dim] for t in tensors], dim) if is_cat else result.unbind(dim)
     for place, t in zip(places, tensors, strict=True):
-        store.write(deferred.Copy(Window.of(place), deferred.View(t._store.contents, t._window)))
+        store.write(writes.Copy(Window.of(place), writes.View(t._store.contents, t._window)))
     return sharded(store, window)

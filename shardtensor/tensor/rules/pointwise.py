@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardtensor import deferred, internals, layout
-from shardtensor.deferred import TARGET, Part, View, elementwise
+from shardtensor import internals, layout
+from shardtensor.deferred import elementwise, writes
+from shardtensor.deferred.writes import TARGET, Part, View
 from shardtensor.internals import Args, Kwargs, Op
 from shardtensor.layout import Cuts, Window
 from shardtensor.tensor import digest, editing
@@ -95,11 +96,11 @@ def _write(op: Op, args: Args, kwargs: Kwargs, target: ShardedTensor) -> Any:
         return _localise(op, operand, target, cuts)
 
     args, kwargs = replace(Tensor, prepare, args, kwargs)
-    write: deferred.Write = deferred.Elementwise(window, op, args, kwargs)
+    write: writes.Write = writes.Elementwise(window, op, args, kwargs)
     if is_copy and isinstance(args[1], View):
-        write = deferred.Copy(window, args[1])
+        write = writes.Copy(window, args[1])
     elif op in (aten.zero_.default, aten.fill_.Scalar):
-        write = deferred.Fill(window, args[1] if args[1:] else 0)
+        write = writes.Fill(window, args[1] if args[1:] else 0)
     store.record(name_of(op), window, history, replaces=replaces)
     store.write(write, can_wait=can_wait)
     return target
@@ -150,7 +151,7 @@ def _compute(op: Op, args: Args, kwargs: Kwargs) -> Any:
 
     args, kwargs = replace(Tensor, prepare, args, kwargs)
     if can_wait:
-        store.write(deferred.Elementwise(result, op, args, kwargs))
+        store.write(writes.Elementwise(result, op, args, kwargs))
     elif pieces := elementwise.run(op, args, kwargs, result, store.start, store.stop):
         store.recut(store.sharding, store.cuts, elementwise.joined(pieces))
     return sharded(store, result)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from shardtensor import deferred
+from shardtensor.deferred import writes
 from shardtensor.internals import Args, Kwargs, Op
 from shardtensor.rng import Draw
 from shardtensor.rng.kernel import Kernel
@@ -53,5 +53,5 @@ def draw(op: Op, args: Args, kwargs: Kwargs) -> Any:
         values = Draw(kernel, window.numel, generator.get_state())
         generator.set_state(values.end_state())
     store.record(op, window, hash((digest_of(parameters), position)), replaces=True)
-    store.write(deferred.Draw(window, values))
+    store.write(writes.Draw(window, values))
     return tensor

@@ -1,20 +1,28 @@
-"""The documentation's table of operators. `python tests/operator_table.py FILE` refreshes it."""
+"""The documentation's table of operators. Run this with the page as argument to refresh it."""
 
 import re
 import sys
 from collections import defaultdict
 from pathlib import Path
 
-from shardtensor import internals
+import torch
+
 from shardtensor.tensor import dispatch
 from shardtensor.tensor.operands import name_of
 
 _LISTED_KINDS = ("view", "local", "reduce", "rows")
 
 
+def aten_operators():
+    """Every overload that the dispatcher knows in the aten namespace."""
+    names = (n[6:] for n in torch._C._dispatch_get_all_op_names() if n.startswith("aten::"))
+    parts = (name.partition(".") for name in sorted(names))
+    return [getattr(getattr(torch.ops.aten, a), b or "default") for a, _, b in parts]
+
+
 def markdown() -> str:
     names: dict[str, set[str]] = defaultdict(set)
-    for op in internals.aten_operators():
+    for op in aten_operators():
         name = name_of(op)
         is_internal = name.startswith("_") or "backward" in name
         if name.startswith("_foreach_") and dispatch.rule_for(op).kind == "local":

@@ -7,7 +7,7 @@ import operator_suite
 import pytest
 import ranks
 
-_DOCS = Path(__file__).parents[1] / "docs" / "operators.md"
+_DOCS = Path(__file__).parents[2] / "docs" / "operators.md"
 _PARTS = 8
 
 

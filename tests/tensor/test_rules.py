@@ -240,11 +240,11 @@ def test_what_reads_memory_behind_the_dispatchers_back():
 
 
 def test_the_documented_table_is_the_dispatch_table():
-    text = (Path(__file__).parents[1] / "docs" / "operators.md").read_text()
+    text = (Path(__file__).parents[2] / "docs" / "operators.md").read_text()
     documented = re.search(r"<!-- table -->\n(.*)\n<!-- end -->", text, re.DOTALL)[1]
     if torch.__version__.startswith("2.13."):
         assert documented == operator_table.markdown(), (
-            "run: python tests/operator_table.py docs/operators.md"
+            "run: python tests/tensor/operator_table.py docs/operators.md"
         )
     else:
         pytest.skip("the table lists the operators of torch 2.13")
