@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 from shardtensor.comm.trace import on_gather, trace
 from shardtensor.construct.gathered import full_state_dict, gathered
 from shardtensor.construct.init import init
-from shardtensor.construct.shard import materialize, shard
+from shardtensor.construct.materialize import materialize
+from shardtensor.construct.shard import shard
 from shardtensor.construct.summary import summary
 from shardtensor.errors import (
     CheckpointError,

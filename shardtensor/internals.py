@@ -12,10 +12,13 @@ import torch.utils._python_dispatch as python_dispatch
 import torch.utils._pytree as pytree
 from torch import Tensor
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.distributed.tensor import DTensor, placement_types
 
 Op = torch._ops.OpOverload
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+# What `fully_shard` places a tensor-parallel weight as. It has `dim` and `split_factor`.
+StridedShard = placement_types._StridedShard
 DispatchMode = python_dispatch.TorchDispatchMode
 T = TypeVar("T", bound=Tensor)
 
@@ -127,6 +130,22 @@ def swap_implementations(first: Tensor, second: Tensor) -> None:
     Unlike `torch.utils.swap_tensors`, this works while weak references are alive, as in `nn.LSTM`.
     """
     torch._C._swap_tensor_impl(first, second)
+
+
+def give_memory(tensor: Tensor, local: Tensor) -> None:
+    """Move the very object `tensor`, plain or a DTensor, from the meta device to `local`."""
+    real = local
+    if isinstance(tensor, DTensor):
+        real, tensor._local_tensor = DTensor(local, tensor._spec, requires_grad=False), local
+    with keeping_hooks(tensor):
+        swap_implementations(tensor, real.detach().requires_grad_(tensor.requires_grad))
+
+
+def offloaded_by_fsdp(module: Any) -> list[Tensor]:
+    """The parameters of an `FSDPModule` itself that its policy keeps in host memory."""
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
+    return [p.sharded_param for group in groups for p in group.fsdp_params if p.offload_to_cpu]
 
 
 def references_in_torch(tensor: Tensor) -> int:

@@ -61,6 +61,12 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument(
             "--trust-remote-code", action="store_true", help="run code that comes with the model"
         )
+    checker.add_argument(
+        "--tp",
+        type=_positive,
+        metavar="N",
+        help="use the model's tensor-parallel plan on N ranks, with FSDP2 over it",
+    )
     checker.add_argument("--seed", type=int, default=0, help="default: 0")
     checker.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="default: cpu")
     return parser

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 import shardtensor
 from shardtensor import layout
 from shardtensor.cli.measure import measured
-from shardtensor.cli.models import ModelError, explaining, find_builder
+from shardtensor.cli.models import Builder, ModelError, explaining, find_builder
 from shardtensor.comm.groups import local_device, start_default_group
 from shardtensor.comm.trace import Event
 from shardtensor.construct.gathered import whole_copy
@@ -54,6 +55,7 @@ def check(options: argparse.Namespace, show: Callable[[str], None]) -> Report:
     if problem := next(filter(None, _from_all(problem)), None):
         raise ModelError(problem)
 
+    twin = _under_tensor_parallelism(build, options.tp, ranks) if options.tp else None
     show(f"Building it on {ranks} rank{'s' * (ranks > 1)}")
     torch.manual_seed(options.seed)
     try:
@@ -61,16 +63,18 @@ def check(options: argparse.Namespace, show: Callable[[str], None]) -> Report:
             shardtensor.on_gather("allow"),
             shardtensor.trace() as record,
             measured(device) as cost,
-            shardtensor.init(device=device),
         ):
-            model = build()
-        states = [generator.get_state() for generator in generators_for(device)]
+            with shardtensor.init(device=device, lazy=twin is not None):
+                model = build()
+            states = [generator.get_state() for generator in generators_for(device)]
+            model = model if twin is None else shardtensor.materialize(model, into=twin)
         show("Comparing")
         parameters = _compare(model.named_parameters(), plain and plain.named_parameters(), rank)
         buffers = _compare(model.named_buffers(), plain and plain.named_buffers(), rank)
     except Exception as error:
         return failure(options, ranks, f"On rank {rank}: {type(error).__name__}: {error}")
-    held = sum(bytes_on_rank(parameter, rank) for parameter in _parameters(model))
+    own = (p.to_local() if isinstance(p, DTensor) else p for p in _parameters(model))
+    held = sum(bytes_on_rank(parameter, rank) for parameter in own)
     costs = _from_all({"rank": rank, "parameter_bytes": held, **dataclasses.asdict(cost)})
     if plain is None:
         return {}
@@ -78,6 +82,7 @@ def check(options: argparse.Namespace, show: Callable[[str], None]) -> Report:
     return {
         "model": options.model,
         "ranks": ranks,
+        "tp": options.tp,
         "match": same_stream and not parameters["different"] and not buffers["different"],
         "class": type(plain).__name__,
         "elements": sum(parameter.numel() for parameter in _parameters(plain)),
@@ -91,6 +96,20 @@ def check(options: argparse.Namespace, show: Callable[[str], None]) -> Report:
         "per_rank": costs,
         "gathers": gathers_in(record.events),
     }
+
+
+def _under_tensor_parallelism(build: Builder, size: int, ranks: int) -> nn.Module:
+    """The model on the meta device, under its own tensor-parallel plan and then FSDP2."""
+    if ranks % size:
+        raise ModelError(f"--tp {size} does not divide the {ranks} ranks.")
+    with torch.device("meta"):
+        model: Any = build()
+    if not getattr(model, "tp_plan", None):
+        raise ModelError(f"{type(model).__name__} has no tensor-parallel plan, so leave --tp out.")
+    with explaining(f"transformers cannot apply the tensor-parallel plan with --tp {size}"):
+        sizes = {"tp_size": size, "fsdp_size": ranks // size}
+        config, _, meshes = model.prepare_distribute_model(sizes)
+        return model.maybe_distribute_model(model, config, meshes)
 
 
 def failure(options: argparse.Namespace, ranks: int, reason: str) -> Report:
@@ -122,6 +141,8 @@ def _compare(sharded: Iterable[tuple[str, Tensor]], plain: Any, rank: int) -> Re
         if isinstance(tensor, ShardedTensor):
             whole = whole_copy(tensor._store, "check", 0)
             tensor = layout.lay(tensor._window, whole) if rank == 0 else whole
+        elif isinstance(tensor, DTensor):
+            tensor = tensor.full_tensor()
         if rank == 0:
             if difference := _difference(tensor, expected.pop(name, None)):
                 different.append({"name": name, **difference})

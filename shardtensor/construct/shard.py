@@ -1,4 +1,4 @@
-"""`shard()` and `materialize()`: placing and filling what exists already."""
+"""`shard()`: placing what exists already."""
 
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -31,7 +31,7 @@ def shard(
     Modules, parameters and sharded tensors are changed in place; another tensor is copied. With
     no `mesh` and no `placements`, what is sharded stays where it is, and the rest joins it.
     """
-    named = _named_tensors(module_or_tensor, "shard")
+    named = _named_tensors(module_or_tensor)
     adopt.require_plain(tensor for _, tensor in named)
     placed = [(name, t) for name, t in named if isinstance(t, ShardedTensor)]
     plain = [(name, t) for name, t in named if not isinstance(t, ShardedTensor)]
@@ -64,14 +64,6 @@ def shard(
     return module_or_tensor
 
 
-def materialize(module_or_tensor: T) -> T:
-    """Allocate and fill what `init(lazy=True)` put off. Nothing is sent between the ranks."""
-    for _, tensor in _named_tensors(module_or_tensor, "materialize"):
-        if isinstance(tensor, ShardedTensor) and tensor._store.sharding.index is not None:
-            tensor._store.materialize()
-    return module_or_tensor
-
-
 def name_parameters(module: nn.Module) -> None:
     """Use the names of `module` in messages, unless they are the ends of longer ones."""
     for name, parameter in module.named_parameters():
@@ -99,7 +91,7 @@ def adopt_parameters(named: Named, sharding: Sharding) -> None:
             part._store.watch_former_alias(former)
 
 
-def _named_tensors(subject: object, caller: str) -> Named:
+def _named_tensors(subject: object) -> Named:
     if isinstance(subject, nn.Module):
         named = subject.named_parameters()
         return [
@@ -109,7 +101,7 @@ def _named_tensors(subject: object, caller: str) -> Named:
         ]
     if isinstance(subject, Tensor):
         return [(f"a tensor of shape {tuple(subject.shape)}", subject)]
-    raise UsageError(f"{caller}() takes a module or a tensor, not {type(subject).__name__}.")
+    raise UsageError(f"shard() takes a module or a tensor, not {type(subject).__name__}.")
 
 
 def _check_can_shard(name: str, tensor: Tensor) -> None:

@@ -231,6 +231,8 @@ class Storage:
 
     def pieces(self, window: Window) -> tuple[Piece, ...]:
         """This rank's pieces of a window that `cuts_for` accepts."""
+        if not self.is_materialized and self.sharding.index is not None:
+            self.materialize()  # also where there are none, so that all ranks are in one state
         size, new_size = self.dtype.itemsize, window.dtype.itemsize
         return layout.pieces(window, self.start * size // new_size, self.stop * size // new_size)
 

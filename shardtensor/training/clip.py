@@ -3,7 +3,9 @@
 import math
 import weakref
 from collections.abc import Iterable
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
@@ -29,8 +31,8 @@ def clip_grad_norm_(
     """Scale gradients so that the whole model's norm is at most `max_norm`, and return that norm.
 
     All ranks of the world call this, each with the parameters that it has: sharded ones on any
-    meshes, DTensors, plain ones, or one pipeline stage. A plain parameter that several ranks have
-    with the same values and gradient counts once, and any other is its rank's own.
+    meshes, DTensors, plain ones, or one pipeline stage. A parameter that several ranks or meshes
+    have with the same values and gradient counts once, and any other is their own.
     """
     order = float(norm_type)
     if not norms.can_combine(order):
@@ -40,25 +42,25 @@ def clip_grad_norm_(
         pairs = [(p, g) for p in listed if (g := p.grad) is not None]
         device = _device_of(listed)
     channel = channel_of(range(world.size())) if world.size() > 1 else None
-    parts, stores, plain = _own_parts(pairs)
+    parts, stores, held = _own_parts(pairs)
     own = _combine(norms.powers(parts, order, device), order)
 
     is_uniform = len(stores) == len(pairs) and all(
         len(s.sharding.ranks) == world.size() for s in stores
     )
     action = f"clip the {order:g}-norm of"
-    most_plain = len(plain)
+    most_held = len(held)
     # Ranks that all hold every gradient go on doing so, and need not find that out at each step.
     if channel is not None and not (is_uniform and channel in _found_uniform):
-        most_plain, is_uniform = agree(channel, "clip", (), (most_plain, is_uniform), merge=_both)
+        most_held, is_uniform = agree(channel, "clip", (), (most_held, is_uniform), merge=_both)
         (_found_uniform.add if is_uniform else _found_uniform.discard)(channel)
     if channel is not None:
         subjects = stores if is_uniform else ()
         own = transfer.all_reduce(
             channel, action, subjects, own, is_max=order == math.inf, can_repeat=is_uniform
         )
-    if most_plain:
-        distinct = _of_distinct(channel, plain, most_plain, order, device)
+    if most_held:
+        distinct = _of_distinct(channel, held, most_held, order, device)
         own = _combine(torch.cat([own[None], distinct]), order)
 
     dtypes = {gradient.dtype.to_real() for _, gradient in pairs}
@@ -67,52 +69,73 @@ def clip_grad_norm_(
     return total
 
 
+class _Held(NamedTuple):
+    """Part of a parameter, of which ranks outside its mesh may have a copy."""
+
+    values: Tensor
+    gradient: Tensor
+    position: int
+
+
 def _own_parts(
     pairs: list[tuple[Tensor, Tensor]],
-) -> tuple[list[Tensor], list[Storage], list[tuple[Tensor, Tensor]]]:
-    """The values that this rank counts, the storages of sharded gradients, and the plain pairs."""
-    parts, stores, plain = [], [], []
+) -> tuple[list[Tensor], list[Storage], list[_Held]]:
+    """What this rank alone counts, the sharded gradients' storages, and what may have copies."""
+    parts: list[Tensor] = []
+    stores, held, ranks = [], [], world.size()
     for parameter, gradient in pairs:
         if isinstance(gradient, ShardedTensor):
             store, window = gradient._store, gradient._window
             store.materialize()
             stores.append(store)
-            if store.sharding.holds_first_copy:
-                is_all = window.covers(store.numel, store.dtype)
-                parts += (
-                    [store.local] if is_all else [store.view(p) for _, p in store.pieces(window)]
-                )
+            if not store.sharding.holds_first_copy:
+                continue
+            is_all = window.covers(store.numel, store.dtype)
+            own = [store.local] if is_all else [store.view(p) for _, p in store.pieces(window)]
+            if len(store.sharding.ranks) == ranks:
+                parts += own
+            else:
+                is_sharded = isinstance(parameter, ShardedTensor)
+                values = parameter._store.local if is_sharded else parameter  # type: ignore[attr-defined]
+                held += [_Held(values, part, store.start) for part in own]
         elif isinstance(gradient, DTensor):
             placements = [Replicate() if p.is_partial() else p for p in gradient.placements]
-            place = gradient.device_mesh.get_coordinate()
+            mesh, place = gradient.device_mesh, gradient.device_mesh.get_coordinate()
             local = gradient.redistribute(placements=placements).to_local()
-            if place and not any(
+            if not place or any(
                 at and p.is_replicate() for at, p in zip(place, placements, strict=True)
             ):
+                continue
+            if mesh.size() == ranks:
                 parts.append(local)
+            else:
+                position = int(np.ravel_multi_index(tuple(place), mesh.shape))
+                held.append(_Held(parameter.to_local(), local, position))  # type: ignore[attr-defined]
         else:
-            plain.append((parameter, gradient.to_dense()))
-    return parts, stores, plain
+            held.append(_Held(parameter, gradient.to_dense(), 0))
+    return parts, stores, held
 
 
 def _of_distinct(
     channel: Channel | None,
-    plain: list[tuple[Tensor, Tensor]],
+    held: list[_Held],
     most: int,
     order: float,
     device: torch.device,
 ) -> Tensor:
-    """The powers of all ranks' plain gradients, with zeros for a copy of another rank's."""
-    own = norms.powers([gradient for _, gradient in plain], order, device)
+    """The powers of what all ranks hold, with zeros for a copy of another rank's."""
+    own = norms.powers([part.gradient for part in held], order, device)
     if channel is None:
         return own
-    marks = [_fingerprint(parameter) + 3 * _fingerprint(gradient) for parameter, gradient in plain]
+    marks = [
+        _fingerprint(p.values) + 3 * _fingerprint(p.gradient) + math.log1p(p.position) for p in held
+    ]
     rows = own.new_zeros(most, own.shape[1] + 1)
-    if plain:
-        rows[: len(plain)] = torch.cat([own, torch.stack(marks).to(device)[:, None]], 1)
+    if held:
+        rows[: len(held)] = torch.cat([own, torch.stack(marks).to(device)[:, None]], 1)
     plan = Plan(channel, [chunk_cuts(channel.size, channel.size, rows.numel())], rows.dtype, device)
     table = rows.new_empty(plan.numel)
-    plan.gather(table, [rows.flatten()], lambda: "clip plain gradients")()
+    plan.gather(table, [rows.flatten()], lambda: "clip gradients")()
     table = table.view(-1, rows.shape[1])
     # The sort is stable, so the copies of a tensor follow each other in the order of the ranks.
     marks_in_order, order_of = table[:, -1].sort(stable=True)

@@ -56,6 +56,16 @@ def test_check_reports_a_match_and_each_gather(folder):
     assert "noise" not in done.stdout
 
 
+def test_check_fills_a_model_under_its_tensor_parallel_plan(folder):
+    tiny_config("llama", vocab_size=102).save_pretrained(folder)
+    done = command("check", ".", "--ranks", "4", "--tp", "2", "--json")
+    report = json.loads(done.stdout)
+    assert (report["match"], report["tp"], report["gathers"]) == (True, 2, []), done.stderr
+    assert report["per_rank"][0]["parameter_bytes"] < 0.4 * report["one_process"]["parameter_bytes"]
+    done = command("check", "toys.py:gathers", "--tp", "2")
+    assert done.returncode == 2 and "no tensor-parallel plan" in done.stderr
+
+
 def test_check_under_torchrun_reports_a_mismatch_as_json(folder):
     torchrun = [
         "-m",

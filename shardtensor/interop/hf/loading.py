@@ -48,12 +48,14 @@ def from_pretrained(
     *,
     mesh: Mesh | None = None,
     device: torch.device | str | int | None = None,
+    lazy: bool = False,
     **options: Any,
 ) -> Any:
     """Load a pretrained model sharded, with about 1/N of its memory on each rank.
 
     `model_class` is a model class or an `AutoModel*`, and `options` are those of its own
-    `from_pretrained`. All ranks of the mesh call this; it needs no `init()` around it.
+    `from_pretrained`. All ranks of the mesh call this; it needs no `init()` around it. With
+    `lazy`, no parameter is read yet, and the result is a source for `materialize()`.
     """
     if not hasattr(model_class, "from_pretrained"):
         raise UsageError(
@@ -74,7 +76,7 @@ def from_pretrained(
     if getattr(config, "quantization_config", None):
         raise UnsupportedError(f"{name} is quantised, and only unquantised weights can be sharded.")
 
-    with init(mesh, device=device):
+    with init(mesh, device=device, lazy=lazy):
         state = {key: tensor for file in files for key, tensor in unread_tensors(file).items()}
         # Transformers refuses a default device, or takes it for a device map.
         with torch.device("cpu"):

@@ -1,0 +1,185 @@
+"""`materialize()`: giving a lazy model its values, or giving them to its twin in any layout."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar, overload
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from shardtensor import internals, layout
+from shardtensor.construct.names import named_tensors
+from shardtensor.construct.placements import local_boxes
+from shardtensor.deferred import evaluate
+from shardtensor.errors import MismatchError, UnsupportedError, UsageError
+from shardtensor.layout import Box, Window
+from shardtensor.tensor import digest, pages, transfer
+from shardtensor.tensor.sharded_tensor import ShardedTensor, behind
+
+T = TypeVar("T", nn.Module, Tensor)
+M = TypeVar("M", bound=nn.Module | Sequence[nn.Module])
+
+_UNCHANGED = "Nothing has been changed."
+
+
+class _Target(NamedTuple):
+    name: str
+    tensor: Any
+    # Each box of the whole that this rank holds, with its place in the local tensor or storage.
+    boxes: Sequence[tuple[Box, Any]]
+
+
+@overload
+def materialize(source: T, *, into: None = None) -> T: ...
+@overload
+def materialize(source: nn.Module, *, into: M) -> M: ...
+@overload
+def materialize(*, module_or_tensor: T) -> T: ...
+def materialize(source: Any = None, *, into: Any = None, module_or_tensor: Any = None) -> Any:
+    """Allocate and fill what `init(lazy=True)` put off. Nothing is sent between the ranks.
+
+    With `into`, the lazy model stays as it is, and its values go to that model, or list of pipeline
+    stages, which is returned. It may be on the meta device, and have DTensors in any layout.
+    Tensors pair by name. Only what `source` has already filled is fetched from the other ranks,
+    and then all of them must call this. `module_or_tensor` is another name for `source`.
+    """
+    source = module_or_tensor if source is None else source
+    if not isinstance(source, nn.Module if into is not None else nn.Module | Tensor):
+        wanted = "a module" + " or a tensor" * (into is None)
+        raise UsageError(f"materialize() takes {wanted}, not {type(source).__name__}.")
+    if into is not None:
+        _fill_stages(source, _stages(into))
+        return into
+    for tensor in map(behind, source.parameters()) if isinstance(source, nn.Module) else [source]:
+        if isinstance(tensor, ShardedTensor) and tensor._store.sharding.index is not None:
+            tensor._store.materialize()
+    return source
+
+
+def _stages(into: Any) -> list[nn.Module]:
+    listed = into if isinstance(into, list | tuple) else [into]
+    stages = [s if isinstance(s, nn.Module) else getattr(s, "submod", None) for s in listed]
+    if not all(isinstance(stage, nn.Module) for stage in stages):
+        raise UsageError(f"into must be a module or a list of pipeline stages, not {into!r:.80}.")
+    return stages  # type: ignore[return-value]
+
+
+def _fill_stages(source: nn.Module, stages: list[nn.Module]) -> None:
+    from torch.distributed.fsdp import FSDPModule
+
+    sharded_by_fsdp = [m for stage in stages for m in stage.modules() if isinstance(m, FSDPModule)]
+    for module in sharded_by_fsdp:
+        module.reshard()
+    values = {name: behind(tensor) for name, tensor in named_tensors(source)}
+    with torch.no_grad():
+        targets = _pair(values, stages)
+    listed = [target.tensor for group in targets.values() for target in group]
+    mesh = next((t.device_mesh for t in listed if isinstance(t, DTensor)), None)
+    offloaded = {id(p) for module in sharded_by_fsdp for p in internals.offloaded_by_fsdp(module)}
+
+    # In the source's order, which is the same on ranks that hold different stages.
+    for tensor in {id(tensor): tensor for tensor in values.values()}.values():
+        outputs = []
+        for target in targets.get(id(tensor), ()):
+            on = target.tensor.device_mesh if isinstance(target.tensor, DTensor) else mesh
+            device = on.device_type if on else tensor.device
+            outputs += _outputs(target, "cpu" if id(target.tensor) in offloaded else device, tensor)
+        _copy_boxes(tensor, outputs)
+
+
+def _pair(values: dict[str, Tensor], stages: list[nn.Module]) -> dict[int, list[_Target]]:
+    """The targets of each of the source's tensors, by its `id`. Whatever is wrong raises here."""
+    targets: dict[int, list[_Target]] = {}
+    seen: dict[int, str] = {}
+    for name, tensor in (pair for stage in stages for pair in named_tensors(stage)):
+        tensor, value = behind(tensor), values.get(name)
+        if value is None:
+            raise MismatchError(
+                f"{name} has no counterpart in the source. Build both from the same code, and keep "
+                f"the names of the layers in a pipeline stage, as a ModuleDict does. {_UNCHANGED}"
+            )
+        if tensor is value or (nn.parameter.is_lazy(tensor) and nn.parameter.is_lazy(value)):
+            continue
+        _check(name, tensor, value)
+        if id(tensor) not in seen:
+            targets.setdefault(id(value), []).append(_Target(name, tensor, _boxes(name, tensor)))
+        elif not _are_tied(value, values[seen[id(tensor)]]):
+            raise MismatchError(
+                f"{name} is tied to {seen[id(tensor)]} in the model, but not in the source. Tie "
+                f"them in both, or in neither. {_UNCHANGED}"
+            )
+        seen.setdefault(id(tensor), name)
+    return targets
+
+
+def _check(name: str, tensor: Tensor, value: Tensor) -> None:
+    shapes = ["none yet" if nn.parameter.is_lazy(t) else tuple(t.shape) for t in (tensor, value)]
+    if shapes[0] != shapes[1]:
+        raise MismatchError(
+            f"{name} has shape {shapes[0]} in the model and {shapes[1]} in the source. Build both "
+            f"from the same code; a rank's own part of a tensor must be a DTensor. {_UNCHANGED}"
+        )
+    if value.is_meta:
+        raise UsageError(
+            f"The source's {name} is on the meta device, and has no values. Build the source under "
+            f"shardtensor.init(lazy=True) instead. {_UNCHANGED}"
+        )
+    if isinstance(value, ShardedTensor) and value._store.is_materialized:
+        value._store.sharding.require_member(name)
+    for side in (value, tensor.to_local() if isinstance(tensor, DTensor) else tensor):
+        is_known = isinstance(side, ShardedTensor) or internals.is_plain(side)
+        if not is_known or side.layout != torch.strided:
+            raise UnsupportedError(
+                f"{name} is a {type(side).__name__} with layout {side.layout}. Values can go from "
+                f"plain and sharded tensors to those and to DTensors only. {_UNCHANGED}"
+            )
+
+
+def _are_tied(first: Tensor, second: Tensor) -> bool:
+    return first is second or (type(first) is type(second) and first.is_set_to(second))
+
+
+def _boxes(name: str, tensor: Tensor) -> Sequence[tuple[Box, Any]]:
+    if isinstance(tensor, DTensor):
+        return local_boxes(name, tensor)
+    if not isinstance(tensor, ShardedTensor):
+        everything = tuple(slice(0, size) for size in tensor.shape)
+        return [(everything, everything)]
+    if tensor._store.cuts_for(tensor._window) is None:
+        raise UnsupportedError(f"{name} cannot be filled inside gathered(). {_UNCHANGED}")
+    return tensor._store.pieces(tensor._window)
+
+
+def _outputs(target: _Target, device: Any, source: Tensor) -> list[tuple[Box, Tensor]]:
+    """Give a target memory if it has none. Returns each of its boxes with where it goes."""
+    name, tensor, boxes = target
+    with internals.outside_user_modes():
+        if isinstance(tensor, ShardedTensor):
+            origin = source._store.digest.value if isinstance(source, ShardedTensor) else 0
+            change = hash((digest.of_text(name), origin))
+            tensor._store.record("materialize()", tensor._window, change, replaces=True)
+            tensor._store.materialize()
+            return [(box, tensor._store.view(piece)) for box, piece in boxes]
+        local = tensor.to_local() if isinstance(tensor, DTensor) else tensor
+        if local.is_meta:
+            local = pages.populate(torch.empty_like(local, device=device))
+            internals.give_memory(tensor, local)
+        return [(box, local.detach()[place]) for box, place in boxes]
+
+
+def _copy_boxes(source: Tensor, outputs: list[tuple[Box, Tensor]]) -> None:
+    with internals.outside_user_modes():
+        if not isinstance(source, ShardedTensor):
+            for box, out in outputs:
+                out.copy_(source[box])
+            return
+        store, windows = source._store, [source._window.select(box) for box, _ in outputs]
+        if not store.is_materialized:
+            for window, (_, out) in zip(windows, outputs, strict=True):
+                evaluate.fill_window(store.contents, window, out)
+        elif windows or store.sharding.index is not None:
+            # A rank that wants nothing of it still has a part that others may want.
+            wanted = windows or [Window.flat(0, 0, store.dtype)]
+            buffer, start = transfer.fetch(store, wanted, "materialize()", explicit=True)
+            for window, (_, out) in zip(windows, outputs, strict=True):
+                out.copy_(layout.lay(window, buffer, start))

@@ -1,0 +1,80 @@
+"""Which boxes of the whole tensor a rank's part of a DTensor holds."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch.distributed.tensor import DTensor, Shard
+
+from shardtensor import internals
+from shardtensor.errors import PlacementError
+from shardtensor.layout import Box, chunk_cuts
+
+
+def local_boxes(name: str, tensor: DTensor) -> list[tuple[Box, Box]]:
+    """Each box in the whole tensor, with its place in the local one."""
+    for placement in tensor.placements:
+        if not (placement.is_replicate() or type(placement) in (Shard, internals.StridedShard)):
+            raise PlacementError(
+                f"{name} is placed as {placement!r}, whose ranks do not hold plain parts of its "
+                "values. Use Shard(dim) or Replicate()."
+            )
+    place, local = tensor.device_mesh.get_coordinate(), tensor.to_local()
+    if place is None:
+        return []
+    runs = []
+    for dim, size in enumerate(tensor.shape):
+        splits = [
+            (getattr(p, "split_factor", 1), ranks, at)
+            for p, ranks, at in zip(tensor.placements, tensor.device_mesh.shape, place, strict=True)
+            if not p.is_replicate() and p.dim % tensor.dim() == dim  # type: ignore[attr-defined]
+        ]
+        # The two differ only for uneven sizes, where `distribute_tensor` takes the second.
+        candidates = (_indices(size, order) for order in (_in_order_of_use(splits), splits))
+        indices = next((c for c in candidates if len(c) == local.shape[dim]), None)
+        if indices is None:
+            raise PlacementError(
+                f"The local part of {name} has shape {tuple(local.shape)}, which is not what "
+                f"{tensor.placements} gives a tensor of shape {tuple(tensor.shape)}. Cut it as "
+                "torch.chunk does."
+            )
+        runs.append(_runs(indices))
+    return [tuple(zip(*box, strict=True)) or ((), ()) for box in itertools.product(*runs)]
+
+
+def _in_order_of_use(splits: list[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
+    """FSDP2 cuts what tensor parallelism has cut, though its mesh dimension comes first.
+
+    It says so with a split factor: the number of parts that there were before.
+    """
+    order: list[tuple[int, int, int]] = []
+    for factor, ranks, at in reversed(splits):
+        parts = [math.prod(split[1] for split in order[:n]) for n in range(len(order) + 1)]
+        if factor in parts:
+            order.insert(parts.index(factor), (1, ranks, at))
+        else:  # a packed weight, of which each rank has a part of each piece
+            order.insert(0, (factor, ranks, at))
+    return order
+
+
+def _indices(size: int, splits: Sequence[tuple[int, int, int]]) -> Any:
+    indices = np.arange(size)
+    for factor, ranks, at in splits:
+        pieces = (_chunk(indices, factor, piece) for piece in range(factor))
+        indices = np.concatenate([_chunk(piece, ranks, at) for piece in pieces])
+    return indices
+
+
+def _chunk(indices: Any, count: int, at: int) -> Any:
+    return indices[slice(*chunk_cuts(len(indices), count).span(at))]
+
+
+def _runs(indices: Any) -> list[tuple[slice, slice]]:
+    edges = [0, *(np.flatnonzero(np.diff(indices) != 1) + 1).tolist(), len(indices)]
+    return [
+        (slice(int(indices[start]), int(indices[stop - 1]) + 1), slice(start, stop))
+        for start, stop in itertools.pairwise(edges)
+        if start < stop
+    ]
