@@ -175,6 +175,20 @@ def test_clipping_counts_each_parameter_of_every_layout_once(order):
         shardtensor.clip_grad_norm_(parameters, 1, 0)
 
 
+@on_ranks(4)
+def test_clipping_counts_copies_on_other_meshes_once_and_equal_parts_each():
+    row = init_device_mesh("cpu", (2, 2), mesh_dim_names=("copies", "parts"))["parts"]
+    own = torch.full((4, 3), 1.0 + dist.get_rank() // 2)
+    gradients = [
+        shardtensor.shard(torch.full((4, 3), 3.0), row),
+        *(distribute_tensor(t, row, [Shard(0)]) for t in (torch.full((4, 3), 4.0), own)),
+    ]
+    parameters = [torch.zeros_like(gradient).requires_grad_() for gradient in gradients]
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        parameter.grad = gradient
+    assert shardtensor.clip_grad_norm_(parameters, 1e9, 1) == 12 * (3 + 4 + 1 + 2)
+
+
 @pytest.mark.parametrize("order", [2, math.inf])
 @on_ranks(2)
 def test_a_nan_in_one_shard_reaches_every_ranks_norm(order):
