@@ -100,9 +100,11 @@ def test_mixed_precision_computes_in_bfloat16_and_keeps_float32_shards():
 @pytest.mark.parametrize("how", ["method", "function"])
 @on_ranks(2)
 def test_a_compiled_block(how):
-    model, dense = build_twins(
-        lambda: nn.Sequential(*(nn.Sequential(nn.Linear(5, 5), nn.Tanh()) for _ in range(2)))
-    )
+    class Block(nn.Sequential):
+        def forward(self, x):  # after a hook, torch 2.11 compiles no forward of torch's own
+            return self[0](x).tanh()
+
+    model, dense = build_twins(lambda: nn.Sequential(*(Block(nn.Linear(5, 5)) for _ in range(2))))
     shardtensor.wrap(model)
     graphs = []
 
@@ -117,5 +119,5 @@ def test_a_compiled_block(how):
         model[1] = torch.compile(model[1], backend=backend)
     for _ in range(3):
         backward_twins(model, dense, loss)
-    assert len(graphs) == 1
+    assert len(graphs) == 1, graphs
     assert_same_gradients(model, dense)
