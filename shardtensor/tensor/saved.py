@@ -200,8 +200,9 @@ def _substitute(tensor: Tensor) -> tuple[SavedMemory, Any, Any] | None:
     return None if stamp is None else (handle, stamp, (*place, tensor.is_conj(), tensor.is_neg()))
 
 
-@torch.compiler.disable  # torch 2.11 would compile it when a compiled block saves a tensor
 def _pack(tensor: Tensor) -> tuple[Any, ...]:
+    if torch.compiler.is_dynamo_compiling():  # torch 2.11, when a compiled block saves a tensor
+        return torch.compiler.disable(_pack)(tensor)
     with internals.without_torch_functions():
         return _substitute(tensor) or (Tensor.detach(tensor), internals.plain_write_count(tensor))
 

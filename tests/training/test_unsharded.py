@@ -186,6 +186,35 @@ def test_writes_in_backward_land():
     assert_same_state(model, dense)
 
 
+def watching_backward(look):
+    def action(module, x):
+        result = nn.functional.linear(x, module.weight, module.bias) * 1
+        result.grad_fn.register_hook(lambda *_: look(module))
+        return result
+
+    return action
+
+
+@on_ranks(2)
+def test_weights_kept_for_backward_follow_a_write_after_forward():
+    seen = []
+    action = watching_backward(lambda module: seen.append(module.bias.tolist()))
+    for twin in twins(action, reshard_after_forward=False):
+        value = loss(twin, 0)
+        twin[1].bias.data.add_(1)
+        value.backward()
+    assert len(seen) == 4 and seen[:2] == seen[2:]
+
+
+@on_ranks(2)
+def test_a_retained_graph_keeps_no_whole_weight():
+    memory = []
+    action = watching_backward(lambda m: memory.append(StorageWeakRef(m.weight.untyped_storage())))
+    value = loss(twins(action)[0], 0)
+    value.backward(retain_graph=True)
+    assert [ref.expired() for ref in memory] == [True, True]
+
+
 @on_ranks(2)
 def test_a_momentum_encoder_follows_in_forward():
     class Pair(nn.Module):
