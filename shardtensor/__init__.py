@@ -22,7 +22,7 @@ from shardtensor.errors import (
     UnsupportedError,
     UsageError,
 )
-from shardtensor.interop import load, save, to_fsdp2
+from shardtensor.interop import async_save, load, save, to_fsdp2
 from shardtensor.tensor.sharded_tensor import ShardedTensor
 from shardtensor.training.clip import clip_grad_norm_
 from shardtensor.training.no_sync import no_sync
@@ -46,6 +46,7 @@ __all__ = [
     "ShardedTensor",
     "UnsupportedError",
     "UsageError",
+    "async_save",
     "clip_grad_norm_",
     "full_state_dict",
     "gathered",

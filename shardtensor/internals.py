@@ -2,6 +2,7 @@
 
 import contextlib
 import operator
+import threading
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -398,3 +399,23 @@ def start_reduce_scatter(group: Any, sums: list[Tensor], wholes: list[Tensor]) -
     return (start or group.reduce_scatter_tensor_coalesced)(
         sums, wholes, dist.ReduceScatterOptions()
     )
+
+
+def checkpoint_place(file: str, offset: int, length: int) -> Any:
+    """Where a record is, as torch's reader of checkpoints expects to be told."""
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    return _StorageInfo(file, offset, length)
+
+
+def undo_checkpoint_transforms(place: Any, record: Any) -> bytes:
+    """The bytes of a record that torch has written through its extensions, such as zstd."""
+    from torch.distributed.checkpoint import FileSystemReader
+
+    transforms: Any = FileSystemReader("").transforms
+    return transforms.transform_load_stream(None, place.transform_descriptors, record).read()
+
+
+def before_threads_end(callback: Callable[[], None]) -> None:
+    """Like `atexit.register`, but while thread pools still take work, as fsspec's drivers need."""
+    threading._register_atexit(callback)  # type: ignore[attr-defined]

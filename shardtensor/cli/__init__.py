@@ -1,13 +1,15 @@
-"""The command line: `shardtensor check` and `shardtensor plan`."""
+"""The command line: `shardtensor check`, `plan` and `export`."""
 
 import argparse
 import os
+import re
 import sys
 from collections.abc import Sequence
 
 from shardtensor import __version__
-from shardtensor.cli import check, plan
-from shardtensor.cli.models import DTYPES, ModelError
+from shardtensor.cli import check, export, plan
+from shardtensor.cli.models import DTYPES
+from shardtensor.errors import CheckpointError, UsageError
 
 _MODEL_HELP = (
     "a Hugging Face model id or model type, a folder or config.json, or module:function or "
@@ -20,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
     try:
         return options.command(options)
-    except ModelError as error:
+    except (UsageError, CheckpointError) as error:
         if os.getenv("RANK", "0") == "0":
             print(f"shardtensor: {error}", file=sys.stderr)
         return 2
@@ -69,6 +71,23 @@ def _parser() -> argparse.ArgumentParser:
     )
     checker.add_argument("--seed", type=int, default=0, help="default: 0")
     checker.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="default: cpu")
+    exporter = commands.add_parser(
+        "export",
+        help="write a checkpoint's model as safetensors",
+        description="Write the model in CHECKPOINT to FOLDER as safetensors. Runs in one process, "
+        "and holds about one tensor at a time.",
+    )
+    exporter.set_defaults(command=export.run)
+    exporter.add_argument("checkpoint", metavar="CHECKPOINT", help="a folder or URL from save()")
+    exporter.add_argument("folder", metavar="FOLDER", help="a local folder")
+    exporter.add_argument("--dtype", choices=DTYPES, help="cast floating tensors to this")
+    exporter.add_argument(
+        "--max-shard-size",
+        type=_size,
+        default="5GB",
+        metavar="SIZE",
+        help="of a file (default: 5GB)",
+    )
     return parser
 
 
@@ -76,3 +95,10 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
+
+
+def _size(text: str) -> int:
+    found = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([KMGT])(I)?)?B?\s*", text.upper())
+    if found is None or not float(found[1]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 500MB or 80GiB")
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** " KMGT".index(found[2] or " "))

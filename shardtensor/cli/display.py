@@ -6,6 +6,7 @@ from typing import Any
 
 from rich import box
 from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
 
@@ -26,6 +27,16 @@ def progress() -> Iterator[Callable[[str], None]]:
         return
     with console.status("") as status:
         yield lambda text: status.update(Text(text))
+
+
+@contextlib.contextmanager
+def progress_bar(title: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
+    """Yield a function that advances a bar, which is on stderr if that is a terminal."""
+    console = _console(stderr=True)
+    columns = title, BarColumn(), DownloadColumn(binary_units=True), TimeRemainingColumn()
+    with Progress(*columns, console=console, disable=not console.is_terminal) as bar:
+        task = bar.add_task(title, total=total_bytes)
+        yield lambda size: bar.advance(task, size)
 
 
 def check_report(report: Report) -> None:

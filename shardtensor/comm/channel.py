@@ -14,7 +14,7 @@ import pickle
 import queue
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent import futures
 from datetime import timedelta
 from typing import Any, TypeVar, cast
@@ -54,18 +54,23 @@ _CONNECTION_REMEDY = (
 )
 
 _log = logging.getLogger("shardtensor")
-_channels: dict[Ranks, "Channel"] = {}
+_channels: dict[tuple[Ranks, bool], "Channel"] = {}
 # Keeps the keys of a new channel apart from those of an old one on the same store.
 _generations: collections.Counter[Ranks] = collections.Counter()
 
 
-def channel_of(ranks: Ranks, like: dist.ProcessGroup | None = None) -> "Channel":
-    """The channel among these global ranks, of which the caller is one."""
-    channel = _channels.get(ranks)
+def channel_of(
+    ranks: Ranks, like: dist.ProcessGroup | None = None, *, for_files: bool = False
+) -> "Channel":
+    """The channel among these global ranks, of which the caller is one.
+
+    The one `for_files` is apart, so that a background save can use it.
+    """
+    channel = _channels.get((ranks, for_files))
     if channel is None or channel.world is not dist.group.WORLD:
         if channel is not None:
             channel.close()
-        channel = _channels[ranks] = Channel(ranks, like)
+        channel = _channels[ranks, for_files] = Channel(ranks, like)
     return channel
 
 
@@ -92,7 +97,7 @@ class Channel:
         self._backends: dict[torch.device, str] = {}
         self._jobs: queue.SimpleQueue[Any] | None = None
         self._failure: str | None = None
-        self._has_connected = False
+        self._has_connected = self._expects_long_waits = False
         _generations[ranks] += 1
         attempt = os.getenv("TORCHELASTIC_RESTART_COUNT", "0")
         members = ranks if isinstance(ranks, tuple) else (*ranks[:2], self.size)
@@ -103,17 +108,18 @@ class Channel:
         """For gloo, which gives up just after we do, so that no thread is left waiting at exit."""
         return timedelta(seconds=groups.timeout_seconds(self._users_timeout) + 2)
 
+    @property
+    def message_group(self) -> dist.ProcessGroup:
+        return self._group("messages", _CPU, lazy=True)
+
     def combine(self, value: T, merge: Merge, purpose: Purpose) -> T:
         """Meet the other ranks, and return all their values merged, in the order of the ranks."""
-        with self.lock:
-            self.meetings += 1
-            if self.size == 1 or self.is_fake:
-                return value
-            with self.reporting_failures(purpose):
-                group = self._group("messages", _CPU, lazy=True)
-                result = self.wait(lambda: self._combine(group, value, merge), purpose)
-            self._has_connected = True
-            return result
+        return self._meet(value, merge, None, purpose)
+
+    def decide(self, value: T, merge: Merge, conclude: Callable[[T], Any], purpose: Purpose) -> Any:
+        """Merge the values on the first rank alone, and return what it concludes from them."""
+        with self.expecting_long_waits():
+            return self._meet(value, merge, conclude, purpose)
 
     def exchange(self, message: H, purpose: Purpose) -> Tally[H]:
         return Tally(self.combine(self.say(message), tree.merge_runs, purpose))
@@ -152,7 +158,7 @@ class Channel:
                 + f" {_CONNECTION_REMEDY}"
                 * (not self._has_connected)
             )
-            if patience < limit:
+            if patience < limit and not self._expects_long_waits:
                 _log.warning(report)
         raise RankTimeoutError(report)
 
@@ -184,6 +190,15 @@ class Channel:
             )
             raise RankLostError(self._failure) from error
 
+    @contextlib.contextmanager
+    def expecting_long_waits(self) -> Iterator[None]:
+        """Say nothing of a wait until it times out, as when another rank writes a file."""
+        before, self._expects_long_waits = self._expects_long_waits, True
+        try:
+            yield
+        finally:
+            self._expects_long_waits = before
+
     def give_up(self, error: BaseException) -> None:
         """Note that an exchange was left half done."""
         self._failure = self._failure or f"{type(error).__name__}: {error}"
@@ -205,12 +220,42 @@ class Channel:
             self._groups[name] = group
         return self._groups[name]
 
-    def _combine(self, group: dist.ProcessGroup, value: Any, merge: Merge) -> Any:
-        lost: RuntimeError | None = None
-        for hop in tree.hops(self.index, self.size):
+    def _meet(self, value: Any, merge: Merge, conclude: Any, purpose: Purpose) -> Any:
+        def talk() -> Any:
+            place = self.index, self.size
+            hops = tree.hops_to_first(*place) if conclude else tree.hops(*place)
+            result, lost = self._relay(group, hops, value, merge, None)
+            if conclude:
+                result = conclude(result) if self.index == 0 and not lost else None
+                result, lost = self._relay(group, tree.hops_from_first(*place), result, merge, lost)
+            if lost:
+                raise lost
+            return result
+
+        with self.lock:
+            self.meetings += 1
+            if self.size == 1 or self.is_fake:
+                return conclude(value) if conclude else value
+            with self.reporting_failures(purpose):
+                group = self.message_group
+                result = self.wait(talk, purpose)
+            self._has_connected = True
+            return result
+
+    def _relay(
+        self,
+        group: dist.ProcessGroup,
+        hops: Iterable[tree.Hop],
+        value: Any,
+        merge: Merge,
+        lost: RuntimeError | None,
+    ) -> tuple[Any, RuntimeError | None]:
+        for hop in hops:
             # An empty message passes on that a rank is lost, to those that do not talk to it.
             try:
-                body = self._swap(group, hop, b"" if lost else pickle.dumps(value))
+                body = self._swap(
+                    group, hop, pickle.dumps(value) if hop.sends and not lost else b""
+                )
             except RuntimeError as error:
                 lost = lost or error
                 continue
@@ -220,9 +265,7 @@ class Channel:
                 theirs = pickle.loads(body)
                 pair = (theirs, value) if hop.peer < self.index else (value, theirs)
                 value = theirs if hop.is_result else merge(*pair)
-        if lost:
-            raise lost
-        return value
+        return value, lost
 
     def _swap(self, group: dist.ProcessGroup, hop: tree.Hop, body: bytes) -> bytes:
         """One message of a fixed size, which gives the length, and another if more is needed."""

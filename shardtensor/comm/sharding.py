@@ -175,7 +175,7 @@ def resolve(mesh: Mesh | None, placements: Sequence[Any] | None, device: torch.d
     shard_dim = ndim - 1 if placements is None else _shard_dim(placements, ndim)
     groups.start_default_group(device)
     if isinstance(mesh, DeviceMesh):
-        members, shape = _members_of(mesh), mesh.shape
+        members, shape = members_of(mesh), mesh.shape
     else:
         is_world = mesh is None or mesh is dist.group.WORLD
         listed = range(world.size()) if is_world else dist.get_process_group_ranks(mesh)
@@ -190,7 +190,7 @@ def alone() -> Sharding:
     return Sharding(world.compress([world.rank()]), 1, 1, None, 0)
 
 
-def _members_of(mesh: DeviceMesh) -> Ranks:
+def members_of(mesh: DeviceMesh) -> Ranks:
     with internals.outside_user_modes():
         return world.compress(mesh.mesh.flatten().numpy())
 

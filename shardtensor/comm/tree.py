@@ -37,6 +37,19 @@ def hops(index: int, size: int) -> Iterator[Hop]:
         yield Hop(index + 1, sends=True, receives=False)
 
 
+def hops_to_first(index: int, size: int) -> list[Hop]:
+    """A binomial tree, in which only the first rank ends up with all of the values."""
+    span = index & -index or 1 << size.bit_length()
+    children = (index + (1 << turn) for turn in range(span.bit_length() - 1))
+    up = [Hop(child, sends=False, receives=True) for child in children if child < size]
+    return up + [Hop(index - span, sends=True, receives=False)] * bool(index)
+
+
+def hops_from_first(index: int, size: int) -> list[Hop]:
+    back = reversed(hops_to_first(index, size))
+    return [Hop(hop.peer, hop.receives, hop.sends, is_result=True) for hop in back]
+
+
 class Tally(Generic[T]):
     """What each rank said. Ranks that said the same share an entry, so agreement stays small."""
 

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardtensor import internals, layout
+from shardtensor.construct.arguments import stages_of
 from shardtensor.construct.names import named_tensors
-from shardtensor.construct.placements import local_boxes
+from shardtensor.construct.placements import local_boxes, reshard_fsdp
 from shardtensor.deferred import evaluate
 from shardtensor.errors import MismatchError, UnsupportedError, UsageError
 from shardtensor.layout import Box, Window
@@ -48,7 +49,7 @@ def materialize(source: Any = None, *, into: Any = None, module_or_tensor: Any =
         wanted = "a module" + " or a tensor" * (into is None)
         raise UsageError(f"materialize() takes {wanted}, not {type(source).__name__}.")
     if into is not None:
-        _fill_stages(source, _stages(into))
+        _fill_stages(source, stages_of(into, "into"))
         return into
     for tensor in map(behind, source.parameters()) if isinstance(source, nn.Module) else [source]:
         if isinstance(tensor, ShardedTensor) and tensor._store.sharding.index is not None:
@@ -56,20 +57,8 @@ def materialize(source: Any = None, *, into: Any = None, module_or_tensor: Any =
     return source
 
 
-def _stages(into: Any) -> list[nn.Module]:
-    listed = into if isinstance(into, list | tuple) else [into]
-    stages = [s if isinstance(s, nn.Module) else getattr(s, "submod", None) for s in listed]
-    if not all(isinstance(stage, nn.Module) for stage in stages):
-        raise UsageError(f"into must be a module or a list of pipeline stages, not {into!r:.80}.")
-    return stages  # type: ignore[return-value]
-
-
 def _fill_stages(source: nn.Module, stages: list[nn.Module]) -> None:
-    from torch.distributed.fsdp import FSDPModule
-
-    sharded_by_fsdp = [m for stage in stages for m in stage.modules() if isinstance(m, FSDPModule)]
-    for module in sharded_by_fsdp:
-        module.reshard()
+    sharded_by_fsdp = reshard_fsdp(stages)
     values = {name: behind(tensor) for name, tensor in named_tensors(source)}
     with torch.no_grad():
         targets = _pair(values, stages)

@@ -20,6 +20,11 @@ def plain_name(model: nn.Module, name: str) -> str:
     return ".".join(steps)
 
 
+def without_wrappers(name: str) -> str:
+    """The same with no model at hand, where the step that DDP adds cannot be told from a name."""
+    return ".".join(step for step in name.split(".") if step not in _WRAPPED)
+
+
 def named_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Every parameter and buffer, under each of its names."""
     for named in (model.named_parameters, model.named_buffers):

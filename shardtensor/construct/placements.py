@@ -1,4 +1,4 @@
-"""Which boxes of the whole tensor a rank's part of a DTensor holds."""
+"""Where a tensor of any layout is: on which ranks, and which boxes of a DTensor on this one."""
 
 import itertools
 import math
@@ -6,11 +6,39 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from torch import nn
 from torch.distributed.tensor import DTensor, Shard
 
 from shardtensor import internals
+from shardtensor.comm import world
+from shardtensor.comm.sharding import members_of
+from shardtensor.comm.world import Ranks
 from shardtensor.errors import PlacementError
 from shardtensor.layout import Box, chunk_cuts
+from shardtensor.tensor.sharded_tensor import ShardedTensor
+
+
+def reshard_fsdp(stages: Sequence[nn.Module]) -> list[Any]:
+    """Have FSDP2's modules hold their DTensors, as they may not after a forward. Returns them."""
+    from torch.distributed.fsdp import FSDPModule
+
+    modules = [m for stage in stages for m in stage.modules() if isinstance(m, FSDPModule)]
+    for module in modules:
+        module.reshard()
+    return modules
+
+
+def is_distributed(value: Any) -> bool:
+    return isinstance(value, ShardedTensor | DTensor)
+
+
+def mesh_of(value: Any) -> Ranks:
+    """The ranks that hold a value together."""
+    if isinstance(value, ShardedTensor):
+        return value._store.sharding.ranks
+    if isinstance(value, DTensor):
+        return world.in_order(members_of(value.device_mesh))
+    return world.compress([world.rank()])
 
 
 def local_boxes(name: str, tensor: DTensor) -> list[tuple[Box, Box]]:

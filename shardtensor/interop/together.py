@@ -1,17 +1,24 @@
 """Steps with files that must succeed on every rank, or fail on every rank."""
 
 import contextlib
-import os
 import shutil
 from collections.abc import Hashable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from shardtensor.comm import world
 from shardtensor.comm.agreement import agree
 from shardtensor.comm.channel import channel_of
-from shardtensor.comm.tree import Tally
-from shardtensor.errors import CheckpointError, ShardError
+from shardtensor.comm.tree import Merge, Tally
+from shardtensor.errors import (
+    CheckpointError,
+    DivergenceError,
+    MismatchError,
+    ShardError,
+    UnsupportedError,
+)
+
+T = TypeVar("T")
 
 
 def meet(action: str, payload: Hashable = None) -> Tally[Any]:
@@ -21,15 +28,32 @@ def meet(action: str, payload: Hashable = None) -> Tally[Any]:
     return agree(channel_of(range(world.size())), action, (), payload, can_wait=True)
 
 
+def merge(action: str, value: T, how: Merge) -> T:
+    """Wait for the whole world, and return the ranks' values merged."""
+    if world.size() == 1:
+        return value
+    return agree(channel_of(range(world.size())), action, (), value, merge=how, can_wait=True)
+
+
+def unions(low: dict[Any, Any], high: dict[Any, Any]) -> dict[Any, Any]:
+    """The `Merge` for dictionaries whose values are ordered sets: dictionaries themselves."""
+    return {key: low.get(key, {}) | high.get(key, {}) for key in low | high}
+
+
 @contextlib.contextmanager
-def on_all_ranks(action: str, consequence: str) -> Iterator[None]:
-    """Run a step that does not communicate. If it fails on any rank, all raise."""
+def on_all_ranks(action: str, consequence: str, *, is_slow: bool = False) -> Iterator[None]:
+    """Run a step. If it fails on any rank, all raise. A wait for one that `is_slow` is no news."""
     failure: Exception | None = None
     try:
         yield
     except Exception as error:
         failure = error
-    reasons = meet(action, None if failure is None else describe(failure))
+    with contextlib.ExitStack() as stack:
+        if is_slow and world.size() > 1:
+            stack.enter_context(channel_of(range(world.size())).expecting_long_waits())
+        reasons = meet(action, None if failure is None else describe(failure))
+    if isinstance(failure, DivergenceError | MismatchError | UnsupportedError):
+        raise failure
     for reason in reasons:
         if reason is not None:
             where = "" if reasons.is_unanimous else f" on rank {next(reasons.speakers(reason))}"
@@ -59,13 +83,3 @@ def describe(error: BaseException) -> str:
     shown = cause or error
     text = str(shown) if isinstance(shown, ShardError) else f"{type(shown).__name__}: {shown}"
     return text.rstrip(".") + "."
-
-
-def sync_folder(folder: Path) -> None:
-    """Make the renames in a folder survive a power cut, where the platform can."""
-    with contextlib.suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

@@ -13,38 +13,42 @@ from shardtensor.tensor.sharded_tensor import ShardedTensor
 
 
 def write_items(tensor: ShardedTensor, key: str) -> list[Any]:
-    from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
-    from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
-
     store = tensor._store
     # A background save would pair this message with one of the training loop.
     if store.sharding.index is not None and threading.current_thread() is threading.main_thread():
         store.materialize()
         agree(store.sharding.channel(), "save", [store], can_wait=True)
-    properties = TensorProperties(dtype=tensor.dtype, requires_grad=tensor.requires_grad)
+    return write_items_for(key, list(map(_chunk, pieces(tensor))), tensor.shape, tensor.dtype)
+
+
+def write_items_for(key: str, own: list[Any], shape: torch.Size, dtype: torch.dtype) -> list[Any]:
+    from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+    from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+
     return [
         WriteItem(
             MetadataIndex(key, chunk.offsets),
             WriteItemType.SHARD,
-            tensor_data=TensorWriteData(chunk, properties, tensor.shape),
+            tensor_data=TensorWriteData(chunk, TensorProperties(dtype), shape),
         )
-        for chunk in map(_chunk, _pieces(tensor))
+        for chunk in own
     ]
 
 
 def chunks(tensor: ShardedTensor) -> list[Any]:
     """Only a load asks for these, and it will write to them."""
     tensor._store.record("loading a checkpoint", tensor._window, 0)
-    return list(map(_chunk, _pieces(tensor)))
+    return list(map(_chunk, pieces(tensor)))
 
 
 def chunk_at(tensor: ShardedTensor, index: Any) -> Tensor:
-    pieces = _pieces(tensor)
-    piece = next(p for p in pieces if index.offset is None or _chunk(p).offsets == index.offset)
+    piece = next(
+        p for p in pieces(tensor) if index.offset is None or _chunk(p).offsets == index.offset
+    )
     return tensor._store.view(piece.window)
 
 
-def _pieces(tensor: ShardedTensor) -> tuple[Piece, ...]:
+def pieces(tensor: ShardedTensor) -> tuple[Piece, ...]:
     store, window = tensor._store, tensor._window
     if store.sharding.index is None:
         return ()

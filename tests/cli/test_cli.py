@@ -1,10 +1,18 @@
+import copy
 import json
+import os
 import subprocess
 import sys
 
 import pytest
-from twins import tiny_config
+import ranks
+import safetensors.torch
+import torch
+import torch.distributed as dist
+import transformers
+from twins import assert_same_state, build_twins, tiny_config
 
+import shardtensor
 from shardtensor.cli import main, models
 
 _MODELS = """
@@ -135,3 +143,40 @@ def test_plan_counts_a_70b_model_without_building_it(folder, capsys):
 def test_plan_lists_the_initialisers_that_gather(folder, capsys):
     assert main(["plan", "toys.py:gathers", "--ranks", "512"]) == 0
     assert "aten.tril_.default needs Linear.weight (100 B)" in capsys.readouterr().out
+
+
+def save_for_export(folder):
+    model = build_twins(lambda: transformers.AutoModelForCausalLM.from_config(tiny_config("gpt2")))[
+        0
+    ]
+    model.register_buffer("ids", torch.arange(3))
+    shardtensor.save(model, folder / "saved", optimizer=torch.optim.SGD(model.parameters()))
+    experts = torch.nn.ParameterDict({"own": torch.full((2,), float(dist.get_rank()))})
+    shardtensor.save(experts, folder / "experts")
+
+
+def test_export_writes_what_plain_transformers_loads(folder, capsys):
+    ranks.run(3, save_for_export, folder)
+    tiny_config("gpt2").save_pretrained("out")
+    torch.manual_seed(0)
+    dense = transformers.AutoModelForCausalLM.from_config(tiny_config("gpt2"))
+    assert main(["export", "saved", "out", "--dtype", "bfloat16", "--max-shard-size", "8kB"]) == 0
+    assert len(list(folder.glob("out/model-*-of-*.safetensors"))) > 2
+    loaded = transformers.AutoModelForCausalLM.from_pretrained("out", dtype=torch.bfloat16)
+    assert_same_state(loaded, copy.deepcopy(dense).bfloat16())
+    assert main(["export", "saved", "out"]) == 0
+    exported = safetensors.torch.load_file("out/model.safetensors")
+    torch.testing.assert_close(
+        exported, {**dense.state_dict(), "ids": torch.arange(3)}, rtol=0, atol=0
+    )
+
+    data = next(folder.glob("saved/__2_*"))
+    data.write_bytes(data.read_bytes().replace(b"archive", b"archivE"))
+    for source, reason in {
+        "saved": f"{data.name} is damaged",
+        "experts": "different values of own",
+        "out": "no .metadata",
+    }.items():
+        assert main(["export", source, "out"]) == 2
+        assert reason in capsys.readouterr().err
+    assert sorted(os.listdir("out")) == ["config.json", "model.safetensors"]

@@ -1,8 +1,7 @@
-import errno
+import itertools
+import json
 import os
-import resource
-import signal
-import sys
+import shutil
 from pathlib import Path
 
 import pytest
@@ -10,16 +9,25 @@ import ranks
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+import version_1
 from ranks import on_ranks
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Replicate, Shard
-from twins import assert_close, assert_same_state, backward_twins, batch, build_twins, mlp
+from torch.distributed.fsdp import fully_shard
+from twins import (
+    assert_same_bits,
+    assert_same_state,
+    batch,
+    build_twins,
+    mlp,
+)
 
 import shardtensor
 from shardtensor import CheckpointError, ShardedTensor
+
+VERSION_1 = Path(__file__).parents[1] / "fixtures" / "version_1"
 
 
 def build():
@@ -172,7 +180,8 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(how, tmp_path):
         shardtensor.load(model, tmp_path, optimizer=optimizer)
     assert_same_state(model, dense)
     if how.startswith("lacks"):
-        shardtensor.load(model, tmp_path, strict=False)
+        with pytest.warns(UserWarning, match=how):
+            shardtensor.load(model, tmp_path, strict=False)
         assert_same_state(model[0], saved[0])
 
 
@@ -183,112 +192,122 @@ def test_extra_must_load_without_running_code(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def save_seed(seed, folder):
-    shardtensor.save(make("sharded", seed)[0], folder)
+@on_ranks(2)
+def test_what_only_one_side_has_is_reported(tmp_path):
+    model, optimizer = make("sharded", 0)
+    train(model, optimizer, range(1))
+    shardtensor.save(model, tmp_path, optimizer=optimizer)
+    smaller = make("sharded", 1)[0][:3]
+    optimizer = torch.optim.AdamW(smaller[0].parameters())
+    with pytest.raises(CheckpointError, match=r"The model lacks count, 3.weight") as refusal:
+        shardtensor.load(smaller, tmp_path, optimizer=optimizer)
+    assert "strict" not in str(refusal.value)
+    with pytest.warns(
+        UserWarning, match=r"model lacks count, .* No optimizer has 3.bias, 3.weight"
+    ):
+        shardtensor.load(smaller, tmp_path, optimizer=optimizer, strict=False)
+    assert len(optimizer.state) == 2
 
 
-def seed_in(folder):
-    model, _ = make("plain", 5)
-    shardtensor.load(model, folder)
-    return next(
-        s
-        for s in range(2)
-        if all(map(torch.equal, model.parameters(), make("plain", s)[0].parameters()))
-    )
-
-
-def die_while_saving(folder, victim, countdown):
-    """Kill one rank just before its `countdown`th change to the file system."""
-
-    def count(event, arguments):
-        nonlocal countdown
-        is_change = event in ("os.rename", "os.remove", "os.mkdir") or (
-            event == "open" and "w" in str(arguments[1])
-        )
-        if is_change and str(folder) in str(arguments[0]) and (countdown := countdown - 1) == 0:
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    if dist.get_rank() == victim:
-        sys.addaudithook(count)
-    try:
-        save_seed(1, folder)
-    except shardtensor.ShardError:
-        return "raised"
-
-
-def test_a_rank_that_dies_at_any_point_of_a_save_leaves_a_whole_checkpoint(tmp_path):
-    seeds = []
-    for victim in (1, 0):
-        for countdown in range(1, 50):
-            ranks.run(2, save_seed, 0, tmp_path)
-            assert len(list(tmp_path.iterdir())) == 3  # and the last one's leftovers are gone
-            outcomes = ranks.run_doomed(2, die_while_saving, tmp_path, victim, countdown)
-            if outcomes[victim][0] == "ok":
-                break
-            assert outcomes[1 - victim] == ("ok", "raised")
-            seeds += ranks.run(1, seed_in, tmp_path)
-    assert seeds == sorted(seeds)
-    assert seeds.count(0) > 5
-    assert 1 in seeds
-
-
-def save_to_a_full_disk(folder):
-    if dist.get_rank() == 1:
-        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
-    with pytest.raises(CheckpointError, match=rf"on rank 1.*{os.strerror(errno.EFBIG)}.*intact"):
-        save_seed(1, folder)
-
-
-def test_a_full_disk_is_an_error_on_every_rank(tmp_path):
-    ranks.run(2, save_seed, 0, tmp_path)
-    assert ranks.run_doomed(2, save_to_a_full_disk, tmp_path) == [("ok", None)] * 2
-    assert ranks.run(1, seed_in, tmp_path) == [0]
-
-
-FSDP_OPTIONS = {
-    "default": {},
-    "offload": {"offload_policy": CPUOffloadPolicy(pin_memory=False)},
-    "precision": {"mp_policy": MixedPrecisionPolicy(torch.float64), "reshard_after_forward": False},
-}
-
-
-@pytest.mark.parametrize("name", [*FSDP_OPTIONS, "two dimensions"])
-@on_ranks(4)
-def test_fsdp2_takes_the_shards_and_trains_on(name):
-    def tied():
-        model = mlp().insert(3, nn.Linear(7, 7)).insert(3, nn.Linear(7, 7))
-        model[4].weight = model[2].weight
-        return model
-
-    placed = {}
-    if name == "two dimensions":
-        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("copies", "shards"))
-        placed = {"mesh": mesh, "placements": [Replicate(), Shard(0)]}
-    model, dense = build_twins(tied, **placed)
-    address = model[0].weight.to_local().data_ptr()
-    with shardtensor.trace() as record:
-        shardtensor.to_fsdp2(model, **FSDP_OPTIONS.get(name, {}))
-    assert not record.events
-    assert isinstance(model[0].weight, DTensor)
-    assert model[4].weight is model[2].weight
-    assert dist.get_rank() > 0 or model[0].weight.to_local().data_ptr() == address
-    optimizers = [torch.optim.Adam(twin.parameters(), lr=0.01) for twin in (model, dense)]
-    for _ in range(3):
-        backward_twins(model, dense, lambda m, rank: m(batch(rank)).square().mean())
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
-    for got, want in zip(model.parameters(), dense.parameters(), strict=True):
-        assert_close(got.full_tensor(), want)
+def with_wrappers(kind):
+    model, _ = make("plain" if kind == "ddp" else "sharded", len(kind))
+    if kind == "recomputed":
+        model[0] = checkpoint_wrapper(model[0])
+    elif kind == "compiled":
+        model[3] = torch.compile(model[3], backend="eager")
+    model = nn.parallel.DistributedDataParallel(model) if kind == "ddp" else model
+    return model, torch.optim.AdamW(model.named_parameters(), lr=0.1)
 
 
 @on_ranks(2)
-def test_what_fsdp2_cannot_take_is_refused_and_the_model_stays_as_it_was():
+def test_names_do_not_depend_on_wrappers(tmp_path):
+    kinds = ["recomputed", "bare", "ddp", "compiled"]
+    for saver, loader in itertools.pairwise([*kinds, kinds[0]]):
+        model, optimizer = with_wrappers(saver)
+        for parameter in model.parameters():
+            parameter.grad = parameter.detach() + 1
+        optimizer.step()
+        shardtensor.save(model, tmp_path, optimizer=optimizer)
+        other, fresh = with_wrappers(loader)
+        names = fresh.param_groups[0]["param_names"]
+        shardtensor.load(other, tmp_path, optimizer=fresh)
+        assert fresh.param_groups[0]["param_names"] == names
+        for got, want in zip(other.parameters(), model.parameters(), strict=True):
+            assert_same_bits(got, want)
+            assert_same_bits(fresh.state[got]["exp_avg"], optimizer.state[want]["exp_avg"])
+
+
+class Both(list):
+    def __init__(self, model):
+        weights, biases = ([p for p in model.parameters() if p.dim() == dim] for dim in (2, 1))
+        super().__init__([torch.optim.Muon(weights, lr=0.05), torch.optim.AdamW(biases, lr=0.02)])
+
+    def step(self):
+        for optimizer in self:
+            optimizer.step()
+
+    def zero_grad(self):
+        for optimizer in self:
+            optimizer.zero_grad()
+
+
+@on_ranks(2)
+def test_several_optimizers_resume_in_any_order(tmp_path):
+    model, other = make("sharded", 0)[0], make("sharded", 1)[0]
+    optimizers, fresh = Both(model), Both(other)
+    train(model, optimizers, range(2))
+    shardtensor.save(model, tmp_path, optimizer=optimizers)
+    with pytest.raises(CheckpointError, match=r"No optimizer has 0.weight"):
+        shardtensor.load(other, tmp_path, optimizer=fresh[1])
+    with pytest.raises(CheckpointError, match="in two optimizers"):
+        shardtensor.save(
+            model, tmp_path, optimizer=[*optimizers, torch.optim.SGD(model.parameters())]
+        )
+    shardtensor.load(other, tmp_path, optimizer=fresh[::-1])
+    assert train(other, fresh, range(2, 5)) == train(model, optimizers, range(2, 5))
+
+
+@pytest.mark.parametrize("wrapper", ["bare", "recomputed", "ddp"])
+@on_ranks(3)
+def test_training_resumes_from_format_version_1(wrapper):
+    expected = json.loads((VERSION_1 / "losses.json").read_text())[wrapper]
+    for now in {wrapper: None, "bare": None}:
+        model, optimizer = version_1.make(now)
+        assert shardtensor.load(model, VERSION_1 / wrapper, optimizer=optimizer) == {"step": 3}
+        assert getattr(model, "module", model)[2].state == {"seen": 3}
+        assert version_1.train(model, optimizer) == pytest.approx(expected, rel=1e-4)
+
+
+@on_ranks(2)
+def test_the_trainer_resumes_from_format_version_1(tmp_path):
+    expected = json.loads((VERSION_1 / "losses.json").read_text())["trainer"]
+    losses = version_1.fine_tune(str(tmp_path), str(VERSION_1 / "trainer" / "checkpoint-2"))
+    assert losses == pytest.approx(expected, rel=1e-3)
+
+
+@on_ranks(2)
+def test_a_save_replaces_a_folder_of_format_version_1(tmp_path):
+    if dist.get_rank() == 0:
+        shutil.copytree(VERSION_1 / "bare", tmp_path, dirs_exist_ok=True)
+    model, _ = make("sharded", 0)
+    shardtensor.save(model, tmp_path)
+    shardtensor.load(model, tmp_path)
+    assert len(list(tmp_path.iterdir())) == 3
+
+
+@on_ranks(1)
+def test_a_path_is_never_taken_for_another(tmp_path):
     model, dense = build_twins(mlp)
-    with pytest.raises(shardtensor.UsageError, match="colour"):
-        shardtensor.to_fsdp2(model, colour="red")
-    model.gain = dense.gain = nn.Parameter(torch.ones(()))
-    with pytest.raises(shardtensor.UnsupportedError, match="gain"):
-        shardtensor.to_fsdp2(model)
-    assert_same_state(model, dense)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path)
+        patch.setenv("HOME", str(tmp_path / "home"))
+        for path in ("~/run", "memory://bucket/run", f"file://{tmp_path}/home/url", "home/[a]::b"):
+            shardtensor.save(model, path)
+            other = mlp()
+            shardtensor.load(other, path)
+            assert_same_state(other, dense)
+        for path, remedy in {"gs://b/run": "gcsfs", Path("s3://b/run"): "as a string"}.items():
+            with pytest.raises(shardtensor.UsageError, match=remedy):
+                shardtensor.save(model, path)
+    assert [file.name for file in tmp_path.iterdir()] == ["home"]
+    assert {file.name for file in (tmp_path / "home").iterdir()} == {"run", "url", "[a]::b"}

@@ -10,6 +10,7 @@ from typing import Any
 
 from shardtensor.comm import world
 from shardtensor.interop import together
+from shardtensor.interop.locations import sync_folder
 
 _EARLIER = ".earlier"
 _INTACT = "Any earlier model there is intact."
@@ -68,7 +69,7 @@ def _move_in(staging: Path, folder: Path, stale: str | None) -> None:
             os.replace(source, target)
         shutil.rmtree(aside, ignore_errors=True)
         raise
-    together.sync_folder(folder)
+    sync_folder(folder)
     for leftover in (aside, staging):
         shutil.rmtree(leftover, ignore_errors=True)
 

@@ -2,9 +2,7 @@
 
 import contextlib
 import copy
-import json
 import os
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -21,11 +19,11 @@ from shardtensor.comm import world
 from shardtensor.construct.arguments import require_floating
 from shardtensor.construct.gathered import whole_copy
 from shardtensor.errors import UsageError
-from shardtensor.interop.hf import tensor_files
+from shardtensor.interop.hf import weight_folder
 from shardtensor.interop.hf.replacing import replacing
+from shardtensor.interop.hf.weight_folder import State
+from shardtensor.interop.locations import local_folder
 from shardtensor.tensor.sharded_tensor import ShardedTensor
-
-State = dict[str, Tensor]
 
 
 def save_pretrained(
@@ -46,17 +44,20 @@ def save_pretrained(
         raise UsageError(
             f"{type(model).__name__} is not a transformers or PEFT model. Use shardtensor.save()."
         )
+    folder = local_folder(path, "hf.save_pretrained()")
     has_adapters = getattr(model, "_hf_peft_config_loaded", False)
     if isinstance(model, transformers.PreTrainedModel) and not has_adapters:
-        _save_model(model, Path(path), dtype, **options)
+        _save_model(model, folder, dtype, **options)
     else:
-        _save_adapters(model, Path(path), dtype, options)
+        _save_adapters(model, folder, dtype, options)
 
 
 def save_weights(state: State, folder: Path) -> None:
     """Write any state dict as `model.safetensors`."""
     with replacing(folder, stale=None) as (staging, attempt):
-        _stream(staging / "model.safetensors", state, None, lambda part: part, attempt)
+        weight_folder.write(
+            staging, attempt, _blanks(state, None), lambda key: _on_first_rank(state[key], None)
+        )
 
 
 def _save_model(
@@ -77,29 +78,17 @@ def _save_model(
             "save_original_format."
         )
     state = _without_ties(model)
-    convert = _converter(model, state) if save_original_format else lambda part: part
-    files = _split(_blanks(state, dtype), convert_file_size_to_int(max_shard_size))
-    tag = f".{variant}" if variant else ""
-    numbers = (
-        [f"-{i + 1:05}-of-{len(files):05}" for i in range(len(files))] if len(files) > 1 else [""]
-    )
-    index = f".safetensors.index{tag}.json"
-    stale = rf"model({re.escape(tag)}(-\d+-of-\d+)?\.safetensors|{re.escape(index)})"
-    with replacing(folder, stale) as (staging, attempt):
-        weight_map, size = {}, 0
-        for number, keys in zip(numbers, files, strict=True):
-            name = f"model{tag}{number}.safetensors"
-            written = _stream(
-                staging / name, {key: state[key] for key in keys}, dtype, convert, attempt
-            )
-            weight_map.update(dict.fromkeys(written, name))
-            size += sum(tensor.nbytes for tensor in written.values())
-        if len(files) > 1:
-            totals = {"total_parameters": model.num_parameters(), "total_size": size}
-            text = json.dumps(
-                {"metadata": totals, "weight_map": weight_map}, indent=2, sort_keys=True
-            )
-            attempt((staging / f"model{index}").write_text, text + "\n")
+    with replacing(folder, weight_folder.pattern(variant)) as (staging, attempt):
+        weight_folder.write(
+            staging,
+            attempt,
+            _blanks(state, dtype),
+            lambda key: _on_first_rank(state[key], dtype),
+            most_bytes=convert_file_size_to_int(max_shard_size),
+            variant=variant,
+            convert=_converter(model, state) if save_original_format else dict,
+            total_parameters=model.num_parameters(),
+        )
         attempt(_save_configs, model, staging, dtype)
 
 
@@ -150,12 +139,7 @@ def _without_ties(model: Any) -> State:
 
 
 def _blanks(state: State, dtype: torch.dtype | None) -> State:
-    return {
-        key: torch.empty(
-            t.shape, dtype=dtype if dtype and t.is_floating_point() else t.dtype, device="meta"
-        )
-        for key, t in state.items()
-    }
+    return {key: weight_folder.blank(t.shape, t.dtype, dtype) for key, t in state.items()}
 
 
 def _converter(model: Any, state: State) -> Callable[[State], State]:
@@ -177,54 +161,7 @@ def _converter(model: Any, state: State) -> Callable[[State], State]:
         parts = (convert({key: blank}) for key, blank in blanks.items())
         if is_renamed and {key: t.shape for part in parts for key, t in part.items()} == expected:
             return convert
-    return lambda part: part
-
-
-def _split(blanks: State, limit: int) -> list[list[str]]:
-    files: list[list[str]] = [[]]
-    size = 0
-    for key, blank in blanks.items():
-        if files[-1] and size + blank.nbytes > limit:
-            files.append([])
-            size = 0
-        files[-1].append(key)
-        size += blank.nbytes
-    return files
-
-
-def _stream(
-    file: Path,
-    state: State,
-    dtype: torch.dtype | None,
-    convert: Callable[[State], State],
-    attempt: Callable[..., Any],
-) -> State:
-    """Write one file, and return blanks of what is in it."""
-    blanks = _blanks(state, dtype)
-    # Wide dtypes first, so that every tensor is aligned in the file.
-    order = sorted(state, key=lambda key: -blanks[key].itemsize)
-    written = {name: t for key in order for name, t in convert({key: blanks[key]}).items()}
-
-    def append(key: str, whole: Tensor) -> None:
-        for tensor in convert({key: whole}).values():
-            tensor_files.write_tensor(stream, tensor)
-
-    def close() -> None:
-        with stream:
-            stream.flush()
-            os.fsync(stream.fileno())
-
-    stream = attempt(open, file, "wb")
-    try:
-        attempt(tensor_files.write_header, stream, written)
-        for key in order:
-            attempt(append, key, _on_first_rank(state[key], dtype))
-        attempt(close)
-    finally:
-        if stream is not None:
-            with contextlib.suppress(OSError):
-                stream.close()
-    return written
+    return dict
 
 
 def _on_first_rank(tensor: Tensor, dtype: torch.dtype | None) -> Any:

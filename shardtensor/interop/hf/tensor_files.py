@@ -54,6 +54,8 @@ def write_header(file: BinaryIO, tensors: Mapping[str, Tensor]) -> None:
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     at = 0
     for name, tensor in tensors.items():
+        if tensor.dtype not in _NAMES:
+            raise CheckpointError(f"{name} is {tensor.dtype}, which safetensors cannot hold.")
         span = [at, at := at + tensor.nbytes]
         header[name] = {
             "dtype": _NAMES[tensor.dtype],

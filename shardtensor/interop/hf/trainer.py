@@ -12,8 +12,11 @@ from transformers.trainer import TRAINING_ARGS_NAME
 from shardtensor.comm import world
 from shardtensor.construct.shard import shard
 from shardtensor.errors import UnsupportedError
-from shardtensor.interop import checkpoint, together
+from shardtensor.interop import together
+from shardtensor.interop.checkpoint.loading import load
+from shardtensor.interop.checkpoint.saving import save
 from shardtensor.interop.hf import saving
+from shardtensor.interop.locations import Folder
 from shardtensor.training.unit import UNIT
 from shardtensor.training.wrap import wrap
 
@@ -80,13 +83,17 @@ class Trainer(transformers.Trainer):
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         folder, schedule = Path(output_dir, _OPTIMIZER_FOLDER), self.lr_scheduler.state_dict()
-        checkpoint.write(self.model, folder, {}, self.optimizer, schedule)
+        save([self.model], Folder(folder), [self.optimizer], schedule, weights={})
 
     def _load_optimizer_and_scheduler(self, folder: str | None) -> None:
         if folder is None or not os.path.isdir(os.path.join(folder, _OPTIMIZER_FOLDER)):
             super()._load_optimizer_and_scheduler(folder)
             return
-        schedule = checkpoint.read(
-            self.model, Path(folder, _OPTIMIZER_FOLDER), {}, self.optimizer, strict=True
+        schedule = load(
+            [self.model],
+            Folder(Path(folder, _OPTIMIZER_FOLDER)),
+            [self.optimizer],
+            True,
+            with_weights=False,
         )
         self.lr_scheduler.load_state_dict(schedule)

@@ -1,0 +1,57 @@
+"""A model's state under the names that it has in a checkpoint."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from shardtensor.construct.names import plain_name
+from shardtensor.construct.placements import reshard_fsdp
+from shardtensor.errors import CheckpointError
+
+
+class Item(NamedTuple):
+    """An entry of the state dict of one stage."""
+
+    stage: nn.Module
+    key: str
+    name: str
+    value: Any
+
+    @property
+    def is_extra_state(self) -> bool:
+        return self.name.rpartition(".")[2] == "_extra_state"
+
+
+def items_of(stages: list[nn.Module], state_dict: Mapping[str, Any] | None = None) -> list[Item]:
+    items = [
+        Item(stage, key, plain_name(stage, key), value)
+        for stage in stages
+        for key, value in (stage.state_dict() if state_dict is None else state_dict).items()
+    ]
+    firsts: dict[str, Item] = {}
+    for item in items:
+        first = firsts.setdefault(item.name, item)
+        if first is not item and not _is_one_tensor(first, item):
+            raise CheckpointError(
+                f"two stages on one rank have a {item.name}. Keep the names that the layers have "
+                "in the whole model, as a ModuleDict does, or pass the stages in a ModuleList."
+            )
+        if isinstance(item.value, Tensor) and item.value.is_meta:
+            raise CheckpointError(
+                f"{item.name} is on the meta device, and has no memory. Build the model under "
+                "init(lazy=True) instead, or call to_empty() before loading."
+            )
+    return items
+
+
+def parameter_names(stages: list[nn.Module]) -> dict[int, str]:
+    """By the parameter's `id`."""
+    reshard_fsdp(stages)
+    named = ((stage, *pair) for stage in reversed(stages) for pair in stage.named_parameters())
+    return {id(parameter): plain_name(stage, name) for stage, name, parameter in named}
+
+
+def _is_one_tensor(first: Item, second: Item) -> bool:
+    tensors = (item.stage.state_dict(keep_vars=True)[item.key] for item in (first, second))
+    return next(tensors) is next(tensors)

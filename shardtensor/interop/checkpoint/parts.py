@@ -1,0 +1,88 @@
+"""The boxes that this rank holds of a plain tensor, a sharded one or a DTensor.
+
+Torch takes a DTensor's local part for one box, which it need not be under FSDP2 over tensor
+parallelism, so the boxes come from `local_boxes`.
+"""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.checkpoint import ChunkStorageMetadata
+from torch.distributed.tensor import DTensor
+
+from shardtensor import internals, layout
+from shardtensor.comm import world
+from shardtensor.construct.placements import is_distributed, local_boxes, mesh_of
+from shardtensor.tensor import chunks, digest
+from shardtensor.tensor.sharded_tensor import ShardedTensor
+
+
+@dataclasses.dataclass
+class Parts:
+    shape: torch.Size
+    dtype: torch.dtype
+    # Plain views, by where each begins in the whole.
+    boxes: dict[torch.Size, Tensor]
+
+    def chunks(self) -> list[ChunkStorageMetadata]:
+        return [ChunkStorageMetadata(offsets, box.shape) for offsets, box in self.boxes.items()]
+
+    def __create_write_items__(self, key: str, _: object) -> list[Any]:
+        return chunks.write_items_for(key, self.chunks(), self.shape, self.dtype)
+
+
+def is_dense(value: Any) -> bool:
+    """Whether a value is saved in boxes. Others, such as sparse tensors, are saved as objects."""
+    if not isinstance(value, Tensor) or is_distributed(value):
+        return is_distributed(value)
+    is_strided = value.layout == torch.strided and not (value.is_quantized or value.is_nested)
+    return is_strided and internals.is_plain(value)
+
+
+def whole(tensor: Any) -> Tensor:
+    return (tensor.full_tensor() if is_distributed(tensor) else tensor).detach()
+
+
+def to_write(name: str, tensor: Tensor) -> Parts:
+    """What this rank writes of a tensor, for a mesh that it is in. Replicas write nothing."""
+    if not tensor.numel():  # it still needs an entry
+        entry = {torch.Size([0] * tensor.dim()): torch.empty(tensor.shape, dtype=tensor.dtype)}
+        return Parts(
+            tensor.shape, tensor.dtype, entry if mesh_of(tensor)[0] == world.rank() else {}
+        )
+    is_replica = isinstance(tensor, ShardedTensor) and not tensor._store.sharding.holds_first_copy
+    if isinstance(tensor, DTensor):
+        places = zip(tensor.placements, tensor.device_mesh.get_coordinate() or (), strict=True)
+        is_replica = any(at for placement, at in places if placement.is_replicate())
+    return Parts(tensor.shape, tensor.dtype, {}) if is_replica else _of(name, tensor)
+
+
+def to_fill(name: str, tensor: Tensor) -> Parts:
+    """Where a load puts this rank's values. A lazy tensor draws nothing first."""
+    if isinstance(tensor, ShardedTensor):
+        store, window = tensor._store, tensor._window
+        store.record("loading a checkpoint", window, digest.of_text(name), replaces=True)
+        if store.whole is not None:
+            tensor = layout.lay(window, store.whole)
+    return _of(name, tensor)
+
+
+def check(name: str, tensor: Tensor) -> None:
+    """Raise if a tensor has a layout that cannot be filled."""
+    if isinstance(tensor, DTensor):
+        local_boxes(name, tensor)
+
+
+def _of(name: str, tensor: Tensor) -> Parts:
+    with internals.outside_user_modes():
+        if isinstance(tensor, ShardedTensor):
+            boxes = [(box, tensor._store.view(window)) for box, window in chunks.pieces(tensor)]
+        elif isinstance(tensor, DTensor):
+            local = tensor.to_local()
+            boxes = [(box, local[place]) for box, place in local_boxes(name, tensor)]
+        else:
+            boxes = [(tuple(slice(0, size) for size in tensor.shape), tensor)]
+        views = {torch.Size(span.start for span in box): view.detach() for box, view in boxes}
+        return Parts(tensor.shape, tensor.dtype, views)

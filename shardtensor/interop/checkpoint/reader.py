@@ -1,0 +1,190 @@
+"""Finding and reading the entries of a checkpoint. Nothing here talks to another rank."""
+
+import io
+import math
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+import xxhash
+from torch import Tensor
+from torch.distributed.checkpoint.metadata import MetadataIndex
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from shardtensor import internals
+from shardtensor.construct.names import without_wrappers
+from shardtensor.errors import CheckpointError
+from shardtensor.interop.checkpoint import metadata, values
+from shardtensor.interop.checkpoint.parts import Parts
+from shardtensor.interop.checkpoint.values import KeyPath, Outline
+from shardtensor.interop.locations import Folder
+
+_OTHER_ROOTS = ("optimizer", "optim", "random", "extra")
+
+
+class Saved:
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        try:
+            contents = folder.read(metadata.FILE)
+        except (FileNotFoundError, NotADirectoryError):
+            raise CheckpointError(
+                f"there is no {metadata.FILE} file in it. Give a folder that shardtensor.save() or "
+                "torch.distributed.checkpoint has written."
+            ) from None
+        self.identity = xxhash.xxh3_64_intdigest(contents)
+        self._table, self.notes = metadata.decode(contents)
+        self.entries = self._table.state_dict_metadata
+        # The nesting that torch has recorded, with keys for leaves.
+        self._tree: dict[Any, Any] = {}
+        self._paths = {
+            key: (self._table.planner_data or {}).get(key, (key,)) for key in self.entries
+        }
+        for key, path in self._paths.items():
+            node = self._tree
+            for step in path[:-1]:
+                if not isinstance(node.get(step), dict):  # it may be a leaf on another rank
+                    node[step] = {}
+                node = node[step]
+            node.setdefault(path[-1], key)
+
+    # Finding
+
+    def names(self, root: KeyPath) -> dict[Any, KeyPath]:
+        """The paths of the values directly under `root`, by their names without wrappers."""
+        node = self._node(root)
+        steps = dict.fromkeys(node if isinstance(node, dict) else ())
+        # A value with no leaves has only an outline.
+        prefix = values.key_of(values.outline_path((*root, "")))
+        if self.notes:
+            steps |= {
+                key.removeprefix(prefix): None for key in self.entries if key.startswith(prefix)
+            }
+        return {without_wrappers(str(step)): (*root, step) for step in steps}
+
+    def model_names(self, wanted: Container[str] = ()) -> dict[str, KeyPath]:
+        """`names` for the model, wherever it is: under `model`, or where most of `wanted` are."""
+        votes = Counter(
+            tuple(path[:-1])
+            for path in ([] if self.notes else self._paths.values())
+            if without_wrappers(str(path[-1])) in wanted
+        )
+        if votes and ("model",) not in votes:
+            root = votes.most_common(1)[0][0]
+            return {
+                n: path for n, path in self.names(root).items() if root or n not in _OTHER_ROOTS
+            }
+        flat = (step for step in self._tree if step.startswith("model."))
+        return self.names(("model",)) or {step.removeprefix("model."): (step,) for step in flat}
+
+    def optimizer_root(self) -> KeyPath:
+        paths = [p for p in self._paths.values() if "param_groups" in p]
+        roots = {tuple(path[: path.index("param_groups")]) for path in paths}
+        if self.notes:
+            roots &= {("optimizer",)}
+        if len(roots) != 1:
+            raise CheckpointError(
+                f"it holds the state of {len(roots)} optimizers under keys of their own, not of "
+                "one. Load the model alone, or save with optimizer=."
+            )
+        return roots.pop()
+
+    def recorded_outline(self, path: KeyPath) -> Outline:
+        """The outline as far as torch's keys tell it."""
+        return _with_lists(self._node(path))
+
+    def tensor(self, key: str) -> dcp.TensorStorageMetadata | None:
+        entry = self.entries.get(key)
+        return entry if isinstance(entry, dcp.TensorStorageMetadata) else None
+
+    def _node(self, path: KeyPath) -> Any:
+        node: Any = self._tree
+        for step in path:
+            node = node.get(step) if isinstance(node, dict) else None
+        return node
+
+    # Reading
+
+    def check_files(self) -> None:
+        sizes = self.folder.sizes()
+        for place in self._table.storage_data.values():
+            name = place.relative_path
+            if "/" not in name and sizes.get(name, -1) < place.offset + place.length:
+                state = "truncated" if name in sizes else "missing"
+                raise CheckpointError(f"its file {name} is {state}. Use another checkpoint.")
+
+    def read_objects(self, keys: Iterable[str]) -> dict[str, Any]:
+        objects = {}
+        for index, record in self._records(map(MetadataIndex, keys)):
+            objects[index.fqn] = self._unpack(index, record)
+        return objects
+
+    def read_tensors(self, targets: Iterable[tuple[str, Parts]]) -> None:
+        copies = defaultdict(list)
+        for key, parts in targets:
+            entry: Any = self.entries[key]
+            items = create_read_items_for_chunk_list(key, entry, parts.chunks())
+            if sum(math.prod(i.lengths) for i in items) != sum(
+                map(torch.numel, parts.boxes.values())
+            ):
+                raise CheckpointError(f"it holds only a part of {key}. Use another checkpoint.")
+            for item in items:
+                box = parts.boxes[item.dest_index.offset]  # type: ignore[index]
+                copies[item.storage_index].append((box, item))
+        for index, record in self._records(copies):
+            with internals.outside_user_modes():
+                chunk = self._unpack(index, record)
+                for box, item in copies[index]:
+                    source = _narrow(chunk, item.storage_offsets, item.lengths)
+                    _narrow(box, item.dest_offsets, item.lengths).copy_(source)
+
+    def _records(self, indices: Iterable[MetadataIndex]) -> Iterator[tuple[MetadataIndex, bytes]]:
+        """The bytes of these entries or chunks, checked, in the order in which they are stored."""
+        by_file = defaultdict(list)
+        for index in dict.fromkeys(indices):
+            place = self._table.storage_data[index]
+            by_file[place.relative_path].append((place, index))
+        for name, places in by_file.items():
+            checksums = self.notes.get("checksums", {}).get(name)
+            with self.folder.open(name) as stream:
+                for place, index in sorted(places, key=lambda pair: pair[0].offset):
+                    stream.seek(place.offset)
+                    record = stream.read(place.length)
+                    if checksums and checksums[place.offset] != xxhash.xxh3_64_intdigest(record):
+                        raise self._damaged(index)
+                    if getattr(place, "transform_descriptors", None):
+                        record = internals.undo_checkpoint_transforms(place, io.BytesIO(record))
+                    yield index, record
+
+    def _unpack(self, index: MetadataIndex, record: bytes) -> Any:
+        try:
+            return values.unpack(record)
+        except MemoryError:
+            raise
+        except Exception as error:
+            if not self.notes and "Unsupported global" not in str(error):
+                raise self._damaged(index) from error
+            raise CheckpointError(
+                f"{index.fqn} holds an object that is not loaded without your consent. Allow its "
+                "class with torch.serialization.add_safe_globals()."
+            ) from error
+
+    def _damaged(self, index: MetadataIndex) -> CheckpointError:
+        name = self._table.storage_data[index].relative_path
+        return CheckpointError(
+            f"its file {name} is damaged at {index.fqn}. Use another checkpoint."
+        )
+
+
+def _narrow(tensor: Tensor, offsets: torch.Size, lengths: torch.Size) -> Tensor:
+    return tensor[tuple(slice(at, at + n) for at, n in zip(offsets, lengths, strict=True))]
+
+
+def _with_lists(node: Any) -> Outline:
+    if not isinstance(node, dict):
+        return node
+    if all(isinstance(step, int) for step in node):
+        return [_with_lists(node.get(i)) for i in range(max(node) + 1)]
+    return {step: _with_lists(inner) for step, inner in node.items()}
