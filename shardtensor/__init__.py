@@ -30,6 +30,7 @@ from shardtensor.training.wrap import unwrap, wrap
 
 if TYPE_CHECKING:
     from shardtensor import hf as hf
+    from shardtensor import lightning as lightning
 
 __version__ = "0.1.0"
 
@@ -66,6 +67,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "hf":  # imports transformers, so only on demand
-        return importlib.import_module("shardtensor.hf")
+    if name in ("hf", "lightning"):  # these import optional libraries, so only on demand
+        return importlib.import_module(f"shardtensor.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -3,7 +3,7 @@
 import contextlib
 import operator
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -144,9 +144,18 @@ def give_memory(tensor: Tensor, local: Tensor) -> None:
 
 def offloaded_by_fsdp(module: Any) -> list[Tensor]:
     """The parameters of an `FSDPModule` itself that its policy keeps in host memory."""
+    return [p.sharded_param for p in _fsdp_parameters(module) if p.offload_to_cpu]
+
+
+def meshes_of_fsdp(module: Any) -> set[Any]:
+    """The meshes that an `FSDPModule` averages its own parameters' gradients over."""
+    return {parameter.mesh_info.mesh for parameter in _fsdp_parameters(module)}
+
+
+def _fsdp_parameters(module: Any) -> list[Any]:
     state = module._get_fsdp_state()
     groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
-    return [p.sharded_param for group in groups for p in group.fsdp_params if p.offload_to_cpu]
+    return [parameter for group in groups for parameter in group.fsdp_params]
 
 
 def references_in_torch(tensor: Tensor) -> int:
@@ -331,6 +340,11 @@ def dispatch_mode() -> Any:
     return python_dispatch._get_current_dispatch_mode()
 
 
+def computes_values() -> bool:
+    """False under a `DispatchMode` that only follows sizes, whose tensors are not worth reading."""
+    return getattr(dispatch_mode(), "computes_values", True)
+
+
 def allow_foreach(cls: Any) -> None:
     """Let optimizers and gradient clipping choose their `foreach` path for `cls`."""
     from torch.optim.optimizer import _foreach_supported_types as for_optimizers
@@ -338,6 +352,39 @@ def allow_foreach(cls: Any) -> None:
 
     for_optimizers.append(cls)
     for_clipping.append(cls)
+
+
+def fake_mode() -> Any:
+    """The context in which new tensors have only metadata, and operators compute only that."""
+    from torch._subclasses import FakeTensorMode
+
+    return FakeTensorMode(allow_fallback_kernels=False)
+
+
+class MemoryTracker:
+    """The accounts of torch's `MemTracker`, under kinds of the caller's own.
+
+    Its hooks are left out. They ask for a parameter's whole memory, and they hook its gradient,
+    which would take a step off its usual path.
+    """
+
+    def __init__(self, kinds: Sequence[str]) -> None:
+        from torch.distributed._tools.mem_tracker import MemTracker
+
+        tracker: Any = MemTracker()
+        self._tracker, self._kinds, tracker._ref_class = tracker, kinds, kinds
+
+    def add(self, tensor: Tensor, kind: str) -> None:
+        """Count a tensor's memory until it is freed, unless it is counted already."""
+        self._tracker._track(kind, tensor)
+        self._tracker._update_peak_stats(None)
+
+    def count_as(self, tensor: Tensor, kind: str) -> None:
+        self._tracker._update_and_maybe_create_winfos(tensor, kind)
+
+    def at_peak(self) -> dict[str, int]:
+        snapshot = self._tracker.get_tracker_snapshot("peak")[torch.device("cpu")]
+        return {kind: snapshot[kind] for kind in self._kinds}
 
 
 def start_fake_process_group(ranks: int) -> None:
@@ -414,6 +461,12 @@ def undo_checkpoint_transforms(place: Any, record: Any) -> bytes:
 
     transforms: Any = FileSystemReader("").transforms
     return transforms.transform_load_stream(None, place.transform_descriptors, record).read()
+
+
+def offset_in_archive(tensor: Tensor) -> int:
+    """Where a tensor begins in the file from which `torch.load` has put it on the meta device."""
+    memory: Any = tensor.untyped_storage()
+    return memory._checkpoint_offset + tensor.storage_offset() * tensor.itemsize
 
 
 def before_threads_end(callback: Callable[[], None]) -> None:

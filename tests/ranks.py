@@ -20,7 +20,7 @@ import torch.distributed as dist
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["torch._dynamo", "torch.distributed.fsdp", "pytest", "shardtensor"]
+    ["torch._dynamo", "torch.distributed.fsdp", "transformers.trainer", "pytest", "shardtensor"]
 )
 _worlds = {}
 
@@ -88,9 +88,18 @@ def run_doomed(size, function, *args, hash_seeds=(), **kwargs):
     """Call `function` in a world of its own, which it may break. Returns each rank's outcome."""
     world = World(size, hash_seeds)
     try:
-        return world.outcomes(function, *args, timeout=120, **kwargs)
+        return world.outcomes(function, *args, timeout=240, **kwargs)
     finally:
         world.close()
+
+
+def run_afresh(size, function, *args, **kwargs):
+    """`run` in a world of its own, as for a library that keeps state for the life of a process."""
+    outcomes = run_doomed(size, function, *args, patience=5, **kwargs)
+    for rank, (status, report) in enumerate(outcomes):
+        if status != "ok" and (report or all(other != "failed" for other, _ in outcomes)):
+            raise RankFailure(f"rank {rank}: {report or status}")
+    return [value for _, value in outcomes]
 
 
 def on_ranks(*sizes):

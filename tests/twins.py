@@ -1,14 +1,19 @@
 """A sharded model or tensor beside its dense twin."""
 
 import contextlib
+import ctypes
+import gc
+import sys
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
 import shardtensor
 from shardtensor import ShardedTensor
+from shardtensor.cli.measure import measured
 from shardtensor.comm import channel, collectives, transport
 
 
@@ -142,3 +147,16 @@ def as_on_gpus(is_wanted=True):
 
 def meetings():
     return channel.channel_of(range(dist.get_world_size())).meetings
+
+
+@contextlib.contextmanager
+def peak_memory():
+    """Yield a `Cost` with the rise of resident memory. From here on, freed tensors leave it."""
+    if sys.platform != "linux":
+        pytest.skip("needs Linux's count of resident memory")
+    libc, mmap_threshold = ctypes.CDLL(None), -3
+    libc.mallopt(mmap_threshold, 16 << 10)
+    gc.collect()
+    libc.malloc_trim(0)
+    with measured() as cost:
+        yield cost

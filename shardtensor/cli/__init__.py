@@ -18,7 +18,7 @@ _MODEL_HELP = (
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0 for success, 1 if `check` found a mismatch, and 2 for bad input."""
+    """Returns 0 for success, 1 for a mismatch or a model that does not fit, and 2 for bad input."""
     options = _parser().parse_args(argv)
     try:
         return options.command(options)
@@ -45,24 +45,25 @@ def _parser() -> argparse.ArgumentParser:
     planner = commands.add_parser(
         "plan",
         help="show the memory that each rank would need",
-        description="Show the memory that each rank needs to train MODEL, and the initialisers "
-        "that would gather. Runs in one process and allocates no weights.",
+        description="Show the peak memory of a rank in a training step of MODEL, and the "
+        "initialisers that would gather. Runs in one process and allocates no weights. With --fit, "
+        "exits with 1 if no number of ranks is enough.",
     )
     for command, run in ((checker, check.run), (planner, plan.run)):
         command.set_defaults(command=run)
         command.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
-        command.add_argument(
-            "--ranks",
-            type=_positive,
-            metavar="N",
-            required=command is planner,
-            help="the number of ranks" + " (default: 2, or torchrun's)" * (command is checker),
-        )
         command.add_argument("--dtype", choices=DTYPES, default="float32", help="default: float32")
         command.add_argument("--json", action="store_true", help="print the report as JSON")
         command.add_argument(
             "--trust-remote-code", action="store_true", help="run code that comes with the model"
         )
+    _add_plan_options(planner)
+    checker.add_argument(
+        "--ranks",
+        type=_positive,
+        metavar="N",
+        help="the number of ranks (default: 2, or torchrun's)",
+    )
     checker.add_argument(
         "--tp",
         type=_positive,
@@ -89,6 +90,36 @@ def _parser() -> argparse.ArgumentParser:
         help="of a file (default: 5GB)",
     )
     return parser
+
+
+def _add_plan_options(planner: argparse.ArgumentParser) -> None:
+    world = planner.add_mutually_exclusive_group(required=True)
+    world.add_argument("--ranks", type=_positive, metavar="N", help="the number of ranks")
+    world.add_argument(
+        "--fit",
+        type=_size,
+        metavar="SIZE",
+        help="find the fewest ranks that need at most this each",
+    )
+    step = planner.add_argument_group("the step")
+    step.add_argument("--batch", type=_positive, metavar="N", help="on each rank (default: 1)")
+    step.add_argument(
+        "--tokens", type=_positive, metavar="N", help="in a sequence (default: up to 2048)"
+    )
+    step.add_argument(
+        "--precision",
+        choices=("bfloat16", "float16"),
+        help="gather and compute in this, and reduce in float32",
+    )
+    step.add_argument("--recompute", action="store_true", help="recompute each block in backward")
+    step.add_argument(
+        "--accumulate", action="store_true", help="keep the gradients of an earlier batch"
+    )
+    step.add_argument(
+        "--optimizer",
+        choices=("fused", "foreach"),
+        help="which AdamW (default: fused, as in Trainer; torch's own default is foreach)",
+    )
 
 
 def _positive(text: str) -> int:

@@ -15,6 +15,17 @@ from shardtensor.comm.trace import format_bytes
 Report = dict[str, Any]
 
 _MOST_LISTED = 20
+_BAR = 40
+_SMALLER_UNITS = (
+    "Try --precision bfloat16, smaller units in wrap(), or tensor or expert parallelism."
+)
+_REMEDIES = {
+    "gathered_units": _SMALLER_UNITS,
+    "reduction_buffers": _SMALLER_UNITS,
+    "activations": "Try --recompute, or a smaller --batch or --tokens.",
+    "logits": "Try a smaller --batch or --tokens, or a loss that works in chunks.",
+    "buffers": "Buffers are whole on every rank.",
+}
 
 
 @contextlib.contextmanager
@@ -79,6 +90,49 @@ def check_report(report: Report) -> None:
 def plan_report(report: Report) -> None:
     console = _console()
     _heading(console, report)
+    if report["step"] is None:
+        _memory_at_rest(console, report)
+    else:
+        _memory_at_peak(console, report)
+    _gathers(console, report)
+    if fit := report.get("fit"):
+        limit = format_bytes(fit["limit_bytes"])
+        if fit["ranks"]:
+            ranks = f"{fit['ranks']} rank{'s' * (fit['ranks'] > 1)}"
+            console.print(f"FITS in {limit} on {ranks}, and on no fewer.", style="bold green")
+            return
+        sizes = list(report["step"]["bytes_at_peak"].items())[3:]
+        kind, size = max(sizes, key=lambda pair: pair[1])
+        console.print(
+            f"DOES NOT FIT in {limit} on any number of ranks: "
+            f"{format_bytes(sum(size for _, size in sizes))} is not sharded, of which "
+            f"{kind.replace('_', ' ')} take {format_bytes(size)}. {_REMEDIES[kind]}",
+            style="bold red",
+        )
+
+
+def _memory_at_peak(console: Console, report: Report) -> None:
+    step = report["step"]
+    facts = [
+        f"{step['batch']} x {step['tokens']} tokens on each rank",
+        f"{report['dtype']} shards",
+        *[f"{step['precision']} compute"] * bool(step["precision"]),
+        *["recomputation"] * step["recompute"],
+        *["accumulation"] * step["accumulate"],
+        f"{step['optimizer']} AdamW",
+    ]
+    console.print(f"A step with {', '.join(facts)}\n")
+    table = _table("on a rank, at the peak", "memory")
+    table.add_column()
+    for kind, size in step["bytes_at_peak"].items():
+        bar = ("#" if console.options.ascii_only else "█") * round(_BAR * size / step["peak_bytes"])
+        table.add_row(kind.replace("_", " "), format_bytes(size), Text(bar, "cyan"))
+    table.add_row("peak", format_bytes(step["peak_bytes"]), style="bold")
+    console.print(table, "")
+    console.print(f"Not counted: {'; '.join(step['left_out'])}.")
+
+
+def _memory_at_rest(console: Console, report: Report) -> None:
     table = _table(f"on each rank, in {report['dtype']}", "memory")
     names = {
         "adam_state": "Adam state",
@@ -87,8 +141,10 @@ def plan_report(report: Report) -> None:
     for key, size in report["bytes_per_rank"].items():
         table.add_row(Text(names.get(key, key)), format_bytes(size))
     console.print(table, "")
-    console.print("Not counted: activations, a prefetched unit, and one unit's whole gradients.")
-    _gathers(console, report)
+    console.print(
+        "Not counted: activations, a prefetched unit and whole gradients, so a step needs more. "
+        f"No step was measured: {report['step_error']}"
+    )
 
 
 def _console(stderr: bool = False) -> Console:

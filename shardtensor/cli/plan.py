@@ -1,37 +1,82 @@
 """`shardtensor plan`: the memory for a world of any size, worked out in one process."""
 
 import argparse
+import dataclasses
+import functools
 import json
+import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 import shardtensor
 from shardtensor import internals
-from shardtensor.cli import display
+from shardtensor.cli import display, step
 from shardtensor.cli.compare import gathers_in
-from shardtensor.cli.models import explaining, find_builder, output_to_stderr
+from shardtensor.cli.display import Report
+from shardtensor.cli.models import Builder, ModelError, explaining, find_builder, output_to_stderr
 from shardtensor.construct.summary import bytes_on_rank
 from shardtensor.training import units
 
+# Beyond this, what is sharded is a small part of any step that did not fit before.
+_MANY_RANKS = 1024
+_MOST_RANKS = 1 << 16
+
 
 def run(options: argparse.Namespace) -> int:
+    names = (field.name for field in dataclasses.fields(step.Step))
+    given = {name: value for name in names if (value := getattr(options, name))}
     with display.progress() as show, output_to_stderr():
         show(f"Reading {options.model}")
         build = find_builder(options.model, options.trust_remote_code)
-        show(f"Building it lazily for {options.ranks} rank{'s' * (options.ranks > 1)}")
-        internals.start_fake_process_group(options.ranks)
-        try:
+
+        @functools.cache
+        def plan(ranks: int) -> Report:
+            show(f"Building it lazily for {ranks} rank{'s' * (ranks > 1)}, and running a step")
+            return _plan(options, build, ranks, step.Step(**given), bool(given or options.fit))
+
+        report = plan(options.ranks) if options.ranks else _fit(plan, options.fit)
+    if options.json:
+        print(json.dumps(report, indent=2))
+    else:
+        display.plan_report(report)
+    return int(options.fit is not None and report["fit"]["ranks"] is None)
+
+
+def _plan(
+    options: argparse.Namespace, build: Builder, ranks: int, wanted: step.Step, is_required: bool
+) -> Report:
+    internals.start_fake_process_group(ranks)
+    try:
+        with shardtensor.on_gather("allow"):
             with (
                 explaining(f"could not build {options.model}"),
-                shardtensor.on_gather("allow"),
                 shardtensor.trace() as record,
                 shardtensor.init(dtype=getattr(torch, options.dtype), lazy=True),
             ):
                 model = build()
-        finally:
-            dist.destroy_process_group()
+            report = {
+                "model": options.model,
+                "ranks": ranks,
+                "dtype": options.dtype,
+                **_at_rest(model),
+                "gathers": gathers_in(record.events),
+            }
+            try:
+                with explaining(f"could not run a step of {options.model}"):
+                    return {**report, "step": _step(model, wanted.for_model(model))}
+            except ModelError as error:
+                if is_required:
+                    raise
+                return {**report, "step": None, "step_error": str(error)}
+    finally:
+        dist.destroy_process_group()
 
+
+def _at_rest(model: nn.Module) -> Report:
     parameters = [p for p in model.parameters() if not torch.nn.parameter.is_lazy(p)]
     gathers = {}
     for _, name, slots in units.assign(model, units.choose(model, None)):
@@ -47,18 +92,42 @@ def run(options: argparse.Namespace) -> int:
         "buffers": sum(b.nbytes for b in model.buffers() if not torch.nn.parameter.is_lazy(b)),
         "largest_gather": gathers[largest],
     }
-    report = {
-        "model": options.model,
-        "ranks": options.ranks,
-        "dtype": options.dtype,
+    return {
         "class": type(model).__name__,
         "elements": sum(parameter.numel() for parameter in parameters),
         "bytes_per_rank": {**memory, "total": sum(memory.values())},
         "largest_unit": largest,
-        "gathers": gathers_in(record.events),
     }
-    if options.json:
-        print(json.dumps(report, indent=2))
-    else:
-        display.plan_report(report)
-    return 0
+
+
+def _step(model: nn.Module, settings: step.Step) -> Report:
+    at_peak = step.measure(model, settings)
+    return {
+        **dataclasses.asdict(settings),
+        "peak_bytes": sum(at_peak.values()),
+        "bytes_at_peak": at_peak,
+        "left_out": step.LEFT_OUT,
+    }
+
+
+def _fit(plan: Callable[[int], Report], limit: int) -> Report:
+    """The plan for the fewest ranks that fit, or for many if none do.
+
+    Each plan tells how many ranks would do if only its sharded memory shrank. That is the next
+    guess, between the most ranks that are known not to fit and the fewest that do.
+    """
+    too_few, enough, ranks = 0, math.inf, 8
+    while True:
+        measured: Any = plan(ranks)["step"]
+        too_few, enough = (too_few, ranks) if measured["peak_bytes"] <= limit else (ranks, enough)
+        sharded = sum(measured["bytes_at_peak"][kind] for kind in step.KINDS[:3])
+        room = limit - (measured["peak_bytes"] - sharded)
+        guess = math.ceil(sharded * ranks / room) if room > 0 else max(_MANY_RANKS, ranks)
+        is_hopeless = enough == math.inf and ranks >= (_MOST_RANKS if room > 0 else _MANY_RANKS)
+        if is_hopeless and plan(1)["step"]["peak_bytes"] <= limit:  # it gathers nothing
+            too_few, enough = 0, 1
+        if enough == too_few + 1:
+            return {**plan(int(enough)), "fit": {"limit_bytes": limit, "ranks": enough}}
+        if is_hopeless:
+            return {**plan(ranks), "fit": {"limit_bytes": limit, "ranks": None}}
+        ranks = int(min(max(guess, too_few + 1), enough - 1, _MOST_RANKS))

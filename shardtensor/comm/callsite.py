@@ -5,7 +5,7 @@ import linecache
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from types import CodeType, FrameType
 from typing import NamedTuple
 
@@ -85,6 +85,13 @@ def is_running(frame: FrameType, thread: int) -> bool:
     """Whether a frame of a thread has neither returned nor been left by an exception."""
     is_own = thread == threading.get_ident()
     return frame in _outwards(sys._getframe(1) if is_own else sys._current_frames().get(thread))
+
+
+def find_caller(functions: Container[str]) -> str | None:
+    """The one of these, each named with its module, that is running on this thread."""
+    frames = _outwards(sys._getframe(1))
+    names = (f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}" for frame in frames)
+    return next((name for name in names if name in functions), None)
 
 
 def in_module_method() -> bool:

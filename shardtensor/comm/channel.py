@@ -39,7 +39,8 @@ _CPU = torch.device("cpu")
 
 _LONE_RANK_REMEDY = (
     "Every rank must run this line, since each holds a part of the values. To use them on one "
-    "rank, put its code inside `with shardtensor.gathered(...):`, which all ranks enter, or call "
+    "rank, put its code inside `with shardtensor.gathered(...):`, which all ranks enter (with "
+    "only_rank=0 for a library's own save), or call "
     "`shardtensor.full_state_dict(model, rank=0)` on all ranks."
 )
 _OWN_COLLECTIVE_REMEDY = (

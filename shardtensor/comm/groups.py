@@ -112,12 +112,12 @@ def new_group(
         timeout, options = settings[0], copy.copy(settings[1])
         if hasattr(options, "split_from"):
             options.split_from = None
-    with _environment("TORCH_GLOO_LAZY_INIT", str(int(lazy))):
+    with environment("TORCH_GLOO_LAZY_INIT", str(int(lazy))):
         return internals.new_process_group(name, list(ranks), backend, timeout, options)
 
 
 @contextlib.contextmanager
-def _environment(name: str, value: str) -> Iterator[None]:
+def environment(name: str, value: str) -> Iterator[None]:
     before = os.getenv(name)
     os.environ[name] = value
     try:

@@ -14,10 +14,10 @@ from shardtensor import internals, layout
 from shardtensor.comm import trace, world
 from shardtensor.comm.agreement import DIVERGENCE_REMEDY, agree, by_rank
 from shardtensor.construct.arguments import require_module
+from shardtensor.construct.host_copies import on_one_rank, whole_copy
 from shardtensor.errors import (
     DivergenceError,
     MismatchError,
-    PlacementError,
     ShardError,
     UsageError,
 )
@@ -36,17 +36,28 @@ def gathered(
     modifier_rank: int | None = None,
     *,
     enabled: bool = True,
+    only_rank: int | None = None,
 ) -> Iterator[None]:
     """Make parameters whole on every rank, so that one rank can read or write them alone.
 
     All ranks enter and leave the block. Writes are kept. With `modifier_rank`, a global rank, they
     are that rank's. Without it they must be the same on all ranks, or else leaving the block
     undoes them and raises `DivergenceError`. Plain tensors and None are passed over.
+
+    With `only_rank`, a module has plain copies in host memory on that rank, as another library's
+    own save needs, and stays sharded on the others. The copies are for reading.
     """
-    groups = _storages(params, modifier_rank) if enabled else []
+    _check_rank(only_rank, "only_rank")
+    if only_rank is not None and modifier_rank is not None:
+        raise UsageError(
+            "gathered() takes modifier_rank, to write, or only_rank, to read; not both."
+        )
     with contextlib.ExitStack() as stack:
-        for stores in groups:
-            stack.enter_context(_whole(stores, modifier_rank))
+        if enabled and only_rank is not None:
+            stack.enter_context(on_one_rank(params, only_rank))
+        elif enabled:
+            for stores in _storages(params, modifier_rank):
+                stack.enter_context(_whole(stores, modifier_rank))
         yield
 
 
@@ -76,23 +87,6 @@ def full_state_dict(module: nn.Module, *, rank: int | None = None) -> dict[str, 
     if is_wanted and hasattr(state, "_metadata"):
         result._metadata = state._metadata
     return result
-
-
-def whole_copy(store: Storage, op: str, rank: int | None) -> Tensor:
-    """All of a storage in new memory, on every rank or on one. Elsewhere the result is empty."""
-    sharding = store.sharding
-    if rank is not None and rank not in sharding.ranks:
-        raise PlacementError(
-            f"Rank {rank} holds no part of {store.name}, which lives on "
-            f"{world.describe(sharding.ranks)}. Ask for it on one of those, or use "
-            "shardtensor.save()."
-        )
-    is_wanted = rank in (None, sharding.rank)
-    if sharding.index is None and not is_wanted:
-        return store.allocate(0)
-    everything = layout.Window.flat(0, store.numel, store.dtype)
-    buffer, _ = transfer.fetch(store, [everything], op, explicit=True, rank=rank)
-    return buffer.clone() if store.is_resident and is_wanted else buffer
 
 
 def _check_rank(rank: int | None, argument: str) -> None:

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Shard
 
 from shardtensor import internals
@@ -39,6 +40,16 @@ def mesh_of(value: Any) -> Ranks:
     if isinstance(value, DTensor):
         return world.in_order(members_of(value.device_mesh))
     return world.compress([world.rank()])
+
+
+def part_of(whole: Tensor, *, like: Tensor) -> Tensor:
+    """A plain tensor that every rank has, in the layout of another. Nothing is sent."""
+    result = torch.empty_like(like, dtype=whole.dtype, requires_grad=False)
+    if not isinstance(result, DTensor):
+        return result.copy_(whole)
+    for box, place in local_boxes("a tensor", result):
+        result.to_local()[place] = whole[box]
+    return result
 
 
 def local_boxes(name: str, tensor: DTensor) -> list[tuple[Box, Box]]:

@@ -1,4 +1,4 @@
-"""Checkpoints, FSDP2 and Hugging Face.
+"""Checkpoints, FSDP2, Hugging Face and Lightning.
 
 The parts of torch that these need take seconds to import, so each is imported at its first use.
 """

@@ -5,8 +5,10 @@ import zlib
 from types import CodeType
 
 import torch
+import xxhash
 from torch import Tensor
 
+from shardtensor import internals
 from shardtensor.comm.callsite import Site
 from shardtensor.comm.tree import checksum as of_text
 
@@ -77,6 +79,8 @@ def of_values(tensor: Tensor, *, exact: bool = False) -> int:
     """The digest of a plain tensor's values: of all of them, or of a sample if it is large."""
     if tensor.is_meta or tensor.layout != torch.strided or tensor.is_quantized:
         return 0
+    if not internals.computes_values():
+        return 0
     values = tensor.detach()
     if not exact and values.nbytes > _EXACT_BYTES:
         last = values.numel() - 1
@@ -90,7 +94,7 @@ def of_values(tensor: Tensor, *, exact: bool = False) -> int:
         values = values[tuple(reversed(index))]
     flat = values.resolve_conj().resolve_neg().contiguous().cpu()
     raw = flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
-    return zlib.crc32(raw.numpy().data, of_name(tensor.dtype))
+    return xxhash.xxh3_64_intdigest(raw.numpy().data, of_name(tensor.dtype)) & 0xFFFFFFFF
 
 
 def of_number(value: float) -> int:

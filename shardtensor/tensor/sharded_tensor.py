@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor, Placement
 from torch.nn import Parameter
 
 from shardtensor import internals, layout
+from shardtensor.comm import callsite
 from shardtensor.errors import PlacementError, UnsupportedError, UsageError
 from shardtensor.layout import Window
 from shardtensor.tensor import transfer
@@ -34,6 +35,21 @@ _pickled: "weakref.WeakKeyDictionary[Storage, tuple[int, weakref.ref]]" = (
 placeholders: "weakref.WeakKeyDictionary[Storage, Any]" = weakref.WeakKeyDictionary()
 
 _DETACH = torch.ops.aten.detach.default
+
+# Functions that other libraries run on one rank alone, where a gather would wait in vain.
+_LONE_SAVERS = (
+    "accelerate.utils.other.save",
+    "lightning.fabric.utilities.cloud_io._atomic_save",
+    "lightning_fabric.utilities.cloud_io._atomic_save",
+    "lightning_utilities.core.rank_zero.wrapped_fn",
+    "transformers.trainer._save_optimizer_and_scheduler",
+)
+_SAVE_REMEDY = (
+    "To save a model, use shardtensor.save(), shardtensor.hf.save_pretrained(), "
+    "shardtensor.hf.Trainer or shardtensor.lightning.ShardTensorStrategy. For a library's own "
+    "save, enter `with shardtensor.gathered(model, only_rank=0):` on all ranks, and call it on "
+    "rank 0."
+)
 
 OWN_ATTRIBUTES = ("_store", "_window", "_is_param", "_is_watched", "_skips_hooks")
 
@@ -272,6 +288,11 @@ class ShardedTensor(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickle as a plain tensor, which loads without this library."""
         store = self._store
+        if not store.is_resident and (saver := callsite.find_caller(_LONE_SAVERS)):
+            raise UnsupportedError(
+                f"{saver}() saves on one rank, which has only a part of {store.name}. "
+                + _SAVE_REMEDY
+            )
         version, reference = _pickled.get(store, (None, lambda: None))
         memory = reference() if version == store.digest.version and not store.is_resident else None
         with internals.outside_user_modes():
@@ -368,8 +389,7 @@ def _memory(tensor: ShardedTensor, action: str) -> Tensor:
 def _refuse(tensor: ShardedTensor, action: str) -> NoReturn:
     raise UnsupportedError(
         f"{action} needs the memory of {tensor._store.name}, and no rank has all of it. Use "
-        "`.full_tensor()` for a plain copy, or `.to_local()` for this rank's part. To save a "
-        "model, use shardtensor.save(), shardtensor.hf.save_pretrained() or shardtensor.hf.Trainer."
+        f"`.full_tensor()` for a plain copy, or `.to_local()` for this rank's part. {_SAVE_REMEDY}"
     )
 
 

@@ -13,6 +13,9 @@ from shardtensor import internals
 
 _ATOMS = (type(None), bool, int, float, str, bytes, bytearray, range)
 
+# The attribute of an input that keeps its dtype, as a label should.
+EXACT = "_shardtensor_exact"
+
 Undo = list[Callable[[], None]]
 
 
@@ -34,7 +37,8 @@ def cast_floats(value: Any, dtype: torch.dtype, undo: Undo, seen: set[int] | Non
     The module may add to it, and the caller must see that. `undo` puts its tensors back.
     """
     if isinstance(value, Tensor):
-        return value.to(dtype) if value.is_floating_point() and value.dtype != dtype else value
+        is_cast = value.is_floating_point() and value.dtype != dtype and EXACT not in vars(value)
+        return value.to(dtype) if is_cast else value
     seen = set() if seen is None else seen
     if isinstance(value, _ATOMS) or id(value) in seen:
         return value

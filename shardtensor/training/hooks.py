@@ -38,7 +38,8 @@ def enter(module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] 
     call = Call(unit)
     running.append(call)
     call.begin(_join_pass(call, module))
-    if dtype := unit.input_dtype:
+    # With no channel the parameters are plain, as under `gathered(only_rank=)`, and not cast.
+    if (dtype := unit.input_dtype) and call.channel:
         return containers.cast_floats((args, dict(kwargs)), dtype, call.undo_casts)
     return None
 

@@ -274,6 +274,8 @@ class Member:
 
 
 def have_same_bits(first: Tensor, second: Tensor) -> bool:
+    if not internals.computes_values():
+        return True
     if first.is_complex():
         first, second = (torch.view_as_real(t.resolve_conj()) for t in (first, second))
     a, b = first.view(_WORDS[first.itemsize]), second.view(_WORDS[first.itemsize])

@@ -138,6 +138,9 @@ def test_plan_counts_a_70b_model_without_building_it(folder, capsys):
         == 68_976_648_192 * 2 // 64
     )
     assert (report["largest_unit"], report["gathers"]) == ("model.layers.0", [])
+    at_peak = report["step"]["bytes_at_peak"]
+    assert at_peak["parameters"] == memory["parameters"]
+    assert at_peak["optimizer"] == pytest.approx(memory["adam_state"], rel=1e-4)
 
 
 def test_plan_lists_the_initialisers_that_gather(folder, capsys):

@@ -209,6 +209,23 @@ def test_what_only_one_side_has_is_reported(tmp_path):
     assert len(optimizer.state) == 2
 
 
+@on_ranks(1)
+def test_groups_pair_by_their_parameters(tmp_path):
+    model = mlp()
+
+    def adam(*groups):
+        return torch.optim.Adam(
+            {"params": model[a:b].parameters(), "lr": lr} for a, b, lr in groups
+        )
+
+    shardtensor.save(model, tmp_path, optimizer=adam((0, 1, 0.1), (1, 5, 0.2)))
+    shardtensor.load(model, tmp_path, optimizer=(split := adam((3, 5, 1), (0, 1, 1), (1, 3, 1))))
+    assert [group["lr"] for group in split.param_groups] == [0.2, 0.1, 0.2]
+    for other in (adam((0, 5, 1)), adam((0, 1, 1), (1, 3, 2), (3, 5, 3))):
+        with pytest.raises(CheckpointError, match="shares its parameter group"):
+            shardtensor.load(model, tmp_path, optimizer=other)
+
+
 def with_wrappers(kind):
     model, _ = make("plain" if kind == "ddp" else "sharded", len(kind))
     if kind == "recomputed":

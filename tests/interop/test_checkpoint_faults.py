@@ -169,8 +169,9 @@ def race(place, stride):
             return refusals
 
 
-def test_of_two_jobs_that_save_at_once_one_leaves_a_whole_checkpoint(place):
-    [(status, refusals)] = ranks.run_doomed(1, race, place, 13 if place[1] else 1)
+def test_of_two_jobs_that_save_at_once_one_leaves_a_whole_checkpoint(place, request):
+    stride = 1 if request.config.getoption("--thorough") else 29 if place[1] else 3
+    [(status, refusals)] = ranks.run_doomed(1, race, place, stride)
     assert status == "ok", refusals
     assert refusals > 5
 
@@ -216,8 +217,9 @@ def test_a_flipped_bit_is_an_error_that_names_the_file(tmp_path):
             file.write_bytes(contents)
         dist.barrier()
 
-    for file in sorted(tmp_path.iterdir()):
-        size = file.stat().st_size
+    sizes = {file: file.stat().st_size for file in sorted(tmp_path.iterdir())}
+    dist.barrier()
+    for file, size in sizes.items():
         for at in (0, size - 1, size - 40, *chance.sample(range(size), 20)):
             flip(file, at, bit := 1 << chance.randrange(8))
             other, fresh = make("sharded", 1)

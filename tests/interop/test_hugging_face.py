@@ -1,13 +1,16 @@
 import copy
-import importlib.util
 import json
 import os
+import shutil
 
 import pytest
-import ranks
 import torch
 import torch.distributed as dist
 from ranks import on_ranks
+from safetensors.torch import load_file, save_file
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from twins import (
     assert_close,
     assert_cut,
@@ -20,7 +23,6 @@ from twins import (
 )
 
 import shardtensor
-from shardtensor import ShardedTensor
 
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
@@ -29,6 +31,20 @@ Causal = transformers.AutoModelForCausalLM
 
 def twins(kind="llama", **overrides):
     return build_twins(lambda: Causal.from_config(tiny_config(kind, **overrides)).eval())
+
+
+def tensor_parallel(dense):
+    """A copy under FSDP2 over tensor parallelism, on two ranks each."""
+    model, mesh = copy.deepcopy(dense), init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    plan = {
+        "gate_proj": ColwiseParallel(),
+        "up_proj": ColwiseParallel(),
+        "down_proj": RowwiseParallel(),
+    }
+    for layer in model.model.layers:
+        parallelize_module(layer.mlp, mesh["tp"], plan)
+        fully_shard(layer, mesh=mesh["dp"])
+    return fully_shard(model, mesh=mesh["dp"])
 
 
 def publish(folder, kind="llama", form="one file", **overrides):
@@ -108,7 +124,7 @@ def test_a_new_head_gets_the_single_process_values(tmp_path):
 
 @on_ranks(2)
 def test_what_cannot_be_loaded_is_refused_by_name(tmp_path):
-    with pytest.raises(shardtensor.CheckpointError, match=r"no model\.safetensors"):
+    with pytest.raises(shardtensor.CheckpointError, match=r"no config\.json"):
         shardtensor.hf.from_pretrained(Causal, tmp_path)
     dist.barrier()
     publish(tmp_path)
@@ -166,8 +182,6 @@ def test_ranks_generate_from_their_own_prompts_for_their_own_lengths(wrapped):
 @pytest.mark.parametrize("kind", ["gpt2", "mixtral"])
 @on_ranks(3)
 def test_plain_transformers_loads_what_is_saved(kind, tmp_path):
-    from safetensors.torch import load_file
-
     model, dense = twins(kind)
     shardtensor.hf.save_pretrained(model, tmp_path, dtype=torch.bfloat16, max_shard_size="5KB")
     assert_same_state(Causal.from_pretrained(tmp_path), copy.deepcopy(dense).bfloat16())
@@ -243,100 +257,105 @@ def test_lora_trains_saves_and_merges(dora, tmp_path):
     assert_close(merged(tokens(0)).logits, dense(tokens(0)).logits)
 
 
-def train(folder, kind, resume=None, lora=False, **options):
-    class Counting(transformers.Trainer):
-        def compute_loss(self, *args, **kwargs):
-            self.calls = getattr(self, "calls", 0) + 1
-            return super().compute_loss(*args, **kwargs)
-
-    class Combined(shardtensor.hf.Trainer, Counting):
-        pass
-
-    model, dense = twins()
-    model = dense if kind == "plain" else model
-    data = [{"input_ids": row, "labels": row} for row in torch.randint(3, 100, (48, 8))]
-    arguments = transformers.TrainingArguments(
-        folder,
-        use_cpu=True,
-        max_steps=4,
-        learning_rate=0.01,
-        logging_steps=1,
-        per_device_train_batch_size=6 // dist.get_world_size(),
-        gradient_accumulation_steps=2,
-        report_to=[],
-        disable_tqdm=True,
-        **{"save_steps": 2, **options},
-    )
-    trainer = (Combined if kind == "ours" else Counting)(
-        with_lora(model) if lora else model, arguments, train_dataset=data
-    )
-    trainer.train(resume_from_checkpoint=resume)
-    assert trainer.calls == (4 if resume else 8)
-    assert all(
-        isinstance(p, ShardedTensor) == (kind != "plain") for p in trainer.model.parameters()
-    )
-    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-    return [*losses, trainer.evaluate(data[:12])["eval_loss"]]
+@on_ranks(2)
+def test_pissa_is_saved_as_a_plain_lora(tmp_path):
+    model, dense = (with_lora(twin, init_lora_weights="pissa") for twin in twins())
+    savers = shardtensor.hf.save_pretrained, peft.PeftModel.save_pretrained
+    folders = tmp_path / "sharded", tmp_path / f"plain{dist.get_rank()}"
+    for twin, save, folder in zip((model, dense), savers, folders, strict=True):
+        twin.peft_config["default"].init_lora_weights = True
+        save(twin, f"{folder}-start")
+    backward_twins(shardtensor.wrap(model).train(), dense, loss)
+    for twin, save, folder in zip((model, dense), savers, folders, strict=True):
+        torch.optim.SGD(twin.parameters(), lr=1).step()
+        save(twin, folder, path_initial_model_for_weight_conversion=f"{folder}-start")
+    torch.testing.assert_close(*(peft.load_peft_weights(str(folder), "cpu") for folder in folders))
+    assert all(module.training for module in model.modules())
+    assert_cut(model)
 
 
-def results(size, *args, **kwargs):
-    """Accelerate keeps its state for the life of a process, so each run gets a world of its own."""
-    outcomes = ranks.run_doomed(size, train, *args, **kwargs)
-    assert all(status == "ok" for status, _ in outcomes), outcomes[0][1]
-    return outcomes[0][1]
+@pytest.mark.parametrize("form", ["named weights", "generation in config", "adapter", "subfolder"])
+@on_ranks(2)
+def test_a_folder_loads_as_it_does_in_transformers(form, tmp_path):
+    folder = tmp_path / "inner" if form == "subfolder" else tmp_path
+    publish(folder, "gpt2" if form != "adapter" else "llama")
+    if dist.get_rank() == 0:
+        config = json.loads((folder / "config.json").read_text())
+        if form == "named weights":
+            other = {k: v + 1 for k, v in load_file(folder / "model.safetensors").items()}
+            save_file(other, folder / "other.safetensors")
+            config["transformers_weights"] = "other.safetensors"
+        elif form == "generation in config":
+            config["num_beams"] = 4
+            os.remove(folder / "generation_config.json")
+        elif form == "adapter":
+            with_lora(Causal.from_pretrained(folder), init_lora_weights=False).save_pretrained(
+                folder
+            )
+        (folder / "config.json").write_text(json.dumps(config))
+    dist.barrier()
+    options = {"subfolder": "inner", "resid_pdrop": 0.5} if form == "subfolder" else {}
+    dense = Causal.from_pretrained(tmp_path, **options)
+    for model_class in (Causal, type(dense)):
+        model = shardtensor.hf.from_pretrained(model_class, tmp_path, **options)
+        assert type(model) is type(dense)
+        assert_cut(model)
+        assert_same_state(model, dense)
+        assert model.config.to_dict() == dense.config.to_dict()
+        assert model.generation_config == dense.generation_config
 
 
-@pytest.mark.parametrize("lora", [False, True])
-def test_the_trainer_follows_ddp_and_resumes_on_other_ranks(lora, tmp_path):
-    expected = results(2, tmp_path / "plain", "plain", lora=lora)
-    assert results(2, tmp_path, "ours", lora=lora) == pytest.approx(expected, rel=1e-4)
-    middle = tmp_path / "checkpoint-2"
-    assert json.loads((middle / "trainer_state.json").read_text())["global_step"] == 2
-    assert results(3, tmp_path / "more", "ours", str(middle), lora=lora) == pytest.approx(
-        expected, rel=1e-4
-    )
-    if not lora:
-        assert results(2, tmp_path, "stock", save_strategy="no") == pytest.approx(
-            expected, rel=1e-4
+@pytest.mark.parametrize("form", ["one file", "pickle"])
+@on_ranks(2)
+def test_a_lazy_model_does_not_take_the_values_of_a_later_file(form, tmp_path):
+    publish(tmp_path / "first", form=form)
+    publish(tmp_path / "second", form=form)
+    model = shardtensor.hf.from_pretrained(Causal, tmp_path / "first", lazy=True)
+    if dist.get_rank() == 0:  # in place, as `cp` does
+        shutil.copytree(tmp_path / "second", tmp_path / "first", dirs_exist_ok=True)
+    dist.barrier()
+    with pytest.raises(shardtensor.CheckpointError, match="has changed"):
+        shardtensor.materialize(model)
+
+
+@on_ranks(2)
+def test_views_in_a_pickle_load_right(tmp_path):
+    publish(tmp_path, form="pickle")
+    state = torch.load(tmp_path / "pytorch_model.bin")
+    dist.barrier()
+    if dist.get_rank() == 0:
+        forms = (
+            lambda t: torch.stack([t + 1, t])[1],
+            lambda t: t.t().contiguous().t(),
+            lambda t: torch.stack([t + 1, t], -1)[..., 1],
         )
+        views = {key: forms[at % 3](t) for at, (key, t) in enumerate(state.items())}
+        torch.save(views, tmp_path / "pytorch_model.bin")
+    dist.barrier()
+    model = shardtensor.hf.from_pretrained(Causal, tmp_path)
+    torch.testing.assert_close(shardtensor.full_state_dict(model), state, rtol=0, atol=0)
 
 
-def fine_tune_with_trl(folder):
-    import datasets
-    import tokenizers
-    import trl
-
-    class Combined(shardtensor.hf.Trainer, trl.SFTTrainer):
-        pass
-
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<end>": 0}, "<end>"))
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>")
-    rows = [torch.randint(3, 100, (4 + i % 5,)).tolist() for i in range(16)]
-    results = []
-    for trainer_class, model in zip((Combined, trl.SFTTrainer), twins(), strict=True):
-        arguments = trl.SFTConfig(
-            folder / trainer_class.__name__,
-            use_cpu=True,
-            bf16=False,
-            max_steps=3,
-            learning_rate=0.01,
-            per_device_train_batch_size=2,
-            report_to=[],
-        )
-        torch.manual_seed(1)
-        trainer = trainer_class(
-            model,
-            arguments,
-            train_dataset=datasets.Dataset.from_dict({"input_ids": rows}),
-            processing_class=tokenizer,
-            peft_config=peft.LoraConfig(r=2, target_modules=["q_proj"]),
-        )
-        trainer.train()
-        results.append(trainer.model)
-    assert_cut(results[0])
-    assert_same_state(*results, assert_close, atol=1e-4, rtol=1e-3)
-
-
-@pytest.mark.skipif(importlib.util.find_spec("trl") is None, reason="needs trl")
-def test_the_trainer_combines_with_that_of_trl(tmp_path):
-    assert ranks.run_doomed(2, fine_tune_with_trl, tmp_path) == [("ok", None)] * 2
+@pytest.mark.parametrize("layout", ["fsdp2", "tensor parallel", "stages"])
+@on_ranks(4)
+def test_a_model_in_any_layout_is_saved_whole(layout, tmp_path):
+    model, dense = twins(tie_word_embeddings=layout == "fsdp2")
+    if layout == "fsdp2":
+        shardtensor.to_fsdp2(model)(tokens(0))
+    elif layout == "tensor parallel":
+        model = tensor_parallel(dense)
+    else:
+        model, stage = copy.deepcopy(dense), dist.get_rank() // 2
+        model.model.layers[1 - stage] = None
+        setattr(*((model.model, "embed_tokens") if stage else (model, "lm_head")), None)
+        fully_shard(model, mesh=init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "dp"))["dp"])
+    shardtensor.hf.save_pretrained(model, tmp_path, max_shard_size="8KB")
+    loaded, report = Causal.from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(report.values())
+    assert loaded.config.architectures == ["LlamaForCausalLM"]
+    assert_same_state(loaded, dense)
+    if layout == "stages":
+        dist.barrier()
+        model.model.norm.weight.data.add_(stage)
+        with pytest.raises(shardtensor.CheckpointError, match=r"different values of model\.norm"):
+            shardtensor.hf.save_pretrained(model, tmp_path)

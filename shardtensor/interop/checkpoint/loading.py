@@ -47,32 +47,65 @@ def load(
         "optimized": state.members,
     }
     seen = together.merge(action, {key: dict.fromkeys(own[key]) for key in own}, together.unions)
+    _require_one(seen["identities"])
     with together.on_all_ranks(action, _UNCHANGED, is_slow=True):
-        if len(seen["identities"]) > 1:
-            raise CheckpointError(
-                "the ranks have found different checkpoints. Give all the same folder, and load "
-                "when no other job is saving to it."
-            )
         if with_weights and not seen["weights"] and seen["absent weights"]:
             raise CheckpointError(
                 f"the keys differ. The checkpoint lacks {_listed(seen['absent weights'])}. It "
                 "belongs to another model."
             )
         passed_over = _unpaired(seen, model if with_weights else None, state, strict)
-        wanted = {**model.wanted, **state.wanted}
-        if saved.tensor("extra"):
-            wanted["extra",] = None
-        found = fetcher.fetch(wanted)
-        extra = values.unpack(found["extra",].numpy().tobytes()) if ("extra",) in found else None
+        found, extra = fetcher.fetch({**model.wanted, **state.wanted}), _extra(fetcher)
         passed_over += _foreign(fetcher, strict)
     with together.on_all_ranks(action, _CHANGED, is_slow=True):
         saved.read_tensors((key, parts.to_fill(key, tensor)) for key, tensor in model.in_place)
     with together.on_all_ranks(action, _CHANGED):
         model.fill(found)
         state.fill(found, stages)
-    if passed_over:
-        warnings.warn(f"{folder} was not loaded in full. {' '.join(passed_over)}", stacklevel=3)
+    _report(folder, passed_over)
     return extra
+
+
+def read(folder: Folder, like: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any], Any]:
+    """The weights, the other nested state and `extra`, in new memory, for another library to load.
+
+    A tensor is laid out like the one in `like` whose name its own ends with.
+    """
+
+    def likeness(key: str) -> Tensor | None:
+        endings = (key.split(".", steps)[-1] for steps in range(key.count(".") + 1))
+        return next((like[name] for name in endings if isinstance(like.get(name), Tensor)), None)
+
+    saving.wait_for_background()
+    with together.on_all_ranks(f"load {folder}", _UNCHANGED, is_slow=True):
+        fetcher = Fetcher(saved := Saved(folder))
+        roots = saved.model_names(like), saved.names(saving.OTHERS)
+        found = fetcher.fetch({path: likeness for root in roots for path in root.values()})
+        extra, passed_over = _extra(fetcher), _foreign(fetcher, strict=True)
+    _require_one(together.meet(f"load {folder}", saved.identity))
+    _report(folder, passed_over)
+    weights, others = ({name: found[path] for name, path in root.items()} for root in roots)
+    return weights, others, extra
+
+
+def _extra(fetcher: Fetcher) -> Any:
+    if not fetcher.saved.tensor("extra"):
+        return None
+    (packed,) = fetcher.fetch({("extra",): None}).values()
+    return values.unpack(packed.numpy().tobytes())
+
+
+def _require_one(identities: Iterable[int]) -> None:
+    if len(list(identities)) > 1:
+        raise CheckpointError(
+            "The ranks have found different checkpoints. Give all the same folder, and load when "
+            f"no other job is saving to it. {_UNCHANGED}"
+        )
+
+
+def _report(folder: Folder, passed_over: list[str]) -> None:
+    if passed_over:
+        warnings.warn(f"{folder} was not loaded in full. {' '.join(passed_over)}", stacklevel=4)
 
 
 class _Model:

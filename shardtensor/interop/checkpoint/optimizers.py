@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardtensor.construct.placements import is_distributed
+from shardtensor.construct.placements import is_distributed, part_of
 from shardtensor.errors import CheckpointError
 from shardtensor.interop import together
 from shardtensor.interop.checkpoint import values
@@ -94,21 +94,25 @@ def _settings(group: Group) -> Group:
 
 
 def match_groups(named: Named, saved: list[Group], strict: bool) -> list[Group]:
-    """The saved settings for each of an optimizer's groups. Groups pair by their parameters."""
+    """The saved settings for each of an optimizer's groups.
+
+    Groups pair by their parameters, and those with equal settings may be split or joined.
+    """
     optimizer, matched = named.optimizer, []
     homes: dict[str, int] = {}
     for at, group in reversed(list(enumerate(saved))):
         homes.update(dict.fromkeys(group.get("params", ()), at))
-    taken: set[int] = set()
+    # The settings of the first own group that each saved one is for.
+    takers: dict[int, int] = {}
     for position, (own, names) in enumerate(zip(optimizer.param_groups, named.groups, strict=True)):
         found = {homes[member]: member for member in names if member in homes}
         differ = len({values.fingerprint(_settings(saved[at])) for at in found}) > 1
-        if differ or (strict and taken & found.keys()):
+        mark = values.fingerprint(_settings(own))
+        if differ or (strict and {takers.setdefault(at, mark) for at in found} - {mark}):
             raise CheckpointError(
                 f"{list(found.values())[-1]} shares its parameter group with other parameters than "
                 "in the checkpoint. Make the optimizer as it was saved."
             )
-        taken |= found.keys()
         if not names and position < len(saved) and not saved[position].get("params"):
             found = {position: ""}
         theirs = _settings(saved[min(found)]) if found else _settings(own)
@@ -166,6 +170,14 @@ def fill(
         inner.register_load_state_dict_post_hook(put_back, prepend=True),
     ):
         optimizer.load_state_dict(state_dict)
+
+
+def shard_state(optimizer: Optimizer) -> None:
+    """Lay whole state out like its parameters, after another library has loaded it."""
+    for parameter, state in optimizer.state.items():
+        for key, whole in state.items() if is_distributed(parameter) else ():
+            if type(whole) is Tensor and whole.dim() and whole.shape == parameter.shape:
+                state[key] = part_of(whole, like=parameter)
 
 
 def _would_change(key: Any, value: Any, parameter: Tensor, is_exact: bool) -> bool:

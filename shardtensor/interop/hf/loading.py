@@ -1,26 +1,34 @@
 """`from_pretrained`, in which each rank reads only its own rows.
 
-Transformers does the renaming, converting, tying and reporting as always. It is given a state dict
-of sharded tensors that have not been read yet, and `init()` cuts each as it becomes a parameter.
+Transformers finds the files, and does the renaming, converting, tying and reporting as always. At
+the step where it would open the files, it is given sharded tensors that have not been read yet, and
+`init()` cuts each as it becomes a parameter.
 """
 
 import contextlib
-import copy
-import json
+import functools
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from torch import nn
-from transformers import utils
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.models.auto import auto_factory
+from transformers.utils import hub
 
-from shardtensor.comm.groups import local_device
-from shardtensor.comm.sharding import Mesh
+from shardtensor.comm import callsite
+from shardtensor.comm.agreement import agree
+from shardtensor.comm.groups import environment, local_device
+from shardtensor.comm.sharding import Mesh, resolve
 from shardtensor.construct.init import init
+from shardtensor.construct.session import Session
 from shardtensor.errors import CheckpointError, UnsupportedError, UsageError
 from shardtensor.interop.hf.tensor_files import unread_tensors
+from shardtensor.tensor import building
 from shardtensor.tensor.sharded_tensor import ShardedTensor
 
 _HUB_OPTIONS = (
@@ -67,93 +75,105 @@ def from_pretrained(
                 f"shardtensor.hf.from_pretrained() does not take {option}: it reads unquantised "
                 "weights from files, and places them by mesh= and device=."
             )
-    name = os.fspath(name_or_path)
-    hub = {option: options.pop(option) for option in _HUB_OPTIONS if option in options}
-    files = _weight_files(
-        name, options.pop("variant", None), options.pop("use_safetensors", None), hub
-    )
-    model_class, config, options = _configure(model_class, name, hub, options)
-    if getattr(config, "quantization_config", None):
-        raise UnsupportedError(f"{name} is quantised, and only unquantised weights can be sharded.")
-
-    with init(mesh, device=device, lazy=lazy):
-        state = {key: tensor for file in files for key, tensor in unread_tensors(file).items()}
-        # Transformers refuses a default device, or takes it for a device map.
-        with torch.device("cpu"):
-            loaded = model_class.from_pretrained(None, config=config, state_dict=state, **options)
-        model = loaded[0] if isinstance(loaded, tuple) else loaded
-        _read_buffers(model, None if device is None else local_device(device))
-    model.name_or_path = model.config.name_or_path = name
-    if model.can_generate() and "generation_config" not in options:
-        with contextlib.suppress(OSError):  # there is none, so the config's settings stay
-            model.generation_config = transformers.GenerationConfig.from_pretrained(name, **hub)
+    name = os.path.expanduser(name_or_path)
+    options["trust_remote_code"] = options.get("trust_remote_code") or False
+    try:
+        with init(mesh, device=device, lazy=lazy):
+            options["revision"] = _one_revision(name, options)
+            # Transformers refuses a default device, or takes it for a device map.
+            with torch.device("cpu"):
+                loaded = _loader_for(model_class, name, options).from_pretrained(name, **options)
+            model = loaded[0] if isinstance(loaded, tuple) else loaded
+            _read_buffers(model, None if device is None else local_device(device))
+    except OSError as error:
+        raise CheckpointError(f"Could not load {name}: {error}") from error
     return loaded
 
 
-def _configure(
-    model_class: Any, name: str, hub: dict[str, Any], options: dict[str, Any]
-) -> tuple[Any, Any, dict[str, Any]]:
-    """The concrete class, its config with the user's overrides, and the options that remain."""
-    is_auto = not issubclass(model_class, transformers.PreTrainedModel)
-    remote = {"trust_remote_code": options.pop("trust_remote_code", None) or False}
-    own: dict[str, Any] = {
-        key: options.pop(key)
-        for key in ("dtype", "torch_dtype", "attn_implementation")
-        if key in options
+def _one_revision(name: str, options: dict[str, Any]) -> Any:
+    """The commit that the first rank finds, which then holds for every file on every rank."""
+    wanted = {
+        key: options[key] for key in ("cache_dir", "local_files_only", "token") if key in options
     }
-    config = options.pop("config", None)
+    own = hub.resolve_revision(name, options.get("revision"), **wanted)
+    sharding = building.now.session.sharding
+    if sharding.index is None or os.path.exists(name):
+        return own
+    return agree(sharding.channel(), "load a pretrained model", (), own, merge=lambda low, _: low)
+
+
+def _loader_for(model_class: Any, name: str, options: dict[str, Any]) -> Any:
+    """What loads like `model_class`, but from unread tensors."""
+    is_auto = not issubclass(model_class, transformers.PreTrainedModel)
+    where = {option: options[option] for option in _HUB_OPTIONS if option in options}
+    code = {key: options.get(key) for key in ("trust_remote_code", "code_revision")}
+    config = options.get("config")
     if not isinstance(config, transformers.PreTrainedConfig):
+        source = name if is_auto or config is None else config
+        if not transformers.PreTrainedConfig.get_config_dict(source, **where)[0]:
+            raise CheckpointError(
+                f"{source} has no config.json. Give a model's folder or id. For a PEFT adapter, "
+                "load its base model here and pass that to PeftModel.from_pretrained()."
+            )
         reader = transformers.AutoConfig if is_auto else model_class.config_class
-        extra = remote if is_auto else {}
-        config, options = reader.from_pretrained(
-            config or name, return_unused_kwargs=True, **hub, **extra, **options
-        )
-        options = {
-            key: value for key, value in options.items() if key not in (*hub, "name_or_path")
-        }
-    if is_auto:
-        dtype = config.dtype
-        with torch.device("meta"):
-            probe = model_class.from_config(copy.deepcopy(config), **remote)
-        model_class = type(probe)
-        if type(probe.config) is not type(config):  # such as the text part of a multimodal model
-            config = config.get_text_config()
-            config.dtype = config.dtype or dtype
-    return model_class, config, {**options, **own}
+        config = reader.from_pretrained(source, **where, **(code if is_auto else {}))
+    if any(getattr(c, "quantization_config", None) for c in (config, config.get_text_config())):
+        raise UnsupportedError(f"{name} is quantised, and only unquantised weights can be sharded.")
+    if not is_auto:
+        return _reading_lazily(model_class)
 
-
-def _weight_files(
-    name: str, variant: str | None, use_safetensors: bool | None, hub: dict[str, Any]
-) -> list[Path]:
-    def find(filename: str) -> Path | None:
-        found = utils.cached_file(
-            name, filename, _raise_exceptions_for_missing_entries=False, **hub
-        )
-        return None if found is None else Path(found)
-
-    formats = [("model", "safetensors")] * (use_safetensors is not False)
-    formats += [("pytorch_model", "bin")] * (use_safetensors is not True)
-    tag = f".{variant}" if variant else ""
-    try:
-        for stem, suffix in formats:
-            if single := find(f"{stem}{tag}.{suffix}"):
-                return [single]
-            if index := find(f"{stem}.{suffix}.index{tag}.json"):
-                parts = {
-                    part: find(part)
-                    for part in sorted(set(json.loads(index.read_text())["weight_map"].values()))
-                }
-                if absent := [part for part, file in parts.items() if file is None]:
-                    raise CheckpointError(
-                        f"{name} lacks its file {absent[0]}. Fetch or save it again."
-                    )
-                return [file for file in parts.values() if file is not None]
-    except (OSError, ValueError, KeyError) as error:
-        raise CheckpointError(f"Could not find the weights of {name}: {error}") from error
-    raise CheckpointError(
-        f"{name} has no model.safetensors or pytorch_model.bin. Give a model's folder or id. For a "
-        "PEFT adapter, load its base model here and pass that to PeftModel.from_pretrained()."
+    # An auto class prefers a class that is mapped to, and not transformers' own, to remote code.
+    local = type(config) in model_class._model_mapping and auto_factory._get_model_class(
+        config, model_class._model_mapping
     )
+    remote = code["trust_remote_code"] and getattr(config, "auto_map", {}).get(model_class.__name__)
+    if remote and (not local or local.__module__.startswith("transformers.")):
+        found = get_class_from_dynamic_module(
+            remote, name, code_revision=code["code_revision"], **where
+        )
+        found.register_for_auto_class(model_class)
+        local = auto_factory.add_generation_mixin_to_remote_model(found)
+    mapping = {type(config): _reading_lazily(local)} if local else model_class._model_mapping
+    return type(model_class.__name__, (model_class,), {"_model_mapping": mapping})
+
+
+@functools.cache
+def _reading_lazily(model_class: Any) -> Any:
+    """A subclass for the sake of one static method. Calling it makes a `model_class`."""
+
+    def load(model: Any, _: object, files: list[str], *args: Any, **kwargs: Any) -> Any:
+        state = {key: t for file in files for key, t in unread_tensors(Path(file)).items()}
+        return model_class._load_pretrained_model(model, state, files, *args, **kwargs)
+
+    members = {
+        "__module__": __name__,
+        "__new__": lambda _, *args, **kwargs: model_class(*args, **kwargs),
+        "_load_pretrained_model": staticmethod(load),
+        "config_class": model_class.config_class,
+        "is_remote_code": model_class.is_remote_code,
+    }
+    return type(model_class.__name__, (model_class,), members)
+
+
+@contextlib.contextmanager
+def sharding_what_is_loaded() -> Iterator[None]:
+    """For code that calls the stock `from_pretrained` itself: shard each weight as it arrives.
+
+    Unlike `init()`, this leaves all other parameters, tensors and generators alone.
+    """
+    session = Session(resolve(None, None, torch.device("cpu")), None, False, None)
+
+    def on_parameter(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        if callsite.find_caller(["transformers.modeling_utils.from_pretrained"]):
+            session.on_parameter(module, name, parameter)
+
+    # Its threads would cast every weight ahead, whole.
+    with (
+        register_module_parameter_registration_hook(on_parameter),
+        environment("HF_DEACTIVATE_ASYNC_LOAD", "1"),
+    ):
+        yield
+    session.finish()
 
 
 def _read_buffers(model: nn.Module, device: torch.device | None) -> None:

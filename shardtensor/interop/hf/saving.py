@@ -2,32 +2,33 @@
 
 import contextlib
 import copy
+import operator
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils.hub import convert_file_size_to_int
 
-from shardtensor import layout
-from shardtensor.comm import world
-from shardtensor.construct.arguments import require_floating
-from shardtensor.construct.gathered import whole_copy
-from shardtensor.errors import UsageError
+from shardtensor.construct.arguments import require_floating, stages_of
+from shardtensor.construct.names import plain_name
+from shardtensor.errors import UnsupportedError, UsageError
+from shardtensor.interop import together
 from shardtensor.interop.hf import weight_folder
 from shardtensor.interop.hf.replacing import replacing
 from shardtensor.interop.hf.weight_folder import State
+from shardtensor.interop.hf.whole_state import WholeState
 from shardtensor.interop.locations import local_folder
-from shardtensor.tensor.sharded_tensor import ShardedTensor
 
 
 def save_pretrained(
-    model: nn.Module,
+    model: nn.Module | Sequence[nn.Module],
     path: str | os.PathLike[str],
     *,
     dtype: torch.dtype | None = None,
@@ -35,33 +36,36 @@ def save_pretrained(
 ) -> None:
     """Write a folder that plain transformers, or PEFT, loads. All ranks call this; rank 0 writes.
 
+    The model may have any layout, and may be this rank's pipeline stage or a list of them.
     `dtype` casts floating tensors on the way. The `options` for a transformers model are
     `max_shard_size`, `variant` and `save_original_format`. Of a PEFT model the adapter is saved,
     with the options of its own `save_pretrained`.
     """
     require_floating(dtype, "save_pretrained")
-    if not hasattr(model, "save_pretrained"):
+    stages = stages_of(model, "The first argument of save_pretrained()")
+    folder, first = local_folder(path, "hf.save_pretrained()"), next(iter(stages), None)
+    if not hasattr(first, "save_pretrained"):
         raise UsageError(
-            f"{type(model).__name__} is not a transformers or PEFT model. Use shardtensor.save()."
+            f"{type(first).__name__} is not a transformers or PEFT model. Use shardtensor.save()."
         )
-    folder = local_folder(path, "hf.save_pretrained()")
-    has_adapters = getattr(model, "_hf_peft_config_loaded", False)
-    if isinstance(model, transformers.PreTrainedModel) and not has_adapters:
-        _save_model(model, folder, dtype, **options)
+    has_adapters = getattr(first, "_hf_peft_config_loaded", False)
+    if isinstance(first, transformers.PreTrainedModel) and not has_adapters:
+        _save_model(stages, folder, dtype, **options)
     else:
-        _save_adapters(model, folder, dtype, options)
+        _save_adapters(stages, folder, dtype, options)
 
 
-def save_weights(state: State, folder: Path) -> None:
-    """Write any state dict as `model.safetensors`."""
+def save_weights(model: nn.Module, folder: Path) -> None:
+    """Write any module's state as `model.safetensors`."""
+    state = WholeState([model])
     with replacing(folder, stale=None) as (staging, attempt):
         weight_folder.write(
-            staging, attempt, _blanks(state, None), lambda key: _on_first_rank(state[key], None)
+            staging, attempt, state.blanks(None), lambda key: state.fetch(key, None)
         )
 
 
 def _save_model(
-    model: Any,
+    stages: list[Any],
     folder: Path,
     dtype: torch.dtype | None,
     max_shard_size: int | str = "5GB",
@@ -77,24 +81,26 @@ def _save_model(
             "It writes safetensors to a local folder, and takes dtype, max_shard_size, variant and "
             "save_original_format."
         )
-    state = _without_ties(model)
+    model, state = stages[0], WholeState(stages)
+    unwanted = together.merge("save the model", _unwanted(model, state.own), operator.or_)
+    blanks = {key: blank for key, blank in state.blanks(dtype).items() if key not in unwanted}
     with replacing(folder, weight_folder.pattern(variant)) as (staging, attempt):
         weight_folder.write(
             staging,
             attempt,
-            _blanks(state, dtype),
-            lambda key: _on_first_rank(state[key], dtype),
+            blanks,
+            lambda key: state.fetch(key, dtype),
             most_bytes=convert_file_size_to_int(max_shard_size),
             variant=variant,
-            convert=_converter(model, state) if save_original_format else dict,
-            total_parameters=model.num_parameters(),
+            convert=_converter(model, blanks) if save_original_format else dict,
+            total_parameters=sum(b.numel() for k, b in blanks.items() if state.is_parameter(k)),
         )
         attempt(_save_configs, model, staging, dtype)
 
 
 def _save_configs(model: Any, folder: Path, dtype: torch.dtype | None) -> None:
     config = copy.deepcopy(model.config)
-    config.architectures = [type(model).__name__]
+    config.architectures = [type(model).__name__.removeprefix("FSDP")]
     config.dtype = dtype or model.dtype
     for name in config.sub_configs if dtype else ():
         if (part := getattr(config, name, None)) is not None:
@@ -107,47 +113,70 @@ def _save_configs(model: Any, folder: Path, dtype: torch.dtype | None) -> None:
 
 
 def _save_adapters(
-    model: Any, folder: Path, dtype: torch.dtype | None, options: dict[str, Any]
+    stages: list[Any], folder: Path, dtype: torch.dtype | None, options: dict[str, Any]
 ) -> None:
     from peft import get_peft_model_state_dict
 
-    state = model.state_dict()
+    model, state = stages[0], WholeState(stages)
+    names = {key: plain_name(model, key) for key in model.state_dict()}
+    blanks = state.blanks(None)
+    if not together.merge("save the adapter", blanks.keys() == set(names.values()), min):
+        raise UnsupportedError(
+            "PEFT saves an adapter from the whole model, and this one is in pipeline stages. Use "
+            "shardtensor.save(), or merge the adapter first."
+        )
     embeddings = options.get("save_embedding_layers", "auto")
-    wanted = {
-        tensor._store
+    # PEFT renames and cuts what it picks, so a blank is known by its memory.
+    picked = {
+        tensor.untyped_storage()
         for adapter in options.get("selected_adapters") or model.peft_config
         for tensor in get_peft_model_state_dict(
-            model, dict(state), adapter, save_embedding_layers=embeddings
+            model,
+            {key: blanks[name] for key, name in names.items()},
+            adapter,
+            save_embedding_layers=embeddings,
         ).values()
-        if isinstance(tensor, ShardedTensor)
     }
     with replacing(folder, stale=None) as (staging, attempt):
-        for key, tensor in state.items():
-            if isinstance(tensor, ShardedTensor) and tensor._store in wanted:
-                state[key] = _on_first_rank(tensor, dtype)
-        attempt(model.save_pretrained, os.fspath(staging), state_dict=state, **options)
+        wholes = {
+            id(state.own[name]): state.fetch(name, dtype)
+            for name, blank in blanks.items()
+            if blank.untyped_storage() in picked
+        }
+        attempt(_save_with, model, wholes, os.fspath(staging), options)
 
 
-def _without_ties(model: Any) -> State:
-    state = model.state_dict()
-    for copy_name, source in getattr(model, "all_tied_weights_keys", {}).items():
-        if copy_name in state and source in state and state[copy_name].is_set_to(state[source]):
-            del state[copy_name]
-    for name in getattr(model, "_keys_to_ignore_on_save", None) or ():
-        state.pop(name, None)
-    return state
+def _save_with(model: Any, wholes: dict[int, Tensor], folder: str, options: dict[str, Any]) -> None:
+    """Run the model's own save with whole tensors in place, given by the `id` of the sharded ones.
+
+    A state dict would not do: to turn PiSSA into LoRA, PEFT loads another adapter into the model.
+    """
+    with contextlib.ExitStack() as undo:
+        for module in model.modules():
+            undo.callback(setattr, module, "training", module.training)
+            for name, own in module._parameters.items():
+                if id(own) in wholes:
+                    undo.callback(module._parameters.__setitem__, name, own)
+                    module._parameters[name] = nn.Parameter(wholes[id(own)].to(own.device), False)
+        model.save_pretrained(folder, **options)
 
 
-def _blanks(state: State, dtype: torch.dtype | None) -> State:
-    return {key: weight_folder.blank(t.shape, t.dtype, dtype) for key, t in state.items()}
+def _unwanted(model: Any, state: State) -> set[str]:
+    """The second names of tied weights, and what the model does not want saved."""
+
+    def are_one(first: Tensor, second: Tensor) -> bool:
+        return first is second or (not isinstance(first, DTensor) and first.is_set_to(second))
+
+    ties = getattr(model, "all_tied_weights_keys", {}).items()
+    copies = {a for a, b in ties if a in state and b in state and are_one(state[a], state[b])}
+    return copies | set(getattr(model, "_keys_to_ignore_on_save", None) or ())
 
 
-def _converter(model: Any, state: State) -> Callable[[State], State]:
+def _converter(model: Any, blanks: State) -> Callable[[State], State]:
     """What gives one tensor the names and layout of the original checkpoints.
 
     If that would need several tensors at once, the model's own layout is kept; it loads as well.
     """
-    blanks = _blanks(state, None)
 
     def convert(part: State) -> State:
         return revert_weight_conversion(model, dict(part))
@@ -162,12 +191,3 @@ def _converter(model: Any, state: State) -> Callable[[State], State]:
         if is_renamed and {key: t.shape for part in parts for key, t in part.items()} == expected:
             return convert
     return dict
-
-
-def _on_first_rank(tensor: Tensor, dtype: torch.dtype | None) -> Any:
-    if dtype is not None and tensor.is_floating_point():
-        tensor = tensor.to(dtype)
-    if not isinstance(tensor, ShardedTensor):
-        return tensor
-    whole = whole_copy(tensor._store, "save_pretrained()", 0)
-    return layout.lay(tensor._window, whole) if world.rank() == 0 else None

@@ -14,7 +14,7 @@ from typing import BinaryIO
 import torch
 from torch import Tensor
 
-from shardtensor import layout
+from shardtensor import internals, layout
 from shardtensor.comm.sharding import alone
 from shardtensor.deferred.evaluate import stamp_of
 from shardtensor.deferred.writes import Copy, FileRead, Write
@@ -93,13 +93,20 @@ def _from_safetensors(file: Path) -> dict[str, ShardedTensor]:
 def _from_pickle(file: Path) -> dict[str, ShardedTensor]:
     import zipfile
 
-    state = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
-    windows = {
-        name: layout.compact(Window.of(tensor), tensor.dtype) for name, tensor in state.items()
-    }
-    return {
-        name: _unread(name, window, Copy(window, state[name])) for name, window in windows.items()
-    }
+    with open(file, "rb") as stream:
+        stamp, is_archive = stamp_of(stream.fileno()), zipfile.is_zipfile(stream)
+        stream.seek(0)
+        # A memory map would show whatever is written to the file later.
+        state = torch.load(stream, "meta" if is_archive else "cpu", weights_only=True)
+    tensors = {}
+    for name, tensor in state.items():
+        window, write = layout.compact(Window.of(tensor), tensor.dtype), None
+        if is_archive and Window.of(tensor).dense:
+            write = FileRead(file.absolute(), internals.offset_in_archive(tensor), stamp)
+        elif is_archive:
+            tensor = torch.load(file, "cpu", weights_only=True, mmap=True)[name].clone()
+        tensors[name] = _unread(name, window, write or Copy(window, tensor))
+    return tensors
 
 
 def _unread(name: str, window: Window, write: Write) -> ShardedTensor:

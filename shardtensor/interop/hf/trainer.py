@@ -1,44 +1,76 @@
 """A `Trainer` for sharded models."""
 
+import contextlib
+import functools
+import math
 import os
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import transformers
-from torch import nn
-from transformers.trainer import TRAINING_ARGS_NAME
+from torch import Tensor, nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINING_ARGS_NAME
 
 from shardtensor.comm import world
+from shardtensor.construct.gathered import gathered
 from shardtensor.construct.shard import shard
-from shardtensor.errors import UnsupportedError
+from shardtensor.errors import CheckpointError, UnsupportedError
 from shardtensor.interop import together
 from shardtensor.interop.checkpoint.loading import load
+from shardtensor.interop.checkpoint.optimizers import shard_state
 from shardtensor.interop.checkpoint.saving import save
-from shardtensor.interop.hf import saving
+from shardtensor.interop.hf import layouts, saving
+from shardtensor.interop.hf.loading import sharding_what_is_loaded
 from shardtensor.interop.locations import Folder
+from shardtensor.training import containers
+from shardtensor.training.clip import clip_grad_norm_
 from shardtensor.training.unit import UNIT
 from shardtensor.training.wrap import wrap
 
 _OPTIMIZER_FOLDER = "optimizer"
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Trainer(transformers.Trainer):
     """`transformers.Trainer` with the model sharded and wrapped, in place of DDP.
 
     It takes the same arguments, and combines with other subclasses: `class T(Trainer, SFTTrainer)`.
-    To choose units or a precision, call `shardtensor.wrap()` on the model first.
+    To choose units or a precision, call `shardtensor.wrap()` on the model first. A model that holds
+    DTensors keeps its layout.
     """
 
-    _is_saving_checkpoint = False
+    _is_saving_checkpoint = _has_gathered = False
+    _ranks_per_batch = 1
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+        # TRL's trainers load further models, and move each to the device at once.
+        is_trl = any(base.__module__.startswith("trl.") for base in type(self).__mro__)
+        for model in _models_in((*args, *kwargs.values())) if is_trl else ():
+            if not layouts.has_dtensors(model):
+                shard(model)
+        with sharding_what_is_loaded() if is_trl else contextlib.nullcontext():
+            super().__init__(*args, **kwargs)
+        self._check_setup()
+        if not layouts.has_dtensors(self.model):
+            shard(self.model)
+        for model in _models_in(vars(self).values()) if is_trl else ():
+            if model not in set(self.model.modules()):
+                self._wrap_once(model)
+
+    def _check_setup(self) -> None:
         if self.is_deepspeed_enabled or self.is_fsdp_enabled:
             raise UnsupportedError(
                 "shardtensor.hf.Trainer shards the model itself. Remove `deepspeed` and `fsdp` "
                 "from the training arguments and from the accelerate configuration."
             )
+        if layouts.has_dtensors(self.model):
+            self._ranks_per_batch = layouts.ranks_per_batch(self.model)
+        elif not dist.is_initialized():
+            shard(self.model)  # starts the process group
         if self.args.n_gpu > 1 or world.size() != self.args.world_size:
             raise UnsupportedError(
                 f"The training arguments see {self.args.world_size} process(es) and "
@@ -46,34 +78,98 @@ class Trainer(transformers.Trainer):
                 "processes with at most one GPU each. Start the script with torchrun, and set "
                 "use_cpu=True if there are no GPUs."
             )
-        shard(self.model)
+        if self._ranks_per_batch > 1 and (
+            hasattr(self, "reward_funcs") or self.args.eval_use_gather_object
+        ):
+            raise UnsupportedError(
+                "Tensor-parallel ranks share a batch, and neither a trainer that samples nor "
+                "eval_use_gather_object allows for that. Use shardtensor.wrap() or to_fsdp2()."
+            )
+
+    # Training
 
     def _wrap_model(
         self, model: nn.Module, training: bool = True, dataloader: Any = None
     ) -> nn.Module:
-        shard(model)
-        if not any(UNIT in vars(module) for module in model.modules()):
-            wrap(model, broadcast_buffers=self.args.ddp_broadcast_buffers is not False)
+        self._wrap_once(model)
         # Evaluation mode sets up autocast and leaves out DDP. A later `prepare` then does nothing.
         return self.accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
 
+    def _wrap_once(self, model: nn.Module) -> None:
+        if layouts.has_dtensors(model):
+            return
+        shard(model)
+        if not any(UNIT in vars(module) for module in model.modules()):
+            dtype = self.accelerator.native_amp and _DTYPES.get(self.accelerator.mixed_precision)
+            wrap(
+                model,
+                precision=MixedPrecisionPolicy(dtype, torch.float32) if dtype else None,
+                broadcast_buffers=self.args.ddp_broadcast_buffers is not False,
+            )
+
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        inputs = super()._prepare_inputs(inputs)
+        for label in containers.tensors_in([inputs.get(name) for name in self.label_names]):
+            vars(label)[containers.EXACT] = True
+        return inputs
+
+    def _clip_grad_norm(self, model: nn.Module) -> Tensor:
+        self.accelerator.unscale_gradients()
+        return clip_grad_norm_(model.parameters(), self.args.max_grad_norm)
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Tensor | None = None) -> Tensor:
+        if grad_norm is not None:
+            return grad_norm
+        self.accelerator.unscale_gradients()
+        return clip_grad_norm_(model.parameters(), math.inf)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        # A sentence-transformers evaluator calls the model unequally often on the ranks.
+        with gathered(self.model, enabled=getattr(self, "evaluator", None) is not None):
+            return super().evaluation_loop(*args, **kwargs)
+
+    # Tensor parallelism
+
+    def get_tp_size(self) -> int:
+        return max(self._ranks_per_batch, super().get_tp_size())
+
+    def _get_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        with layouts.sharing_batches(self.accelerator, self._ranks_per_batch):
+            return super()._get_dataloader(*args, **kwargs)
+
+    @property
+    def gather_function(self) -> Any:
+        if self._ranks_per_batch == 1:
+            return self._gather_function
+        return functools.partial(layouts.gather_each_once, self.accelerator, self._ranks_per_batch)
+
+    @gather_function.setter
+    def gather_function(self, function: Any) -> None:
+        self._gather_function = function
+
+    # Saving and resuming
+
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         self._is_saving_checkpoint = _internal_call
-        super().save_model(output_dir, _internal_call)
+        with self._whole_on_first_rank(self._is_overridden("save_model")):
+            super().save_model(output_dir, _internal_call)
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         folder = Path(output_dir or self.args.output_dir)
-        if isinstance(self.model, transformers.PreTrainedModel) and not hasattr(
-            self.model, "peft_config"
-        ):
+        if self._has_gathered or self._is_overridden("_save"):
+            with self._whole_on_first_rank(True):
+                if world.rank() == 0:
+                    super()._save(output_dir, state_dict)
+            return
+        if hasattr(self.model, "peft_config"):
+            saving.save_pretrained(self.model, folder)
+        elif isinstance(self.model, transformers.PreTrainedModel):
             # Resuming reads the weights by the model's own names.
             saving.save_pretrained(
                 self.model, folder, save_original_format=not self._is_saving_checkpoint
             )
-        elif hasattr(self.model, "peft_config"):
-            saving.save_pretrained(self.model, folder)
         else:
-            saving.save_weights(self.model.state_dict(), folder)
+            saving.save_weights(self.model, folder)
         with together.on_all_ranks(f"save to {folder}", "The weights have been saved."):
             if self.args.should_save:
                 processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
@@ -81,19 +177,72 @@ class Trainer(transformers.Trainer):
                     processor.save_pretrained(folder)
                 torch.save(self.args, folder / TRAINING_ARGS_NAME)
 
+    def _is_overridden(self, method: str) -> bool:
+        """Whether a class that this one is combined with has a way of its own."""
+        return getattr(super(), method).__func__ is not getattr(transformers.Trainer, method)
+
+    @contextlib.contextmanager
+    def _whole_on_first_rank(self, is_wanted: bool) -> Iterator[None]:
+        before = self._has_gathered
+        with gathered(self.model, only_rank=0, enabled=is_wanted and not before):
+            self._has_gathered = before or is_wanted
+            try:
+                yield
+            finally:
+                self._has_gathered = before
+
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         folder, schedule = Path(output_dir, _OPTIMIZER_FOLDER), self.lr_scheduler.state_dict()
         save([self.model], Folder(folder), [self.optimizer], schedule, weights={})
+        with together.on_all_ranks(f"save to {output_dir}", "The optimizer has been saved."):
+            if world.rank() == 0:
+                torch.save(_PointsBack(), Path(output_dir, OPTIMIZER_NAME))
+                torch.save(schedule, Path(output_dir, SCHEDULER_NAME))
 
     def _load_optimizer_and_scheduler(self, folder: str | None) -> None:
         if folder is None or not os.path.isdir(os.path.join(folder, _OPTIMIZER_FOLDER)):
             super()._load_optimizer_and_scheduler(folder)
+            shard_state(self.optimizer)
             return
-        schedule = load(
-            [self.model],
-            Folder(Path(folder, _OPTIMIZER_FOLDER)),
-            [self.optimizer],
-            True,
-            with_weights=False,
+        source = Folder(Path(folder, _OPTIMIZER_FOLDER))
+        schedule = load([self.model], source, [self.optimizer], strict=True, with_weights=False)
+        self.lr_scheduler.load_state_dict(_for_groups(schedule, len(self.optimizer.param_groups)))
+
+    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        with layouts.taking_whole_tensors(self.model):
+            super()._load_from_checkpoint(*args, **kwargs)
+
+    def _load_best_model(self) -> None:
+        with layouts.taking_whole_tensors(self.model):
+            super()._load_best_model()
+
+
+class _PointsBack:
+    """Without the file of its optimizer, the stock `Trainer` would silently start a new one.
+
+    Loading this raises with our words, by a call that `weights_only` allows.
+    """
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        reason = (
+            f"the optimizer of this checkpoint is sharded, in the folder {_OPTIMIZER_FOLDER}/, so "
+            "resume with shardtensor.hf.Trainer"
         )
-        self.lr_scheduler.load_state_dict(schedule)
+        return torch.device, (reason,)
+
+
+def _for_groups(schedule: dict[str, Any], count: int) -> dict[str, Any]:
+    """A scheduler's state for `count` groups. Transformers makes more where there are more meshes."""
+    saved = len(schedule.get("_last_lr", ()))
+    lists = {k: v for k, v in schedule.items() if isinstance(v, list) and len(v) == saved != count}
+    if saved and any(entry != entries[0] for entries in lists.values() for entry in entries):
+        raise CheckpointError(
+            f"The schedule was saved for {saved} parameter groups that differ, and the optimizer "
+            f"has {count}. Resume in the layout that it was saved from."
+        )
+    return {**schedule, **{key: entries[:1] * count for key, entries in lists.items()}}
+
+
+def _models_in(values: Iterable[Any]) -> list[nn.Module]:
+    flat = (v for value in values for v in (value if isinstance(value, list) else [value]))
+    return list(dict.fromkeys(v for v in flat if isinstance(v, nn.Module) and hasattr(v, "config")))

@@ -1,0 +1,162 @@
+"""One training step of a wrapped model, and where its memory is at the peak."""
+
+import dataclasses
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+import shardtensor
+from shardtensor import internals
+from shardtensor.cli.hollow import HollowMode
+from shardtensor.cli.models import ModelError
+from shardtensor.tensor import transfer
+from shardtensor.training import containers, units
+from shardtensor.training.gather import Section
+from shardtensor.training.reduce import Reduce
+
+# The first three shrink with the number of ranks.
+KINDS = (
+    "parameters",
+    "gradients",
+    "optimizer",
+    "gathered_units",
+    "reduction_buffers",
+    "activations",
+    "logits",
+    "buffers",
+)
+LEFT_OUT = (
+    "the CUDA context and NCCL's buffers",
+    "the allocator's unused reserve",
+    "memory that a kernel uses inside itself",
+    "autocast, and other models of the job",
+)
+
+_DEFAULT_TOKENS = 2048
+# The kind of memory that each of these functions handles.
+_HANDLERS = {
+    Section.start.__code__: "gathered_units",
+    Reduce.start.__code__: "reduction_buffers",
+    transfer.Averaging.advance.__code__: "gradients",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """What the options say of a step."""
+
+    batch: int = 1
+    tokens: int | None = None
+    precision: str | None = None
+    recompute: bool = False
+    accumulate: bool = False
+    optimizer: str = "fused"
+
+    def for_model(self, model: Any) -> "Step":
+        longest = getattr(getattr(model, "config", None), "max_position_embeddings", None)
+        tokens = self.tokens or min(longest or _DEFAULT_TOKENS, _DEFAULT_TOKENS)
+        return dataclasses.replace(self, tokens=tokens)
+
+
+def prepare(model: Any, step: Step) -> tuple[torch.optim.Optimizer, Callable[[], None]]:
+    """Wrap a model. Returns its optimizer, and a function that runs forward and backward."""
+    from torch.distributed.fsdp import MixedPrecisionPolicy
+
+    if step.recompute:
+        _recompute(model)
+    dtype = step.precision and getattr(torch, step.precision)
+    shardtensor.wrap(model, precision=MixedPrecisionPolicy(dtype, torch.float32) if dtype else None)
+    model.train()
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    options: dict[str, Any] = {step.optimizer: True}
+    return torch.optim.AdamW(trained, **options), lambda: _loss(model, step).backward()
+
+
+def measure(model: nn.Module, step: Step) -> dict[str, int]:
+    """The bytes of each kind at the peak, for a lazy model. See [Note: hollow tensors]."""
+    tracker, phase, vocabulary = internals.MemoryTracker(KINDS), "parameters", _vocabulary(model)
+
+    def on_call(operands: list[Tensor], results: list[Tensor]) -> None:
+        handled = _handled_kind() if phase == "activations" else ""
+        for tensor in operands if handled in ("reduction_buffers", "gradients") else ():
+            tracker.count_as(tensor, handled)
+        for tensor in results:
+            is_logits = phase == "activations" and tensor.shape[-1:] == (vocabulary,)
+            tracker.add(tensor, handled or ("logits" if is_logits else phase))
+
+    for buffer in model.buffers():
+        tracker.add(buffer, "buffers")
+    with HollowMode(on_call):
+        for store in {
+            p._store for p in model.parameters() if isinstance(p, shardtensor.ShardedTensor)
+        }:
+            store.restart(0)  # so that nothing is drawn
+            tracker.count_as(store.materialize(), "parameters")
+        optimizer, run = prepare(model, step)
+        phase = "gradients"
+        for parameter in optimizer.param_groups[0]["params"]:
+            parameter.grad = torch.zeros_like(parameter)
+            parameter.grad._store.materialize()
+        phase = "optimizer"
+        optimizer.step()  # makes its state
+        if not step.accumulate:
+            optimizer.zero_grad()
+        phase = "activations"
+        run()
+        phase = "optimizer"
+        optimizer.step()
+    return tracker.at_peak()
+
+
+def _handled_kind() -> str:
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_code not in _HANDLERS:
+        frame = frame.f_back
+    return _HANDLERS[frame.f_code] if frame else ""
+
+
+def _recompute(model: Any) -> None:
+    if hasattr(model, "activation_checkpointing_enable"):
+        model.activation_checkpointing_enable()
+        return
+    for block in units.choose(model, None):
+        block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+
+
+def _vocabulary(model: Any) -> int | None:
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    embeddings = (module for module in model.modules() if isinstance(module, nn.Embedding))
+    table = head or next(embeddings, None)
+    return None if table is None else table.weight.shape[0]
+
+
+def _loss(model: Any, step: Step) -> Tensor:
+    tokens = torch.ones(step.batch, step.tokens or 0, dtype=torch.long)
+    names = inspect.signature(model.forward).parameters
+    if hasattr(model, "example_inputs"):
+        inputs = model.example_inputs(step.batch, step.tokens)
+    elif getattr(model, "main_input_name", None) == "input_ids":
+        inputs = {"input_ids": tokens, **({"use_cache": False} if "use_cache" in names else {})}
+        if "labels" in names and model.get_output_embeddings() is not None:
+            inputs["labels"] = tokens
+        elif "decoder_input_ids" in names:
+            inputs["decoder_input_ids"] = tokens
+    elif _vocabulary(model) and not hasattr(model, "main_input_name"):
+        inputs = (tokens,)
+    else:
+        raise ModelError(
+            f"{type(model).__name__} does not take tokens, so give it a method "
+            "example_inputs(batch, tokens) that returns the arguments of its forward."
+        )
+    output = model(**inputs) if isinstance(inputs, Mapping) else model(*inputs)
+    if isinstance(output, Mapping) and output.get("loss") is not None:
+        return output["loss"]
+    if isinstance(output, Tensor) and output.shape == (*tokens.shape, _vocabulary(model)):
+        return nn.functional.cross_entropy(output.flatten(0, 1).float(), tokens.flatten())
+    return torch.stack([t.sum() for t in containers.tensors_in(output) if t.requires_grad]).sum()

@@ -1,0 +1,143 @@
+"""A strategy for Lightning's `Trainer`."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor, nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
+
+from shardtensor.construct.host_copies import HostCopies
+from shardtensor.construct.init import init
+from shardtensor.construct.names import plain_name
+from shardtensor.construct.placements import is_distributed
+from shardtensor.construct.shard import shard
+from shardtensor.errors import UsageError
+from shardtensor.interop import together
+from shardtensor.interop.checkpoint import loading, metadata, saving, values
+from shardtensor.interop.checkpoint.optimizers import shard_state
+from shardtensor.interop.locations import Folder
+from shardtensor.training import units as planning
+from shardtensor.training.unit import UNIT
+from shardtensor.training.wrap import wrap
+
+_DTYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+# Where a checkpoint that Lightning is handed says that its optimizers' state is.
+_FOLDER = "shardtensor_folder"
+
+_wrapped_here: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+
+
+class ShardTensorStrategy(DDPStrategy):
+    """DDP's training with every parameter sharded. `configure_model()` runs under `init()`.
+
+    `units`, `reshard_after_forward` and `broadcast_buffers` are those of `shardtensor.wrap()`; a
+    model that `configure_model()` has wrapped keeps its own. The rest are `DDPStrategy`'s.
+    """
+
+    strategy_name = "shardtensor"
+
+    def __init__(
+        self,
+        *,
+        units: planning.Choice = None,
+        reshard_after_forward: bool = True,
+        broadcast_buffers: bool = True,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        for option in [*self._ddp_kwargs, *(name for name in options if name.startswith("ddp_"))]:
+            raise UsageError(f"ShardTensorStrategy does not use DDP, and takes no {option}.")
+        if options.get("start_method", "popen") != "popen":
+            raise UsageError(
+                "A sharded model cannot return to the process that spawned its ranks. Leave "
+                "start_method out, and run a script."
+            )
+        self._units = units
+        self._settings: dict[str, Any] = {
+            "reshard_after_forward": reshard_after_forward,
+            "broadcast_buffers": broadcast_buffers,
+        }
+
+    @contextlib.contextmanager
+    def model_sharded_context(self) -> Iterator[None]:
+        with init(device=self.root_device):
+            yield
+
+    def setup(self, trainer: Any) -> None:
+        self.accelerator.setup(trainer)
+        model, is_fitting = self.model, trainer.state.fn == TrainerFn.FITTING
+        if is_fitting and self._layer_sync:
+            self._layer_sync.apply(model)
+        self.precision_plugin.convert_module(shard(model))
+        self.model_to_device()
+        # Another Trainer may have wrapped it for another precision.
+        if model in _wrapped_here or not any(UNIT in vars(module) for module in model.modules()):
+            self._wrap(model)
+            _wrapped_here.add(model)
+        if is_fitting:
+            self.setup_optimizers(trainer)
+        self.setup_precision_plugin()
+
+    def _wrap(self, model: nn.Module) -> None:
+        # Lightning calls `training_step`, and not the module, whose own unit would never be whole.
+        parts = [child for child in model.children() if next(child.parameters(), None) is not None]
+        dtype = _DTYPES.get(self.precision_plugin.precision)
+        wrap(
+            model,
+            units=[*planning.choose(model, self._units), *parts],
+            precision=MixedPrecisionPolicy(dtype, torch.float32) if dtype else None,
+            **self._settings,
+        )
+
+    # Checkpoints
+
+    @property
+    def restore_checkpoint_after_setup(self) -> bool:
+        return True
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
+    ) -> None:
+        """A sharded folder or, for weights alone, the one file that plain Lightning loads."""
+        path = self.broadcast(filepath)
+        if "optimizer_states" not in checkpoint:
+            whole = apply_to_collection(checkpoint, Tensor, HostCopies(0, "save_checkpoint()").of)
+            with together.on_all_ranks(f"save to {path}", "Training can go on.", is_slow=True):
+                super().save_checkpoint(whole, path, storage_options)
+            return
+        if storage_options is not None:
+            raise UsageError("ShardTensorStrategy takes no storage_options. Configure fsspec.")
+        rest = {**checkpoint, "optimizer_states": []}
+        weights = rest.pop("state_dict")
+        # Such as a callback's averaged weights.
+        others = {
+            k: rest.pop(k) for k in list(rest) if any(map(is_distributed, values.leaves(rest[k])))
+        }
+        saving.save(
+            [self.model], Folder(path), self.optimizers, rest, weights=weights, others=others
+        )
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> Any:
+        folder = Folder(self.broadcast(checkpoint_path))
+        if not folder.has(metadata.FILE):
+            return super().load_checkpoint(checkpoint_path, weights_only)
+        own = self.model.state_dict()
+        keys = {plain_name(self.model, key): key for key in own}
+        weights, others, rest = loading.read(folder, {name: own[key] for name, key in keys.items()})
+        state_dict = {keys.get(name, name): value for name, value in weights.items()}
+        return {**rest, **others, "state_dict": state_dict, _FOLDER: str(folder)}
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        if _FOLDER in checkpoint:
+            folder = Folder(checkpoint[_FOLDER])
+            loading.load([self.model], folder, self.optimizers, strict=True, with_weights=False)
+            return
+        super().load_optimizer_state_dict(checkpoint)
+        for optimizer in self.optimizers:
+            shard_state(optimizer)

@@ -1,0 +1,5 @@
+"""Lightning's `Trainer` on sharded models. Importing this imports lightning."""
+
+from shardtensor.interop.lightning import ShardTensorStrategy
+
+__all__ = ["ShardTensorStrategy"]

@@ -1,0 +1,96 @@
+import json
+
+import pytest
+import ranks
+import torch
+import transformers
+from torch.distributed.fsdp import MixedPrecisionPolicy
+from twins import peak_memory, tiny_config
+
+import shardtensor
+from shardtensor.cli import main
+
+SIZES = {"vocab_size": 4000, "hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 6}
+HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
+JOBS = {
+    "dense": ("llama", {}, ["--batch", "2"]),
+    "tied": ("llama", {"tie_word_embeddings": True}, ["--recompute", "--optimizer", "foreach"]),
+    "experts": ("mixtral", {"num_local_experts": 4}, ["--precision", "bfloat16", "--accumulate"]),
+}
+
+
+def plan(capsys, *arguments, status=0):
+    assert main(["plan", *map(str, arguments), "--json"]) == status
+    return json.loads(capsys.readouterr().out)
+
+
+def train(config, step):
+    """An ordinary loop, with the settings of a plan."""
+    with shardtensor.init():
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    if step["recompute"]:
+        model.activation_checkpointing_enable()
+    policy = step["precision"] and MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    shardtensor.wrap(model, precision=policy)
+    optimizer = torch.optim.AdamW(model.parameters(), **{step["optimizer"]: True})
+    for _ in range(2):
+        for _ in range(1 + step["accumulate"]):
+            ids = torch.randint(config.vocab_size, (step["batch"], step["tokens"]))
+            model(ids, labels=ids, use_cache=False).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def measure(kind, overrides, step):
+    # The first run pages in the kernels, and gives the libraries their scratch memory.
+    train(tiny_config(kind, **{**SIZES, **HEADS, **overrides, "num_hidden_layers": 1}), step)
+    with peak_memory() as cost:
+        train(tiny_config(kind, **SIZES, **HEADS, **overrides), step)
+    return cost.peak_bytes
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_the_peak_is_within_a_tenth_of_a_real_steps(name, tmp_path, capsys):
+    kind, overrides, options = JOBS[name]
+    tiny_config(kind, **SIZES, **HEADS, **overrides).save_pretrained(tmp_path)
+    step = plan(capsys, tmp_path, "--ranks", 2, "--tokens", 256, *options)["step"]
+    measured = max(ranks.run_afresh(2, measure, kind, overrides, step))
+    assert step["peak_bytes"] == pytest.approx(measured, rel=0.1)
+
+
+def test_fit_finds_the_fewest_ranks_or_says_what_never_fits(tmp_path, capsys):
+    tiny_config("llama", **{**SIZES, "num_hidden_layers": 12}).save_pretrained(tmp_path)
+    job = tmp_path, "--tokens", 32
+    report = plan(capsys, *job, "--fit", "64MiB")
+    assert report["fit"] == {"limit_bytes": 64 << 20, "ranks": report["ranks"]}
+    fewer = plan(capsys, *job, "--ranks", report["ranks"] - 1)
+    assert report["step"]["peak_bytes"] <= 64 << 20 < fewer["step"]["peak_bytes"]
+    assert plan(capsys, *job, "--fit", "1GB")["ranks"] == 1
+    assert main(["plan", str(tmp_path), "--batch", "4", "--fit", "64MiB"]) == 1
+    assert "DOES NOT FIT in 64 MiB on any number of ranks" in (said := capsys.readouterr().out)
+    assert "Try --recompute" in said
+
+
+MODELS = """
+import torch
+
+class Images(torch.nn.Sequential):
+    def example_inputs(self, batch, tokens):
+        return (torch.ones(batch, 3, 1024, 1024),)
+
+def bare():
+    return torch.nn.Conv2d(3, 64, 1)
+
+def images():
+    return Images(bare(), torch.nn.ReLU())
+"""
+
+
+def test_a_model_that_takes_no_tokens_says_what_it_takes(tmp_path, capsys, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "vision.py").write_text(MODELS)
+    report = plan(capsys, "vision:bare", "--ranks", 4)
+    assert report["step"] is None and "example_inputs" in report["step_error"]
+    assert main(["plan", "vision:bare", "--ranks", "4", "--batch", "8"]) == 2
+    step = plan(capsys, "vision:images", "--ranks", 4, "--batch", 512)["step"]
+    assert step["bytes_at_peak"]["activations"] > 2 * 512 * 64 * 1024 * 1024 * 4
