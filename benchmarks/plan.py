@@ -95,7 +95,8 @@ def main() -> None:
         report = plan(harness.llama_config("70B"), *world, *job)
         print(
             f"70B with {' '.join(world)}: {report['ranks']} ranks, "
-            f"{report['step']['peak_bytes'] / 2**30:.1f} GiB, in {time.perf_counter() - start:.0f} s"
+            f"{report['step']['peak_bytes'] / 2**30:.1f} GiB, "
+            f"in {time.perf_counter() - start:.0f} s"
         )
 
 

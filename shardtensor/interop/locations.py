@@ -77,6 +77,11 @@ class Folder:
     def create(self, name: str) -> Any:
         return self._system.open(self._of(name), "wb")
 
+    def start_flushing(self, stream: Any, offset: int, length: int) -> None:
+        """Let the disk work on these bytes while the next are made, and not only at the end."""
+        if self.is_local and hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(stream.fileno(), offset, length, os.POSIX_FADV_DONTNEED)
+
     def make_durable(self, stream: Any) -> None:
         """Call this before closing a new file. An object store needs only the closing."""
         if self.is_local:

@@ -29,6 +29,7 @@ from shardtensor.tensor import pages
 
 # Small enough to be in the processor's cache still when it is written, after hashing.
 _BLOCK_BYTES = 512 << 10
+_FLUSH_BYTES = 32 << 20
 
 State = dict[str, Parts | bytes]
 
@@ -97,7 +98,7 @@ class Writer(dcp.FileSystemWriter):
         return plan
 
     def write_data(self, plan: Any, planner: Any) -> torch.futures.Future[Any]:
-        results = []
+        results, flushed = [], 0
         try:
             with self._folder.create(self._file) as stream:
                 # What every rank reads comes first, and so in one piece.
@@ -112,6 +113,9 @@ class Writer(dcp.FileSystemWriter):
                     results.append(WriteResult(item.index, record.size, place))
                     self._checksums[self._size] = record.hash.intdigest()
                     self._size += record.size
+                    if self._size - flushed >= _FLUSH_BYTES:
+                        self._folder.start_flushing(stream, flushed, self._size - flushed)
+                        flushed = self._size
                 self._folder.make_durable(stream)
         finally:
             planner.state_dict.clear()  # an error's traceback would keep the staged copies

@@ -232,7 +232,7 @@ class _PointsBack:
 
 
 def _for_groups(schedule: dict[str, Any], count: int) -> dict[str, Any]:
-    """A scheduler's state for `count` groups. Transformers makes more where there are more meshes."""
+    """A scheduler's state for `count` groups. Transformers makes more for each mesh."""
     saved = len(schedule.get("_last_lr", ()))
     lists = {k: v for k, v in schedule.items() if isinstance(v, list) and len(v) == saved != count}
     if saved and any(entry != entries[0] for entries in lists.values() for entry in entries):
