@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import ranks
-from twins import tiny_config
+from twins import letter_tokenizer, publish_encoder, tiny_config
 
 import shardtensor
 from shardtensor import errors
@@ -25,6 +25,8 @@ def blocks_of(page):
 
 def run_page(page, folder):
     os.chdir(folder)
+    for name in re.findall(r'"(sentence-transformers/.*?)"', page.read_text()):
+        publish_encoder(name)  # a folder of that name comes before the hub
     names = {"__name__": "page"}
     for block in blocks_of(page):
         exec(compile(block, page.name, "exec"), names)
@@ -75,14 +77,9 @@ def test_gpt2_follows_the_one_process_loss(size, arguments):
 
 
 def test_the_whole_job_runs_on_a_tiny_model(tmp_path):
-    import tokenizers
     import transformers
 
-    letters = tokenizers.models.BPE({chr(code): code - 32 for code in range(32, 127)}, [])
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizers.Tokenizer(letters), eos_token="~"
-    )
-    tokenizer.save_pretrained(tmp_path)
+    letter_tokenizer().save_pretrained(tmp_path)
     transformers.AutoModelForCausalLM.from_config(
         tiny_config("llama", vocab_size=95)
     ).save_pretrained(tmp_path)

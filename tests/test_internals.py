@@ -1,5 +1,9 @@
 """Each use of torch's private API still does what its name says."""
 
+import io
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -163,3 +167,48 @@ def test_optimizers_take_their_foreach_path():
     from shardtensor import ShardedTensor
 
     assert ShardedTensor in _foreach_supported_types
+
+
+def test_memory_tracker():
+    tracker = internals.MemoryTracker(["early", "late"])
+    with internals.fake_mode():
+        assert (torch.empty(1 << 50) + 1).numel() == 1 << 50
+    first, second = torch.ones(4), torch.ones(8)
+    tracker.add(first, "early")
+    tracker.add(first[:2], "late")
+    del first
+    tracker.add(second, "early")
+    tracker.count_as(second, "late")
+    tracker.add(torch.ones(1), "early")
+    assert tracker.at_peak() == {"early": 4, "late": 32}
+
+
+def test_offset_in_archive(tmp_path):
+    torch.save([torch.ones(3), torch.arange(9, dtype=torch.int16)[5:]], path := tmp_path / "a.bin")
+    offset = internals.offset_in_archive(torch.load(path, "meta", weights_only=True)[1])
+    assert path.read_bytes()[offset : offset + 4] == bytes([5, 0, 6, 0])
+
+
+def test_records_of_a_checkpoint(tmp_path):
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint._extension import ZStandard
+
+    def save(name, extensions):
+        writer = dcp.FileSystemWriter(tmp_path / name, _extensions=extensions)
+        dcp.save({"a": torch.ones(2)}, storage_writer=writer, no_dist=True)
+        (place,) = dcp.FileSystemReader(tmp_path / name).read_metadata().storage_data.values()
+        return place, (tmp_path / name / place.relative_path).read_bytes()
+
+    place, plain = save("plain", None)
+    assert place == internals.checkpoint_place(place.relative_path, 0, len(plain))
+    place, compressed = save("compressed", [ZStandard()])
+    assert internals.undo_checkpoint_transforms(place, io.BytesIO(compressed)) == plain
+
+
+def test_a_callback_before_threads_end_can_use_a_pool():
+    program = (
+        "from concurrent.futures import ThreadPoolExecutor; from shardtensor import internals;"
+        "pool = ThreadPoolExecutor(); internals.before_threads_end(lambda: pool.submit(print, 7))"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=120)
+    assert done.stdout == b"7\n", done.stderr

@@ -160,3 +160,22 @@ def peak_memory():
     libc.malloc_trim(0)
     with measured() as cost:
         yield cost
+
+
+def letter_tokenizer():
+    import tokenizers
+    import transformers
+
+    letters = tokenizers.models.BPE({chr(code): code - 32 for code in range(32, 127)}, [])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(letters), eos_token="~", pad_token=" "
+    )
+
+
+def publish_encoder(folder):
+    import transformers
+
+    if dist.get_rank() == 0:
+        letter_tokenizer().save_pretrained(folder)
+        transformers.BertModel(tiny_config("bert")).save_pretrained(folder)
+    dist.barrier()

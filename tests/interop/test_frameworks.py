@@ -20,7 +20,7 @@ from twins import (
     build_twins,
     mlp,
     peak_memory,
-    tiny_config,
+    publish_encoder,
 )
 
 import shardtensor
@@ -159,17 +159,9 @@ def test_diffusers(tmp_path):
 def with_sentence_transformers(folder):
     import datasets
     import sentence_transformers as st
-    import tokenizers
-    import transformers
     from sentence_transformers.sentence_transformer import evaluation, losses
 
-    if dist.get_rank() == 0:
-        letters = tokenizers.models.BPE({chr(code): code - 32 for code in range(32, 127)}, [])
-        transformers.PreTrainedTokenizerFast(
-            tokenizer_object=tokenizers.Tokenizer(letters), pad_token=" "
-        ).save_pretrained(folder / "base")
-        transformers.BertModel(tiny_config("bert")).save_pretrained(folder / "base")
-    dist.barrier()
+    publish_encoder(folder / "base")
     words = ["shard" * (1 + i % 3) + chr(65 + i) for i in range(16)]
     data = datasets.Dataset.from_dict({"anchor": words, "positive": [w.upper() for w in words]})
 

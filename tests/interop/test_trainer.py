@@ -10,7 +10,14 @@ import torch.distributed as dist
 import transformers
 from test_hugging_face import Causal, tensor_parallel, twins, with_lora
 from torch.distributed.tensor import DTensor
-from twins import assert_close, assert_cut, assert_same_state, peak_memory, tiny_config
+from twins import (
+    assert_close,
+    assert_cut,
+    assert_same_state,
+    letter_tokenizer,
+    peak_memory,
+    tiny_config,
+)
 
 import shardtensor
 from shardtensor import ShardedTensor, UnsupportedError
@@ -153,18 +160,12 @@ def test_another_subclasss_own_saving_sees_whole_weights(tmp_path):
 
 
 def publish_for_trl(folder, **sizes):
-    import tokenizers
-
     if dist.get_rank() == 0:
-        letters = tokenizers.models.BPE({chr(code): code - 32 for code in range(32, 127)}, [])
-        tokenizer = transformers.PreTrainedTokenizerFast(
-            tokenizer_object=tokenizers.Tokenizer(letters), eos_token="~", pad_token=" "
-        )
         config = tiny_config("llama", vocab_size=95, num_labels=1, eos_token_id=94, **sizes)
         kinds = {"policy": Causal, "reward": transformers.AutoModelForSequenceClassification}
         for name, kind in kinds.items():
             kind.from_config(config).save_pretrained(folder / name)
-            tokenizer.save_pretrained(folder / name)
+            letter_tokenizer().save_pretrained(folder / name)
     dist.barrier()
 
 

@@ -132,3 +132,16 @@ def test_a_meeting_reaches_all_ranks_in_their_order_over_few_hops(size):
     assert all(value == values[0] for value in values)
     assert [tree.Tally(values[0])[index] for index in range(size)] == words
     assert size < 999 or values[0] == {1: ((0, size),)}
+
+
+@pytest.mark.parametrize("size", [*range(1, 14), 100, 4096])
+def test_the_first_rank_collects_from_all_in_their_order_over_few_hops(size):
+    def collect(index):
+        up, down = tree.hops_to_first(index, size), tree.hops_from_first(index, size)
+        assert len(up) <= size.bit_length()
+        assert [(h.peer, h.sends) for h in down] == [(h.peer, h.receives) for h in reversed(up)]
+        children = [hop.peer for hop in up if hop.receives]
+        assert all(tree.hops_to_first(child, size)[-1].peer == index for child in children)
+        return [index, *(rank for child in children for rank in collect(child))]
+
+    assert collect(0) == list(range(size))
