@@ -1,6 +1,7 @@
 """Every use of torch's private API, each behind one name that the tests exercise."""
 
 import contextlib
+import logging
 import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -358,6 +359,8 @@ def fake_mode() -> Any:
     """The context in which new tensors have only metadata, and operators compute only that."""
     from torch._subclasses import FakeTensorMode
 
+    # It logs a traceback of each error that it also raises.
+    logging.getLogger(FakeTensorMode.__module__).setLevel(logging.CRITICAL)
     return FakeTensorMode(allow_fallback_kernels=False)
 
 

@@ -31,6 +31,7 @@ _MOST_ZEROS = 1 << 40
 _MOST_READ_BYTES = 256 << 20
 _MOST_REAL_FLOATS = 256
 _MOST_REAL_BYTES = 64 << 20
+_GROUPED_MM = torch.ops.aten._grouped_mm.default
 
 
 class _Spec(NamedTuple):
@@ -107,7 +108,7 @@ class HollowMode(internals.DispatchMode):
             args, pairs = _map(Tensor, _fake_like, (args, tuple(kwargs.items())))
             operands = tensors_in(args, dict(pairs))
             try:
-                result = op(*args, **dict(pairs))
+                result = _STAND_INS.get(op, op)(*args, **dict(pairs))
             except RuntimeError:
                 if not _NEEDS_VALUES.intersection(op.tags) or not all(map(_is_readable, operands)):
                     raise
@@ -131,6 +132,12 @@ class HollowMode(internals.DispatchMode):
         return flat.set_(flat.untyped_storage(), 0, part.shape, part.stride)
 
 
+def _grouped_mm(first: Tensor, second: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Its fake kernel takes only bfloat16, and the real ones any floats."""
+    return _GROUPED_MM(first.bfloat16(), second.bfloat16(), *args, **kwargs).to(first)
+
+
+_STAND_INS: dict[Op, Any] = {_GROUPED_MM: _grouped_mm}
 _RUN = object()
 _NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 

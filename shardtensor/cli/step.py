@@ -145,7 +145,7 @@ def _loss(model: Any, step: Step) -> Tensor:
         inputs = {"input_ids": tokens, **({"use_cache": False} if "use_cache" in names else {})}
         if "labels" in names and model.get_output_embeddings() is not None:
             inputs["labels"] = tokens
-        elif "decoder_input_ids" in names:
+        if "decoder_input_ids" in names:
             inputs["decoder_input_ids"] = tokens
     elif _vocabulary(model) and not hasattr(model, "main_input_name"):
         inputs = (tokens,)

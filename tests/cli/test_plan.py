@@ -16,6 +16,7 @@ JOBS = {
     "dense": ("llama", {}, ["--batch", "2"]),
     "tied": ("llama", {"tie_word_embeddings": True}, ["--recompute", "--optimizer", "foreach"]),
     "experts": ("mixtral", {"num_local_experts": 4}, ["--precision", "bfloat16", "--accumulate"]),
+    "experts in float32": ("mixtral", {"num_local_experts": 4}, []),
 }
 
 
