@@ -98,6 +98,7 @@ def measure(model: nn.Module, step: Step) -> dict[str, int]:
         }:
             store.restart(0)  # so that nothing is drawn
             tracker.count_as(store.materialize(), "parameters")
+        phase = "gathered_units"  # `wrap` makes the indices that unpack them
         optimizer, run = prepare(model, step)
         phase = "gradients"
         for parameter in optimizer.param_groups[0]["params"]:

@@ -38,8 +38,8 @@ def enter(module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] 
     call = Call(unit)
     running.append(call)
     call.begin(_join_pass(call, module))
-    # With no channel the parameters are plain, as under `gathered(only_rank=)`, and not cast.
-    if (dtype := unit.input_dtype) and call.channel:
+    # With no channel the parameters are plain, as after unpickling, and nothing casts them.
+    if (dtype := unit.input_dtype) and (call.channel or _is_all_in(module, dtype)):
         return containers.cast_floats((args, dict(kwargs)), dtype, call.undo_casts)
     return None
 
@@ -67,6 +67,10 @@ def leave(module: nn.Module, args: Args, output: Any) -> Any:
 
 def before_state_dict(*_: object) -> None:
     calls.recover()
+
+
+def _is_all_in(module: nn.Module, dtype: torch.dtype) -> bool:
+    return all(p.dtype == dtype for p in module.parameters() if p.is_floating_point())
 
 
 def _join_pass(call: Call, module: nn.Module) -> Pass | None:

@@ -92,9 +92,10 @@ DIVERGENT = {
 def test_different_writes_raise_at_the_next_gather_and_can_be_repaired(name, tmp_path):
     model, _ = build_twins(mlp)
     DIVERGENT[name](model)
-    for read in (model[0].weight.full_tensor, lambda: shardtensor.save(model, tmp_path)):
-        with pytest.raises(shardtensor.DivergenceError, match=r"(?s)0\.weight.*modifier_rank=0"):
-            read()
+    with pytest.raises(shardtensor.DivergenceError, match=r"(?s)0\.weight.*modifier_rank=0"):
+        model[0].weight.full_tensor()
+    with pytest.raises(shardtensor.DivergenceError, match=r"things to 0\.(weight|bias)"):
+        shardtensor.save(model, tmp_path)
     with shardtensor.gathered(model[0].weight, modifier_rank=0):
         model[0].weight.data.fill_(dist.get_rank())
     assert not whole(model[0].weight).any()

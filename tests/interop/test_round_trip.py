@@ -8,7 +8,7 @@ import pytest
 import ranks
 import torch
 import torch.distributed as dist
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from ranks import on_ranks
 from torch import nn
@@ -104,6 +104,8 @@ def round_trip(folder, first, second):
 
 
 @given(first=NESTED, second=NESTED)
+@example(first=None, second=Made("array", (0,)))
+@settings(max_examples=settings().max_examples * 3)
 def test_nested_state_comes_back_equal(tmp_path_factory, first, second):
     ranks.run(2, round_trip, tmp_path_factory.getbasetemp() / "nested", first, second)
 

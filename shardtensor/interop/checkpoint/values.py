@@ -101,7 +101,7 @@ def _numpy_globals() -> list[Any]:
     """What numpy's pickles of numbers and of arrays of them call."""
     kinds = {type(np.dtype(code)) for code in np.typecodes["All"] if code not in "OV"}
     builders = [value.__reduce__()[0] for value in (np.float64(0), np.zeros(0))]
-    return [np.dtype, np.ndarray, *builders, *kinds]
+    return [bytes, np.dtype, np.ndarray, *builders, *kinds]
 
 
 def fingerprint(value: Any) -> int:
