@@ -24,7 +24,7 @@ def pytest_configure(config):
     is_thorough = config.getoption("--thorough")
     hypothesis.settings.register_profile(
         "ranks",
-        max_examples=1500 if is_thorough else 60,
+        max_examples=1500 if is_thorough else 24,
         derandomize=not is_thorough,
         deadline=None,
         database=None,

@@ -20,7 +20,14 @@ import torch.distributed as dist
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["torch._dynamo", "torch.distributed.fsdp", "transformers.trainer", "pytest", "shardtensor"]
+    [
+        "torch._dynamo",
+        "torch.distributed.fsdp",
+        "transformers.trainer",
+        "pytest",
+        "s3fs",
+        "shardtensor",
+    ]
 )
 _worlds = {}
 

@@ -15,7 +15,11 @@ HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
 JOBS = {
     "dense": ("llama", {}, ["--batch", "2"]),
     "tied": ("llama", {"tie_word_embeddings": True}, ["--recompute", "--optimizer", "foreach"]),
-    "experts": ("mixtral", {"num_local_experts": 4}, ["--precision", "bfloat16", "--accumulate"]),
+    "experts": (
+        "mixtral",
+        {"num_local_experts": 4},
+        ["--tokens", "64", "--precision", "bfloat16", "--accumulate"],
+    ),
     "experts in float32": ("mixtral", {"num_local_experts": 4}, []),
 }
 
