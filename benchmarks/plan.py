@@ -4,6 +4,7 @@ import argparse
 import ctypes
 import gc
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -61,6 +62,8 @@ def train(config: Any, step: dict[str, Any], device: torch.device) -> None:
 def measure(model: str, step: dict[str, Any], device_type: str) -> harness.Figures:
     libc, device = ctypes.CDLL(None), torch.device(device_type)
     libc.mallopt(_M_MMAP_THRESHOLD, 16 << 10)  # so that a freed tensor leaves resident memory
+    # On CPUs with bfloat16, oneDNN keeps a kernel for each number of tokens that an expert gets.
+    os.environ.update(ONEDNN_PRIMITIVE_CACHE_CAPACITY="0", LRU_CACHE_CAPACITY="1")
     train(config_of(model, num_hidden_layers=1), step, device)  # pages the kernels in
     gc.collect()
     libc.malloc_trim(0)

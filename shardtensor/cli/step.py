@@ -34,7 +34,7 @@ KINDS = (
 LEFT_OUT = (
     "the CUDA context and NCCL's buffers",
     "the allocator's unused reserve",
-    "memory that a kernel uses inside itself",
+    "compiled kernels, and memory that a kernel uses inside itself",
     "autocast, and other models of the job",
 )
 
