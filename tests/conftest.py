@@ -5,6 +5,8 @@ import pytest
 import ranks
 
 os.environ.setdefault("SHARDTENSOR_TIMEOUT", "120")
+# On CPUs with bfloat16, oneDNN keeps a kernel for each shape, which tests of memory would count.
+os.environ.update(ONEDNN_PRIMITIVE_CACHE_CAPACITY="0", LRU_CACHE_CAPACITY="1")
 
 
 def pytest_addoption(parser):

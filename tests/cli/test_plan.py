@@ -1,5 +1,4 @@
 import json
-import os
 
 import pytest
 import ranks
@@ -48,8 +47,6 @@ def train(config, step):
 
 
 def measure(kind, overrides, step):
-    # On CPUs with bfloat16, oneDNN keeps a kernel for each number of tokens that an expert gets.
-    os.environ.update(ONEDNN_PRIMITIVE_CACHE_CAPACITY="0", LRU_CACHE_CAPACITY="1")
     # The first run pages in the kernels, and gives the libraries their scratch memory.
     train(tiny_config(kind, **{**SIZES, **HEADS, **overrides, "num_hidden_layers": 1}), step)
     with peak_memory() as cost:

@@ -172,7 +172,10 @@ def assert_same_training_state(model, optimizer, expected, expected_optimizer):
             (twins[name], *expected_optimizer.state[twins[name]].values()),
             strict=True,
         ):
-            got, want = (t.full_tensor() if isinstance(t, DTensor) else t for t in (got, want))
+            if isinstance(got, DTensor):  # by parts, since torch 2.11 cannot gather every layout
+                if not isinstance(want, DTensor):
+                    want = distribute_tensor(want.detach(), got.device_mesh, got.placements)
+                got, want = got.to_local(), want.to_local()
             torch.testing.assert_close(whole(got), whole(want), rtol=1e-6, atol=1e-7)
     assert {group["lr"] for group in optimizer.param_groups} == {0.25}
 
