@@ -1,6 +1,5 @@
 """`ShardedTensor`: a window on a sharded storage, and its Python surface."""
 
-import copy
 import functools
 import sys
 import weakref
@@ -14,10 +13,8 @@ from torch.distributed.tensor import DTensor, Placement
 from torch.nn import Parameter
 
 from shardtensor import internals, layout
-from shardtensor.comm import callsite
 from shardtensor.errors import PlacementError, UnsupportedError, UsageError
 from shardtensor.layout import Window
-from shardtensor.tensor import transfer
 from shardtensor.tensor.storage import Role, Storage
 
 if TYPE_CHECKING:
@@ -27,24 +24,12 @@ if TYPE_CHECKING:
 # No processor maps these addresses, so a kernel that is handed one faults at once.
 _next_address = 0x40F0 << 48
 _addresses: "weakref.WeakKeyDictionary[Storage, int]" = weakref.WeakKeyDictionary()
-# What a storage was last pickled as. It lives while the pickler does, and so keeps ties.
-_pickled: "weakref.WeakKeyDictionary[Storage, tuple[int, weakref.ref]]" = (
-    weakref.WeakKeyDictionary()
-)
 # The tensors on each storage whose role is `PLACEHOLDER`, by their `id`.
 placeholders: "weakref.WeakKeyDictionary[Storage, Any]" = weakref.WeakKeyDictionary()
 
 _DETACH = torch.ops.aten.detach.default
 
-# Functions that other libraries run on one rank alone, where a gather would wait in vain.
-_LONE_SAVERS = (
-    "accelerate.utils.other.save",
-    "lightning.fabric.utilities.cloud_io._atomic_save",
-    "lightning_fabric.utilities.cloud_io._atomic_save",
-    "lightning_utilities.core.rank_zero.wrapped_fn",
-    "transformers.trainer._save_optimizer_and_scheduler",
-)
-_SAVE_REMEDY = (
+SAVE_REMEDY = (
     "To save a model, use shardtensor.save(), shardtensor.hf.save_pretrained(), "
     "shardtensor.hf.Trainer or shardtensor.lightning.ShardTensorStrategy. For a library's own "
     "save, enter `with shardtensor.gathered(model, only_rank=0):` on all ranks, and call it on "
@@ -254,55 +239,13 @@ class ShardedTensor(Tensor):
         return self.copy_(self.full_tensor().map_(other, callable))
 
     def __copy__(self) -> Tensor:
-        result = self.detach().requires_grad_(self.requires_grad)
-        vars(result).update(user_attributes(self), _is_param=self._is_param)
-        return result
+        return copying.shallow_copy(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        if not self.is_leaf:
-            raise RuntimeError("Only tensors that are leaves of the graph can be deep-copied.")
-        store, window, is_param = self._store, self._window, self._is_param
-        if is_param and not window.covers(store.numel, store.dtype):
-            with torch.no_grad():
-                result = self.clone()
-        else:
-            # As in torch, plain copies keep their aliasing and each parameter gets its own memory.
-            key = id(self.__dict__) if is_param else id(store)
-            if key not in memo:
-                memo[key] = store.copy() if store.whole is None else store.whole.clone()
-            if store.whole is None:
-                result = sharded(memo[key], window)
-            else:
-                result = layout.lay(window, memo[key]).detach()
-        if is_param:
-            result = Parameter(result, self.requires_grad)
-            cls: Any = type(self) if store.whole is None else plain_class(self)
-            result.__class__ = cls
-        else:
-            result.requires_grad_(self.requires_grad)
-            result.grad = copy.deepcopy(self.grad, memo)
-        if not is_param or type(self) is not ShardedTensor:
-            result.__dict__.update(copy.deepcopy(user_attributes(self), memo))
-        return result
+        return copying.deep_copy(self, memo)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """Pickle as a plain tensor, which loads without this library."""
-        store = self._store
-        if not store.is_resident and (saver := callsite.find_caller(_LONE_SAVERS)):
-            raise UnsupportedError(
-                f"{saver}() saves on one rank, which has only a part of {store.name}. "
-                + _SAVE_REMEDY
-            )
-        version, reference = _pickled.get(store, (None, lambda: None))
-        memory = reference() if version == store.digest.version and not store.is_resident else None
-        with internals.outside_user_modes():
-            if memory is None:
-                memory = transfer.fetch_whole(store, "pickling or torch.save").untyped_storage()
-                _pickled[store] = store.digest.version, weakref.ref(memory)
-            plain = layout.lay(self._window, store.allocate(0).set_(memory)).detach()
-            plain = Parameter(plain, False) if self._is_param else plain
-        plain.__dict__.update(user_attributes(self))
-        return plain.requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+        return copying.reduce_to_plain(self, protocol)
 
 
 class StandIn(Parameter):
@@ -389,7 +332,7 @@ def _memory(tensor: ShardedTensor, action: str) -> Tensor:
 def _refuse(tensor: ShardedTensor, action: str) -> NoReturn:
     raise UnsupportedError(
         f"{action} needs the memory of {tensor._store.name}, and no rank has all of it. Use "
-        f"`.full_tensor()` for a plain copy, or `.to_local()` for this rank's part. {_SAVE_REMEDY}"
+        f"`.full_tensor()` for a plain copy, or `.to_local()` for this rank's part. {SAVE_REMEDY}"
     )
 
 
@@ -404,6 +347,7 @@ internals.allow_foreach(ShardedTensor)
 from shardtensor.tensor import (  # noqa: E402
     assign,
     chunks,
+    copying,
     dispatch,
     display,
     fallback,
