@@ -261,7 +261,7 @@ def run_generic_kernel(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
 
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return backward_id() != -1
 
 
 def backward_id() -> int:
@@ -291,7 +291,7 @@ def post_accumulate_hooks(leaf: Tensor) -> dict[int, Any]:
 
 def is_accumulating_gradient() -> bool:
     """Whether backward has reached a leaf, and runs its hooks or adds to its `.grad`."""
-    return isinstance(torch._C._current_autograd_node(), torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined]
+    return isinstance(running_node(), torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined]
 
 
 def will_accumulate(leaf_node: Any = None) -> bool:
@@ -300,8 +300,7 @@ def will_accumulate(leaf_node: Any = None) -> bool:
     By default, the leaf is the one whose hooks are running.
     """
     try:
-        node = leaf_node or torch._C._current_autograd_node()
-        return torch._C._will_engine_execute_node(node)
+        return torch._C._will_engine_execute_node(leaf_node or running_node())
     except RuntimeError:
         return False
 
