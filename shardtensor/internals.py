@@ -40,6 +40,9 @@ MODULE_CALL = torch.nn.Module._call_impl.__code__
 # The same for a call of `backward()` or `autograd.grad()`.
 BACKWARD_CALL = torch.autograd.graph._engine_run_backward.__code__
 
+# What `RNNBase.flatten_parameters()` calls to move an RNN's weights into one buffer for cuDNN.
+flatten_rnn_weights = torch._cudnn_rnn_flatten_weight
+
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _BASE_GRAD: Any = torch._C.TensorBase.__dict__["grad"]
 _BASE_DATA: Any = torch._C.TensorBase.__dict__["data"]
@@ -414,7 +417,7 @@ def new_process_group(
             ranks.index(world.rank()),
             ranks,
             dist.Backend(backend),
-            c10d._get_default_store(),
+            default_store(),
             c10d.GroupName(name),
             backend_options=options,
             timeout=timeout,
@@ -424,6 +427,16 @@ def new_process_group(
         world.bound_device_id = device
     c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
     return group
+
+
+def default_store() -> dist.Store:
+    """The store through which the ranks of the default process group have connected."""
+    return dist.distributed_c10d._get_default_store()
+
+
+def abort_process_groups() -> None:
+    """`destroy_process_group()`, but dropping unfinished collectives and waiting for no rank."""
+    dist.distributed_c10d._abort_process_group()
 
 
 def backend_settings(

@@ -1,8 +1,10 @@
 import os
+import threading
 
 import hypothesis
 import pytest
 import ranks
+from simulated_device import extension
 
 os.environ.setdefault("SHARDTENSOR_TIMEOUT", "120")
 # On CPUs with bfloat16, oneDNN keeps a kernel for each shape, which tests of memory would count.
@@ -17,12 +19,15 @@ def pytest_addoption(parser):
     )
     parser.addoption(
         "--device",
-        choices=["cuda", "cpu"],
-        help="where the GPU tests run; cpu is a dry run, and by default they need a GPU or skip",
+        choices=["sim", "cuda"],
+        default="sim",
+        help="the accelerator that tests run on: the simulated one (the default), or a GPU",
     )
+    parser.addoption("--model", help="a real model for the fine-tuning job, in place of a tiny one")
 
 
 def pytest_configure(config):
+    ranks.accelerator = config.getoption("--device")
     is_thorough = config.getoption("--thorough")
     hypothesis.settings.register_profile(
         "ranks",
@@ -33,6 +38,12 @@ def pytest_configure(config):
         suppress_health_check=list(hypothesis.HealthCheck),
     )
     hypothesis.settings.load_profile("ranks")
+
+
+def pytest_sessionstart():
+    ranks.start_forking_process()
+    if ranks.accelerator == "sim":  # the first time takes half a minute, beside the first tests
+        threading.Thread(target=extension.build, daemon=True).start()
 
 
 def pytest_collection_modifyitems(config, items):

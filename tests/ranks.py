@@ -1,35 +1,44 @@
-"""Real gloo processes that stay alive between tests."""
+"""Real processes that stay alive between tests, on the CPU or on an accelerator."""
 
 import atexit
+import contextlib
 import functools
 import importlib
 import inspect
 import multiprocessing
 import multiprocessing.connection
+import multiprocessing.forkserver
 import os
 import tempfile
 import time
 import traceback
+import warnings
 from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
 import pytest
+import simulated_device
 import torch
 import torch.distributed as dist
 
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    [
-        "torch._dynamo",
-        "torch.distributed.fsdp",
-        "transformers.trainer",
-        "pytest",
-        "s3fs",
-        "shardtensor",
-    ]
-)
+from shardtensor.comm import collectives
+
+# Ranks are forked from one process that has imported these, which takes longer than most tests.
+context = multiprocessing.get_context("forkserver")
+context.set_forkserver_preload(["preloaded"])
+
+# The type of device that the tests take for an accelerator. `--device` sets it.
+accelerator = "sim"
+_BACKENDS = {"cpu": "gloo", "sim": "cpu:gloo,sim:simcl", "cuda": "cpu:gloo,cuda:nccl"}
 _worlds = {}
+
+
+def start_forking_process():
+    """Its imports then run beside pytest's. It would not find `preloaded` on our `sys.path`."""
+    paths = filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")])
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(paths)):
+        multiprocessing.forkserver.ensure_running()
 
 
 class RankFailure(AssertionError):
@@ -37,14 +46,15 @@ class RankFailure(AssertionError):
 
 
 class World:
-    def __init__(self, size, hash_seeds=()):
+    def __init__(self, size, device="cpu", hash_seeds=()):
         """With `hash_seeds`, ranks start afresh and order sets of strings differently."""
-        context = multiprocessing.get_context("spawn") if hash_seeds else _context
+        starter = multiprocessing.get_context("spawn") if hash_seeds else context
         self.folder = tempfile.TemporaryDirectory()
         self.pipes, self.processes = [], []
         for rank in range(size):
-            ours, theirs = _context.Pipe()
-            process = context.Process(target=_serve, args=(rank, size, self.folder.name, theirs))
+            ours, theirs = context.Pipe()
+            place = rank, size, device, self.folder.name
+            process = starter.Process(target=_serve, args=(*place, theirs))
             with mock.patch.dict(
                 os.environ, {"PYTHONHASHSEED": str(hash_seeds[rank])} if hash_seeds else {}
             ):
@@ -73,17 +83,21 @@ class World:
     def close(self):
         for process in self.processes:
             process.kill()
+        for process in self.processes:
             process.join()
         self.folder.cleanup()
 
 
-def run(size, function, *args, **kwargs):
-    """Call `function` on each rank of a lasting world, and return the ranks' results."""
-    if size not in _worlds:
-        _worlds[size] = World(size)
-    outcomes = _worlds[size].outcomes(function, *args, patience=2, **kwargs)
+def run(size, function, *args, on="cpu", **kwargs):
+    """Call `function` on each rank of a lasting world, and return the ranks' results.
+
+    Ranks that are `on` an accelerator have one each, and a backend for it.
+    """
+    if (size, on) not in _worlds:
+        _worlds[size, on] = World(size, on)
+    outcomes = _worlds[size, on].outcomes(function, *args, patience=2, **kwargs)
     if any(status != "ok" for status, _ in outcomes):
-        _worlds.pop(size).close()  # its ranks may be out of step
+        _worlds.pop((size, on)).close()  # its ranks may be out of step
         reports = {
             value or status: rank for rank, (status, value) in enumerate(outcomes) if status != "ok"
         }
@@ -91,9 +105,9 @@ def run(size, function, *args, **kwargs):
     return [value for _, value in outcomes]
 
 
-def run_doomed(size, function, *args, hash_seeds=(), **kwargs):
+def run_doomed(size, function, *args, on="cpu", hash_seeds=(), **kwargs):
     """Call `function` in a world of its own, which it may break. Returns each rank's outcome."""
-    world = World(size, hash_seeds)
+    world = World(size, on, hash_seeds)
     try:
         return world.outcomes(function, *args, timeout=240, **kwargs)
     finally:
@@ -111,34 +125,83 @@ def run_afresh(size, function, *args, **kwargs):
 
 def on_ranks(*sizes):
     """Make a test's body run on every rank, once for each of these world sizes."""
+    if os.getenv("EXPLORE"):
+        return _on_worlds([(sizes[-1], accelerator)], is_default_device=True)
+    return _on_worlds([(size, "cpu") for size in sizes])
 
+
+def on_every_device(*sizes):
+    """`on_ranks`, and then the last size again with an accelerator as the default device."""
+    worlds = [*((size, "cpu") for size in sizes), (sizes[-1], accelerator)]
+    return _on_worlds(worlds, is_default_device=True)
+
+
+def on_accelerators(*sizes):
+    """`on_ranks` with an accelerator for each rank. The body gets its type as `device`."""
+    return _on_worlds([(size, accelerator) for size in sizes])
+
+
+def _on_worlds(worlds, is_default_device=False):
     def decorate(body):
-        @functools.wraps(body)
-        def test(world_size, **kwargs):
-            run(world_size, body, **kwargs)
+        parameters = dict(inspect.signature(body).parameters)
+        takes_device = parameters.pop("device", None) is not None
 
-        size = inspect.Parameter("world_size", inspect.Parameter.POSITIONAL_OR_KEYWORD)
-        test.__signature__ = inspect.Signature([size, *inspect.signature(body).parameters.values()])
+        @functools.wraps(body)
+        def test(world, **kwargs):
+            size, device = world
+            kwargs |= {"device": device} if takes_device else {}
+            default = device if is_default_device else "cpu"
+            run(size, _call_body, body.__module__, body.__name__, default, kwargs, on=device)
+
+        world = inspect.Parameter("world", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+        test.__signature__ = inspect.Signature([world, *parameters.values()])
         test.body = body
-        return pytest.mark.parametrize("world_size", sizes)(test)
+        names = [f"{size}-{device}".removesuffix("-cpu") for size, device in worlds]
+        return pytest.mark.parametrize("world", worlds, ids=names)(test)
 
     return decorate
 
 
-def _serve(rank, size, folder, pipe):
+def default_device(device):
+    return contextlib.nullcontext() if device == "cpu" else torch.device(device)
+
+
+def _call_body(module, name, device, kwargs):
+    with default_device(device):
+        getattr(importlib.import_module(module), name).body(**kwargs)
+
+
+def prepare_device(device):
+    """Make a type of device usable in this process."""
+    if device == "sim":
+        simulated_device.install()
+        warnings.filterwarnings("ignore", "shardtensor cannot reproduce a slice .* on sim")
+    elif device == "cuda":  # NCCL refuses two ranks on one card of one host
+        host = f"process{os.getpid()}"
+        os.environ.update(NCCL_HOSTID=host, NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+
+
+def _serve(rank, size, device, folder, pipe):
     os.environ.update(
         RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size)
     )
     os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1", TQDM_DISABLE="1")
     torch.set_num_threads(1)
+    if device != "cpu":
+        prepare_device(device)
+        # Not the first device, where code that has lost the index would land.
+        module = torch.get_device_module(device)
+        module.set_device((rank + 1) % module.device_count())
+        # Scaled to the tests' tensors, so that those travel in each of the ways that large ones do.
+        collectives.SMALL_NUMEL, collectives.MOST_PADDING = 20, 16
     address, limit = Path(folder, "store").as_uri(), timedelta(seconds=120)
-    dist.init_process_group("gloo", address, limit, size, rank)
+    dist.init_process_group(_BACKENDS[device], address, limit, size, rank)
     while True:
         module, name, args, kwargs = pipe.recv()
         try:
             function = getattr(importlib.import_module(module), name)
             torch.manual_seed(0)
-            pipe.send(("ok", getattr(function, "body", function)(*args, **kwargs)))
+            pipe.send(("ok", function(*args, **kwargs)))
         except BaseException:
             pipe.send(("failed", traceback.format_exc()))
 

@@ -1,19 +1,25 @@
 """The code in the documentation runs."""
 
+import ast
 import inspect
 import os
 import re
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import ranks
+import safetensors.numpy
+import torch
+import torch.distributed as dist
+import transformers
 from twins import letter_tokenizer, publish_encoder, tiny_config
 
+import scripts
 import shardtensor
 from shardtensor import errors
+from shardtensor.cli import main
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -52,19 +58,6 @@ def test_links_lead_somewhere_and_every_public_name_is_documented():
     }
 
 
-def torchrun(size, script, *arguments):
-    launcher = [
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        f"--nproc-per-node={size}",
-    ]
-    line = [sys.executable, "-m", *launcher, ROOT / "docs" / "examples" / script, *arguments]
-    done = subprocess.run(line, capture_output=True, text=True, timeout=280)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
 def train_gpt2(*arguments):
     sys.argv[1:] = arguments
     losses = runpy.run_path(ROOT / "docs" / "examples" / "train_gpt2.py")["sharded"]
@@ -76,15 +69,49 @@ def test_gpt2_follows_the_one_process_loss(size, arguments):
     ranks.run(size, train_gpt2, *arguments)
 
 
-def test_the_whole_job_runs_on_a_tiny_model(tmp_path):
-    import transformers
+def fine_tune_under_ddp(name, steps, device):
+    """The losses of the job in `fine_tune.py`, and its weights after the first `steps`."""
+    page = (ROOT / "docs" / "examples" / "fine_tune.py").read_text()
+    facts = ast.literal_eval(re.search(r"(?s)FACTS = (.*?\n])", page)[1])
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
+    tokenizer.add_tokens(["<term>", "<meaning>"])
+    torch.manual_seed(0)
+    model.resize_token_embeddings(len(tokenizer))
+    ddp = torch.nn.parallel.DistributedDataParallel(model.train())
+    optimizer, losses = torch.optim.AdamW(model.parameters(), lr=2e-4), []
+    for step in range(steps + 2):
+        if step == steps:
+            weights = {key: value.cpu().numpy().copy() for key, value in model.state_dict().items()}
+        term, meaning = facts[(step + dist.get_rank()) % len(facts)]
+        text = f"<term>{term}<meaning>{meaning}{tokenizer.eos_token}"
+        tokens = tokenizer(text, return_tensors="pt").input_ids.to(device)
+        losses.append(ddp(tokens, labels=tokens).loss)
+        losses[-1].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return [loss.item() for loss in losses], weights
 
-    letter_tokenizer().save_pretrained(tmp_path)
-    transformers.AutoModelForCausalLM.from_config(
-        tiny_config("llama", vocab_size=95)
-    ).save_pretrained(tmp_path)
-    job = ("fine_tune.py", tmp_path / "out", "--model", tmp_path, "--steps", "3")
-    assert "step 1 on 2 ranks" in torchrun(2, *job, "--stop-after", "2")
-    resumed = torchrun(3, *job)
-    assert re.findall(r"step \d", resumed) == ["step 2"]
+
+@pytest.mark.parametrize(("device", "later_size"), [("cpu", 3), (ranks.accelerator, 2)])
+def test_the_whole_job_has_ddps_losses(device, later_size, tmp_path, request):
+    if not (name := request.config.getoption("--model")):
+        letter_tokenizer().save_pretrained(name := tmp_path / "tiny")
+        config = tiny_config("llama", vocab_size=95)
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(name)
+    job = ROOT / "docs" / "examples" / "fine_tune.py", tmp_path, "--model", name, "--steps", 4
+    (want, weights), _ = ranks.run(2, fine_tune_under_ddp, name, 2, device, on=device)
+
+    def run(size, *arguments):
+        processes = scripts.start(size, *job, "--device", device, *arguments, device=device)
+        return scripts.finish(processes, seconds=280)[0]
+
+    said = run(2, "--stop-after", 2) + (resumed := run(later_size))
+    assert re.findall(r"step \d on \d", resumed) == [f"step {n} on {later_size}" for n in (2, 3)]
     assert resumed.count("logits differ from plain transformers by 0\n") == 2
+    # Another number of ranks has other batches, which show from their first update on.
+    losses = list(map(float, re.findall(r"loss (\S+)", said)))[: 3 + (later_size == 2)]
+    assert losses == pytest.approx(want[: len(losses)], rel=1e-5, abs=1e-5)
+    assert main(["export", str(tmp_path / "checkpoint"), str(tmp_path / "exported")]) == 0
+    exported = safetensors.numpy.load_file(tmp_path / "exported" / "model.safetensors")
+    torch.testing.assert_close(exported, weights, rtol=0, atol=2e-5)

@@ -1,14 +1,13 @@
 """Each use of torch's private API still does what its name says."""
 
 import io
-import subprocess
-import sys
 
 import pytest
 import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
+import scripts
 from shardtensor import internals
 
 aten = torch.ops.aten
@@ -205,10 +204,10 @@ def test_records_of_a_checkpoint(tmp_path):
     assert internals.undo_checkpoint_transforms(place, io.BytesIO(compressed)) == plain
 
 
-def test_a_callback_before_threads_end_can_use_a_pool():
+def test_a_callback_before_threads_end_can_use_a_pool(tmp_path):
     program = (
         "from concurrent.futures import ThreadPoolExecutor; from shardtensor import internals;"
         "pool = ThreadPoolExecutor(); internals.before_threads_end(lambda: pool.submit(print, 7))"
     )
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=120)
-    assert done.stdout == b"7\n", done.stderr
+    (script := tmp_path / "script.py").write_text(program)
+    assert scripts.finish([scripts.Process(script)]) == ["7\n"]

@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import gc
 import sys
-from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +13,7 @@ from torch import nn
 import shardtensor
 from shardtensor import ShardedTensor
 from shardtensor.cli.measure import measured
-from shardtensor.comm import channel, collectives, transport
+from shardtensor.comm import channel
 
 
 def whole(tensor):
@@ -49,18 +48,25 @@ def assert_same_state(model, dense, compare=assert_same_bits, **tolerances):
 
 def build_twins(build, **options):
     """Build sharded and dense from one seed. The generator must end in the same state."""
+    device = options.get("device")
     torch.manual_seed(0)
-    dense = build()
-    state = torch.get_rng_state()
+    with torch.device(device) if device else contextlib.nullcontext():
+        dense = build()
+    states = generator_states()
     torch.manual_seed(0)
     with shardtensor.init(**options):
         model = build()
-    assert torch.equal(torch.get_rng_state(), state)
+    assert all(map(torch.equal, generator_states(), states))
     return model, dense
 
 
+def generator_states():
+    module = torch.get_device_module() if torch.accelerator.is_available() else torch
+    return torch.get_rng_state(), module.get_rng_state()
+
+
 def tensor_twins(*shape, dtype=torch.float32):
-    dense = torch.testing.make_tensor(shape, dtype=dtype, device="cpu")
+    dense = torch.testing.make_tensor(shape, dtype=dtype, device=torch.get_default_device())
     return shardtensor.shard(dense), dense
 
 
@@ -88,7 +94,8 @@ def mlp():
 def batch(rank, step=0, width=5):
     """Each rank's batch has its own size."""
     generator = torch.Generator().manual_seed(100 * step + rank)
-    return torch.randn(2 + rank, width, generator=generator)
+    rows = torch.randn(2 + rank, width, generator=generator, device="cpu")
+    return rows.to(torch.get_default_device())
 
 
 def backward_twins(model, dense, loss_of):
@@ -133,16 +140,6 @@ def tiny_config(kind, **overrides):
     return transformers.AutoConfig.for_model(
         kind, **{"vocab_size": 101, **sizes[kind], **overrides}
     )
-
-
-@contextlib.contextmanager
-def as_on_gpus(is_wanted=True):
-    """Move data with the collectives that NCCL gets, with limits that tiny tensors reach."""
-    with contextlib.ExitStack() as stack:
-        if is_wanted:
-            stack.enter_context(mock.patch.object(transport, "MOST_DIRECT_PEERS", 0))
-            stack.enter_context(mock.patch.multiple(collectives, SMALL_NUMEL=20, MOST_PADDING=16))
-        yield
 
 
 def meetings():

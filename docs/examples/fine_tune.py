@@ -24,6 +24,7 @@ parser.add_argument("out", type=Path)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--steps", type=int, default=12)
 parser.add_argument("--stop-after", type=int)
+parser.add_argument("--device", default=torch.accelerator.current_accelerator(True) or "cpu")
 options = parser.parse_args()
 
 
@@ -33,19 +34,21 @@ def compare_with_plain(model, name_or_path, tokens):
         logits = model(tokens).logits
         if dist.get_rank() == 0:
             plain = AutoModelForCausalLM.from_pretrained(name_or_path, dtype=torch.float32)
-            expected = plain(tokens).logits
+            expected = plain.to(tokens.device)(tokens).logits
             torch.testing.assert_close(logits, expected)
             print(f"logits differ from plain transformers by {(logits - expected).abs().max():g}")
     dist.barrier()
 
 
 def encode(text):
-    return tokenizer(text, return_tensors="pt").input_ids
+    return tokenizer(text, return_tensors="pt").input_ids.to(model.device)
 
 
 torch.manual_seed(0)
 tokenizer = AutoTokenizer.from_pretrained(options.model)
-model = shardtensor.hf.from_pretrained(AutoModelForCausalLM, options.model, dtype=torch.float32)
+model = shardtensor.hf.from_pretrained(
+    AutoModelForCausalLM, options.model, dtype=torch.float32, device=options.device
+)
 rank = dist.get_rank()
 compare_with_plain(model, options.model, encode("Hello, world"))
 
@@ -67,7 +70,7 @@ for step in range(first, options.steps):
     optimizer.step()
     optimizer.zero_grad()
     if rank == 0:
-        print(f"step {step} on {dist.get_world_size()} ranks: loss {loss.item():.3f}")
+        print(f"step {step} on {dist.get_world_size()} ranks: loss {loss.item():.5f}")
     if step + 1 == options.stop_after:
         shardtensor.save(model, checkpoint, optimizer=optimizer, extra={"step": step + 1})
         raise SystemExit

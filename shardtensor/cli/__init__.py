@@ -71,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
         help="use the model's tensor-parallel plan on N ranks, with FSDP2 over it",
     )
     checker.add_argument("--seed", type=int, default=0, help="default: 0")
-    checker.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="default: cpu")
+    checker.add_argument("--device", default="cpu", help="a type, such as cuda (default: cpu)")
     exporter = commands.add_parser(
         "export",
         help="write a checkpoint's model as safetensors",

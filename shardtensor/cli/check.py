@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from shardtensor.cli import compare, display
 from shardtensor.cli.models import ModelError, output_to_stderr
+from shardtensor.comm.groups import default_backend
 
 
 def run(options: argparse.Namespace) -> int:
@@ -79,13 +80,11 @@ def _launch(options: argparse.Namespace, ranks: int, show: Any) -> dict[str, Any
 
 
 def _work(options: argparse.Namespace, rank: int, ranks: int, folder: str, pipe: Any) -> None:
-    os.environ["LOCAL_RANK"] = str(rank)
+    os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(ranks))
     torch.set_num_threads(max(torch.get_num_threads() // ranks, 1))
     try:
         with output_to_stderr():
-            # Ranks that share a GPU cannot use NCCL.
-            has_own_gpu = options.device == "cuda" and torch.cuda.device_count() >= ranks
-            backend = "cpu:gloo,cuda:nccl" if has_own_gpu else "gloo"
+            backend = default_backend(torch.device("cpu"))
             address = Path(folder, "store").as_uri()
             dist.init_process_group(backend, init_method=address, rank=rank, world_size=ranks)
             report = compare.check(

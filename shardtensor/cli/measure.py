@@ -20,20 +20,19 @@ class Cost:
 
 @contextlib.contextmanager
 def measured(device: torch.device | None = None) -> Iterator[Cost]:
-    """Yield a `Cost` that is filled in at the end. Memory is the process's, or the GPU's."""
-    cost, on_gpu = Cost(), device is not None and device.type == "cuda"
-    if on_gpu:
-        torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated() if on_gpu else _reset_peak()
+    """Yield a `Cost` that is filled in at the end. Memory is the process's, or the device's."""
+    cost, on_device = Cost(), device is not None and device.type != "cpu"
+    if on_device:
+        torch.accelerator.reset_peak_memory_stats(device)
+    before = torch.accelerator.memory_allocated(device) if on_device else _reset_peak()
     start, cpu_start = time.perf_counter(), time.process_time()
     yield cost
-    if on_gpu:
-        torch.cuda.synchronize()
+    if on_device:
+        torch.accelerator.synchronize(device)
     cost.seconds, cost.cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_start
     if before is not None:
-        cost.peak_bytes = (
-            torch.cuda.max_memory_allocated() if on_gpu else _status("VmHWM")
-        ) - before
+        peak = torch.accelerator.max_memory_allocated(device) if on_device else _status("VmHWM")
+        cost.peak_bytes = peak - before
 
 
 def _reset_peak() -> int | None:

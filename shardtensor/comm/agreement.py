@@ -68,11 +68,8 @@ def agree(
         if channel.before_meeting is not None:
             channel.before_meeting()
         numbers = channel.device_numbers.take(channel.meetings, can_wait=can_wait)
-        repeats, channel.repeats = channel.repeats, 0
         own = (
-            hash(
-                (tree.checksum(action), identity, repeats, *(s.digest.identity for s in subjects))
-            ),
+            hash((tree.checksum(action), identity, *(s.digest.identity for s in subjects))),
             hash(tuple(subject.digest.value for subject in written)),
             tree.checksum(" ".join(number for number, _, _ in numbers)),
         )
@@ -85,23 +82,12 @@ def agree(
         message = own, payload if merge else channel.say(payload)
         (intent, state, on_device), result = channel.combine(message, merge_messages, purpose)
         if intent is None:
-            _raise_mismatch(channel, purpose, repeats)
+            _raise_mismatch(channel, purpose)
         if state is None:
             _raise_divergence(channel, purpose, written)
         if on_device is None:
             _raise_other_numbers(channel, purpose, numbers)
     return result if merge else Tally(result)
-
-
-def is_routine(channel: Channel, call: int) -> bool:
-    """Whether the ranks have last agreed on this very call, so that it needs no meeting.
-
-    A rank that repeats it alone starts a collective that never ends, so nothing gets mixed, and
-    the next meeting finds that the counts differ.
-    """
-    is_repeat = call == channel.routine and channel.before_meeting is None
-    channel.repeats += is_repeat
-    return is_repeat
 
 
 def by_rank(channel: Channel, tally: Tally[Any], show: Callable[[Any], str] = str) -> str:
@@ -122,17 +108,11 @@ def first_difference(channel: Channel, entries: Sequence[str], filler: str) -> t
     return at, by_rank(channel, lists, lambda own: own[at] if at < len(own) else filler)
 
 
-def _raise_mismatch(channel: Channel, purpose: Purpose, repeats: int) -> NoReturn:
-    earlier = f", after taking the norm of the gradients {repeats} time(s)" * bool(repeats)
-    sides = channel.exchange(
-        f"came to {purpose()}{earlier}\n    at {callsite.user_site()}", purpose
-    )
-    error = MismatchError(
+def _raise_mismatch(channel: Channel, purpose: Purpose) -> NoReturn:
+    sides = channel.exchange(f"came to {purpose()}\n    at {callsite.user_site()}", purpose)
+    raise MismatchError(
         f"The ranks are doing different things.\n{by_rank(channel, sides)}\n{_SAME_ORDER_REMEDY}"
     )
-    if not channel.exchange(repeats, purpose).is_unanimous:
-        channel.give_up(error)
-    raise error
 
 
 def _raise_divergence(channel: Channel, purpose: Purpose, written: Sequence[Subject]) -> NoReturn:

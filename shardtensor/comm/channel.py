@@ -9,9 +9,9 @@ import atexit
 import collections
 import contextlib
 import logging
-import os
 import pickle
 import queue
+import secrets
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -22,7 +22,8 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from shardtensor.comm import callsite, groups, tree
+from shardtensor import internals
+from shardtensor.comm import callsite, groups, handshake, leaving, tree
 from shardtensor.comm.readback import DeviceNumbers
 from shardtensor.comm.tree import Merge, Tally
 from shardtensor.comm.world import Ranks
@@ -56,8 +57,6 @@ _CONNECTION_REMEDY = (
 
 _log = logging.getLogger("shardtensor")
 _channels: dict[tuple[Ranks, bool], "Channel"] = {}
-# Keeps the keys of a new channel apart from those of an old one on the same store.
-_generations: collections.Counter[Ranks] = collections.Counter()
 
 
 def channel_of(
@@ -71,12 +70,12 @@ def channel_of(
     if channel is None or channel.world is not dist.group.WORLD:
         if channel is not None:
             channel.close()
-        channel = _channels[ranks, for_files] = Channel(ranks, like)
+        channel = _channels[ranks, for_files] = Channel(ranks, like, for_files)
     return channel
 
 
 class Channel:
-    def __init__(self, ranks: Ranks, like: dist.ProcessGroup | None) -> None:
+    def __init__(self, ranks: Ranks, like: dist.ProcessGroup | None, for_files: bool) -> None:
         self.ranks, self.size = ranks, len(ranks)
         self.world: Any = dist.group.WORLD
         self.like = cast(dist.ProcessGroup, like or self.world)
@@ -91,26 +90,21 @@ class Channel:
         # Set during a wrapped pass, to bring the ranks to one place before they meet.
         self.before_meeting: Callable[[], None] | None = None
         self.device_numbers = DeviceNumbers()
-        # The last call that `agree_routinely` met for, and how often it has been repeated since.
-        self.routine, self.repeats = 0, 0
+        # For gloo, which gives up just after `wait` does, so that no thread is left waiting.
+        self.timeout = timedelta()
         self._users_timeout = groups.users_timeout(self.like)
         self._groups: dict[str, dist.ProcessGroup] = {}
         self._backends: dict[torch.device, str] = {}
         self._jobs: queue.SimpleQueue[Any] | None = None
         self._failure: str | None = None
         self._has_connected = self._expects_long_waits = False
-        _generations[ranks] += 1
-        attempt = os.getenv("TORCHELASTIC_RESTART_COUNT", "0")
         members = ranks if isinstance(ranks, tuple) else (*ranks[:2], self.size)
-        self._name = f"shardtensor.{attempt}.{tree.checksum(str(members))}.{_generations[ranks]}"
-
-    @property
-    def timeout(self) -> timedelta:
-        """For gloo, which gives up just after we do, so that no thread is left waiting at exit."""
-        return timedelta(seconds=groups.timeout_seconds(self._users_timeout) + 2)
+        self._name = str(tree.checksum(f"{type(ranks).__name__} {members} {for_files}"))
+        self._token = secrets.token_hex(8) if self.size == 1 or self.is_fake else ""
 
     @property
     def message_group(self) -> dist.ProcessGroup:
+        """There is none before the first meeting."""
         return self._group("messages", _CPU, lazy=True)
 
     def combine(self, value: T, merge: Merge, purpose: Purpose) -> T:
@@ -134,8 +128,11 @@ class Channel:
             self._backends[device] = groups.backend_for(self.like, device)
         return self._backends[device]
 
-    def data_group(self, device: torch.device, *, lazy: bool) -> dist.ProcessGroup:
+    def data_group(
+        self, device: torch.device, purpose: Purpose, *, lazy: bool
+    ) -> dist.ProcessGroup:
         """The group that moves tensors on `device`. All ranks ask for it first at one point."""
+        self._shake_hands(purpose)
         return self._group("cpu" if self.backend(device) == "gloo" else device.type, device, lazy)
 
     def wait(self, job: Callable[[], T], purpose: Purpose) -> T:
@@ -144,13 +141,20 @@ class Channel:
             self._jobs = queue.SimpleQueue()
             threading.Thread(target=_work, args=(self._jobs,), daemon=True).start()
         future: futures.Future[T] = futures.Future()
-        start, limit = time.monotonic(), groups.timeout_seconds(self._users_timeout)
+        usual = groups.timeout_seconds(self._users_timeout)
+        start, limit = time.monotonic(), min(usual, leaving.patience.get())
+        self.timeout = timedelta(seconds=limit + 2)
         self._jobs.put((job, future))
         for patience in sorted({min(_NOTICE_AFTER, limit), limit}):
             with contextlib.suppress(futures.TimeoutError):
                 result = future.exception(start + patience - time.monotonic())
                 if result is None or time.monotonic() < start + limit:
                     return future.result()
+            if limit < usual:
+                raise RankTimeoutError(
+                    f"After an error on rank {self.ranks[self.index]}, the other ranks did not "
+                    f"come within {limit:g} s to {purpose()}, so it has left without them."
+                )
             remedy = _OWN_COLLECTIVE_REMEDY if self.before_meeting else _LONE_RANK_REMEDY
             report = (
                 f"Rank {self.ranks[self.index]} has waited {patience:.0f} s for the other ranks to "
@@ -210,10 +214,18 @@ class Channel:
             self._jobs.put(None)
             self._jobs = None
 
+    def _shake_hands(self, purpose: Purpose) -> None:
+        """Find the name under which this channel's groups connect. See [Note: stale keys]."""
+        if not self._token:
+            store, place = internals.default_store(), (self._name, self.index, self.size)
+            self._token = self.wait(
+                lambda: handshake.fresh_token(store, *place, self.timeout.total_seconds()), purpose
+            )
+
     def _group(self, name: str, device: torch.device, lazy: bool) -> dist.ProcessGroup:
         if name not in self._groups:
             group = groups.new_group(
-                f"{self._name}.{name}", self.ranks, self.like, device, lazy=lazy
+                f"shardtensor.{self._token}.{name}", self.ranks, self.like, device, lazy=lazy
             )
             if self.backend(device) != "gloo":
                 # NCCL connects in its first collective, and sends between some ranks need that.
@@ -238,6 +250,7 @@ class Channel:
             if self.size == 1 or self.is_fake:
                 return conclude(value) if conclude else value
             with self.reporting_failures(purpose):
+                self._shake_hands(purpose)
                 group = self.message_group
                 result = self.wait(talk, purpose)
             self._has_connected = True

@@ -161,6 +161,10 @@ class Plan:
     def own_packed_parts(self, buffer: Tensor) -> Tensor:
         return buffer.index_select(0, self._own_places)
 
+    def own_packed_spans(self) -> Iterable[tuple[int, int]]:
+        """Where each packed tensor's part lies in `own_packed_parts`."""
+        return itertools.pairwise(itertools.accumulate(self._own_lengths, initial=0))
+
     def own_part(self, buffer: Tensor, i: int) -> Tensor:
         start, stop = self.spans[i]
         return buffer.narrow(0, self.offsets[i] + start, stop - start)

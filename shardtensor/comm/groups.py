@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.distributed.constants import default_pg_nccl_timeout, default_pg_timeout
 
 from shardtensor import internals
+from shardtensor.comm import handshake, launchers, leaving
 from shardtensor.comm.world import Ranks
 from shardtensor.errors import UsageError
 
@@ -47,28 +48,37 @@ def _own_index(module: object) -> int:
         return bound.index
     if module.is_initialized():  # type: ignore[attr-defined]
         return module.current_device()  # type: ignore[attr-defined]
-    return int(os.getenv("LOCAL_RANK", "0")) % module.device_count()  # type: ignore[attr-defined]
+    return launchers.local_rank() % module.device_count()  # type: ignore[attr-defined]
 
 
 def start_default_group(device: torch.device) -> None:
+    """Join the ranks that the launcher has started, unless the script has done so."""
     if dist.is_initialized():
         return
-    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        dist.init_process_group(default_backend(device))
-    else:
-        dist.init_process_group(
-            default_backend(device), store=dist.HashStore(), rank=0, world_size=1
-        )
-    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    rank, size = launchers.rank_and_size()
+    store: dist.Store = dist.HashStore()
+    if size > 1:
+        seconds = timeout_seconds(None)
+        store, _, _ = next(dist.rendezvous("env://", rank, size))
+        # See [Note: stale keys].
+        store = dist.PrefixStore(handshake.fresh_token(store, "world", rank, size, seconds), store)
+        launchers.export(rank, size)
+    dist.init_process_group(default_backend(device), store=store, rank=rank, world_size=size)
+    atexit.register(leaving.close_default_group)
 
 
 def default_backend(device: torch.device) -> str:
     """A model that is built on the CPU may move later. NCCL connects only when it is first used."""
-    if device.type != "cpu":
-        return f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
-    # NCCL refuses ranks that share a GPU.
-    has_own_gpu = torch.cuda.device_count() >= int(os.getenv("LOCAL_WORLD_SIZE", "1"))
-    return "cpu:gloo,cuda:nccl" if has_own_gpu and dist.is_nccl_available() else "gloo"
+    if device.type in ("cpu", "meta"):
+        accelerator = torch.accelerator.current_accelerator()
+        count = torch.get_device_module(accelerator).device_count() if accelerator else 0
+        # NCCL refuses ranks that share a GPU.
+        if accelerator is None or count < int(os.getenv("LOCAL_WORLD_SIZE", "1")):
+            return "gloo"
+        device = accelerator
+    backend = dist.Backend.default_device_backend_map.get(device.type, "gloo")
+    is_usable = backend != "gloo" and dist.is_backend_available(backend)
+    return f"cpu:gloo,{device.type}:{backend}" if is_usable else "gloo"
 
 
 def backend_for(like: dist.ProcessGroup, device: torch.device) -> str:

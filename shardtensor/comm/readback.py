@@ -1,7 +1,6 @@
 """Reading numbers off a GPU without waiting for it."""
 
 import collections
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,10 +24,11 @@ class Readback:
     def has_arrived(self) -> bool:
         return self._event is None or self._event.query()
 
-    def value(self) -> Any:
+    def value(self) -> Tensor:
         if self._event is not None:
             self._event.synchronize()
-        return self._copy.tolist()
+            self._event = None
+        return self._copy
 
 
 class DeviceNumbers:
@@ -46,5 +46,5 @@ class DeviceNumbers:
         due = []
         while self._waiting and (can_wait or self._waiting[0][0] + _MEETINGS_BEHIND <= meetings):
             _, number, name, site = self._waiting.popleft()
-            due.append((repr(number.value()), name, site))
+            due.append((repr(number.value().tolist()), name, site))
         return due

@@ -130,7 +130,7 @@ def _run(
         _warn_of_gloo(device.type)
         outputs, inputs = [t.cpu() for t in outputs], [t.cpu() for t in inputs]
     with channel.lock, channel.reporting_failures(purpose):
-        group = channel.data_group(device, lazy=channel.size > MOST_DIRECT_PEERS)
+        group = channel.data_group(device, purpose, lazy=channel.size > MOST_DIRECT_PEERS)
         works = start(group, outputs, inputs)
 
     def wait_for_gloo() -> None:

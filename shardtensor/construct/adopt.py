@@ -39,7 +39,9 @@ def can_adopt(parameter: Tensor | None) -> bool:
         return internals.is_plain(parameter) and is_dense and not parameter.is_meta
 
 
-def shared_buffers(model: Module, sharding: Sharding) -> list[tuple[str, Tensor]]:
+def shared_buffers(
+    model: Module, sharding: Sharding, *, or_meta: bool = False
+) -> list[tuple[str, Tensor]]:
     """The plain buffers, apart from those of modules that are a rank's own or on other ranks."""
 
     def is_elsewhere(parameter: Tensor) -> bool:
@@ -54,7 +56,7 @@ def shared_buffers(model: Module, sharding: Sharding) -> list[tuple[str, Tensor]
             (own := list(module.parameters(recurse=False))) and all(map(is_elsewhere, own))
         ):
             for name, buffer in module.named_buffers(path, recurse=False):
-                if can_adopt(buffer) and not is_ranks_own(buffer):
+                if (can_adopt(buffer) or (or_meta and buffer.is_meta)) and not is_ranks_own(buffer):
                     found.setdefault(id(buffer), (name, buffer))
     return list(found.values())
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from shardtensor import internals, layout
-from shardtensor.comm import trace, world
+from shardtensor.comm import leaving, trace, world
 from shardtensor.comm.agreement import DIVERGENCE_REMEDY, agree, by_rank
 from shardtensor.construct.arguments import require_module
 from shardtensor.construct.host_copies import on_one_rank, whole_copy
@@ -170,7 +170,8 @@ def _whole(stores: list[Storage], modifier_rank: int | None) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        with contextlib.suppress(ShardError):  # the first error is the one to show
+        # The first error is the one to show.
+        with contextlib.suppress(ShardError), leaving.carrying_an_error():
             leave(can_communicate=isinstance(error, Exception))
         raise
     leave(can_communicate=True)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardtensor import internals, layout
-from shardtensor.comm import world
+from shardtensor.comm import leaving, world
 from shardtensor.comm.agreement import agree
 from shardtensor.comm.channel import channel_of
 from shardtensor.comm.tree import Tally
@@ -113,7 +113,8 @@ def on_one_rank(modules: Any, rank: int) -> Iterator[None]:
     except BaseException as error:
         put_back()
         if isinstance(error, Exception):
-            with contextlib.suppress(ShardError):  # the first error is the one to show
+            # The first error is the one to show.
+            with contextlib.suppress(ShardError), leaving.carrying_an_error():
                 _meet(ranks, "leave gathered()", (None, f"{type(error).__name__}: {error}"))
         raise
     reports = _meet(ranks, "leave gathered()", (put_back(), None))

@@ -51,6 +51,8 @@ class Session:
         self, sharding: Sharding, device: torch.device | None, lazy: bool, outer: "Session | None"
     ) -> None:
         self.sharding, self.device, self.lazy = sharding, device, lazy
+        # Where a loader wants its weights. Otherwise each stays on the device that it was made on.
+        self.destination: torch.device | None = None
         self.places: dict[int, Place] = outer.places if outer else {}
         self.stores: weakref.WeakSet[Storage] = outer.stores if outer else weakref.WeakSet()
         # Parameters that were made under `init(enabled=False)`.
@@ -173,7 +175,7 @@ class Session:
     def _cut(self, tied: list[nn.Parameter]) -> None:
         first, place, name, identity = self._waiting[id(tied[0])]
         source = first if isinstance(first, ShardedTensor) else first.data
-        part = cut(source, self.sharding, self.device or first.device, identity)
+        part = cut(source, self.sharding, self.destination or first.device, identity)
         part._store.role = Role.PARAMETER
         self._label(part._store, place, name)
         for parameter in tied:

@@ -10,6 +10,7 @@ from torch.distributed.tensor import Placement
 from shardtensor import internals, layout
 from shardtensor.comm import trace, tree
 from shardtensor.comm.agreement import agree, first_difference
+from shardtensor.comm.groups import local_device
 from shardtensor.comm.sharding import Mesh, Sharding, resolve
 from shardtensor.construct import adopt, conventions
 from shardtensor.errors import MismatchError, UnsupportedError, UsageError
@@ -133,11 +134,17 @@ def _move(tensor: ShardedTensor, sharding: Sharding) -> None:
 def _cut_first_ranks(named: Named, sharding: Sharding) -> Any:
     """Yield this rank's part of each of the first rank's tensors. Equal ones are not sent."""
     facts, serial = _compare(named, sharding), 0
+    for (name, _), (_, device_type, _) in zip(named, facts, strict=True):
+        if device_type == "meta":
+            raise UsageError(
+                f"{name} is on the meta device, and has no values to shard. Build the model under "
+                "shardtensor.init(lazy=True), or give it values on the first rank."
+            )
     if sharding.index is not None:
         serial = sharding.channel().meetings
     for (name, plain), (window, device_type, is_same) in zip(named, facts, strict=True):
         identity = hash((serial, digest.of_text(name)))
-        device = torch.device(device_type) if plain.is_meta else plain.device
+        device = local_device(device_type) if plain.is_meta else plain.device
         if is_same:
             part = cut(plain, sharding, device, identity)
         else:
@@ -190,25 +197,22 @@ def _compare(named: Named, sharding: Sharding) -> list[tuple[Window, str, bool]]
         hash((window.key, digest.of_text(kind), values)) for _, window, kind, values in own
     ]
     firsts, same = channel.combine((own if is_first else None, summaries), merge, lambda: "shard")
-    facts = []
-    for (text, window, device, _), summary in zip(firsts or (), same, strict=True):
-        if device == "meta":
-            raise UsageError(
-                f"{text} is on the meta device, and has no values to shard. Build the model under "
-                "shardtensor.init(lazy=True), or give it values on the first rank."
-            )
-        facts.append((window, device, summary is not None))
-    return facts
+    pairs = zip(firsts or (), same, strict=True)
+    return [(window, device, summary is not None) for (_, window, device, _), summary in pairs]
 
 
 def _share_buffers(module: nn.Module, sharding: Sharding) -> None:
     """Buffers stay plain, and take the first rank's values."""
-    named = adopt.shared_buffers(module, sharding)
+    named = adopt.shared_buffers(module, sharding, or_meta=True)
     if sharding.index is None:
         return
     adopt.require_plain(buffer for _, buffer in named)
-    for (name, buffer), (window, _, is_same) in zip(named, _compare(named, sharding), strict=True):
-        if not is_same:
+    facts = _compare(named, sharding)
+    for (name, buffer), (window, device_type, is_same) in zip(named, facts, strict=True):
+        if not (is_same or device_type == "meta"):
+            if buffer.is_meta:
+                memory = torch.empty_like(buffer, device=local_device(device_type))
+                internals.give_memory(buffer, memory)
             store = Storage.for_window(window, sharding.replicated, buffer.device, 0)
             _scatter(buffer, window, store, name)
             with torch.no_grad():

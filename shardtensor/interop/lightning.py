@@ -12,6 +12,8 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
+from shardtensor.comm import world
+from shardtensor.comm.launchers import LIGHTNING_REMEDY
 from shardtensor.construct.host_copies import HostCopies
 from shardtensor.construct.init import init
 from shardtensor.construct.names import plain_name
@@ -63,6 +65,14 @@ class ShardTensorStrategy(DDPStrategy):
             "reshard_after_forward": reshard_after_forward,
             "broadcast_buffers": broadcast_buffers,
         }
+
+    def setup_distributed(self) -> None:
+        super().setup_distributed()
+        if world.size() != self.world_size:
+            raise UsageError(
+                f"The Trainer has {self.world_size} ranks, but a process group of {world.size()} "
+                f"was started before it launched them, as by shardtensor.init(). {LIGHTNING_REMEDY}"
+            )
 
     @contextlib.contextmanager
     def model_sharded_context(self) -> Iterator[None]:

@@ -22,8 +22,8 @@ class Digest:
 
     # Tells apart the deep copies of one storage, whose gradients must not be mixed up.
     twin = 0
-    # Equal on ranks that have made the same writes, and the last one known to be shared.
-    value = agreed = 0
+    # Equal on ranks that have made the same writes.
+    value = 0
     # How many writes there have been, and how many of them replaced everything.
     version = overwrites = 0
     # Whether a difference has been raised as an error.

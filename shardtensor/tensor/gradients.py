@@ -191,10 +191,7 @@ def refuse_incomplete(gradient: Storage) -> None:
 
 def mark_reduced(store: Storage, serial: int, write: Any) -> None:
     """Make the digest differ from that of every other gradient, and of this one a step ago."""
-    own = store.digest
-    was_agreed = own.value == own.agreed
-    own.add(serial, write)
-    own.agreed = own.value if was_agreed else own.agreed
+    store.digest.add(serial, write)
 
 
 def run_post_accumulate_hooks(parameter: ShardedTensor) -> None:

@@ -54,7 +54,7 @@ def of_each(stores: Sequence[Storage], order: float, dtype: torch.dtype | None) 
     if not first.sharding.holds_first_copy:
         own.zero_()
     action = f"take the {order:g}-norm of"
-    total = transfer.all_reduce(
+    total, _ = transfer.all_reduce(
         first.sharding.channel(), action, stores, own, is_max=order == math.inf
     )
     return finish(total, order).to((dtype or first.dtype).to_real())

@@ -54,7 +54,7 @@ class SharedStreams(contextlib.AbstractContextManager[Any]):
                 "run different CPU kernels, which round differently.\n"
                 f"{by_rank(self.sharding.channel(), self._kernels)}\n"
                 'Set ATEN_CPU_CAPABILITY to one that all of them have, such as "avx2", or build '
-                'on the GPUs with device="cuda".'
+                "on the accelerators, with init(device=...)."
             )
 
     def __exit__(self, *_: object) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from shardtensor import internals, layout
 from shardtensor.comm import callsite
+from shardtensor.comm.readback import Readback
 from shardtensor.comm.sharding import Sharding
 from shardtensor.comm.trace import format_bytes
 from shardtensor.deferred import evaluate, writes
@@ -70,6 +71,9 @@ class Storage:
     trainer_ref: "weakref.ref[Trainer] | None" = None
     # Tells whether the plain tensor that this storage was cut from has been written to since.
     source_has_changed: Callable[[], bool] | None = None
+    # For each forward whose check is still to be read: its flags, and which are this storage's.
+    # See [Note: uncounted writes].
+    write_checks: tuple[tuple[Readback, slice], ...] = ()
 
     def __init__(
         self,
@@ -165,9 +169,13 @@ class Storage:
     def trainer(self) -> Trainer | None:
         return self.trainer_ref() if self.trainer_ref else None
 
-    @property
-    def local(self) -> Tensor:
-        """This rank's range as a flat tensor, with every write applied."""
+    def read(self, *, can_wait: bool = True) -> Tensor:
+        """This rank's range as a flat tensor, with every write applied.
+
+        The parts of a step pass `can_wait=False`, and leave checks that are not done for later.
+        """
+        if self.write_checks:
+            self._read_write_checks(can_wait)
         if self.state is State.LOCAL and self.source_has_changed is None:
             return self._local  # type: ignore[return-value]
         if self.whole is not None:
@@ -180,6 +188,21 @@ class Storage:
             )
         self.catch_up()
         return self.buffer
+
+    local = property(read)
+
+    def _read_write_checks(self, can_wait: bool) -> None:
+        while self.write_checks and (can_wait or self.write_checks[0][0].has_arrived):
+            flags, own = self.write_checks[0]
+            with internals.outside_user_modes():
+                is_written = bool(flags.value()[own].any())
+            if is_written:
+                raise UnsupportedError(
+                    f"In an earlier forward, a kernel or a collective wrote to {self.name} without "
+                    "torch counting the write. The device had no time to tell, so the write is "
+                    "lost. Give that call the parameter's `.data`, which makes the write known."
+                )
+            self.write_checks = self.write_checks[1:]
 
     @property
     def buffer(self) -> Tensor:
@@ -278,7 +301,7 @@ class Storage:
     def restart(self, value: int, contents: Contents | None = None) -> None:
         """Forget the old values, and go on from a digest that the ranks are known to share."""
         self.digest.restart(value)
-        self._contents, self.source_has_changed = contents, None
+        self._contents, self.source_has_changed, self.write_checks = contents, None, ()
         if self.sharding.index is None:
             self._local = None
         self.set_pending_work(None)

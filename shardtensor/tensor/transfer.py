@@ -1,6 +1,7 @@
 """Moving the values of storages between ranks: agree, record, then send."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from shardtensor import internals, layout
 from shardtensor.comm import trace, transport, tree, world
-from shardtensor.comm.agreement import agree, is_routine
+from shardtensor.comm.agreement import agree
 from shardtensor.comm.channel import Channel, Purpose, channel_of
 from shardtensor.comm.collectives import Plan
 from shardtensor.comm.sharding import UNKNOWN_RANK, Sharding
@@ -216,28 +217,28 @@ def all_reduce(
     values: Tensor,
     *,
     is_max: bool = False,
-    can_repeat: bool = True,
-) -> Tensor:
+    count: int = 0,
+) -> tuple[Tensor, int]:
     """Add up, or take the largest of, a few numbers that each rank has computed from `storages`.
 
-    On a GPU the host does not wait. The ranks meet first, unless they have already agreed on the
-    storages and on this very call.
+    Also returns the largest `count` of any rank. The hosts meet, but do not wait for their devices.
     """
     if channel.size == 1:
-        return values
+        return values, count
+    combine, place = np.maximum if is_max else np.add, digest.of_name(values.device.type)
+
+    def merge(low: Any, high: Any) -> Any:
+        return combine(low[0], high[0]), max(low[1], high[1])
+
     with channel.lock, internals.outside_user_modes():
         if channel.backend(values.device) == "gloo":  # whose all-reduce is a ring
-            merge = np.maximum if is_max else np.add
-            total = agree(channel, action, storages, values.cpu().numpy(), merge=merge)
-            return torch.from_numpy(total).to(values.device)
-        call = hash((digest.of_text(action), *(storage.digest.identity for storage in storages)))
-        is_agreed = can_repeat and all(s.digest.value == s.digest.agreed for s in storages)
-        if not (is_agreed and is_routine(channel, call)):
-            agree(channel, action, storages)
-            channel.routine = call if is_agreed else channel.routine
+            own = values.cpu().numpy(), count
+            total, count = agree(channel, action, storages, own, merge=merge)
+            return torch.from_numpy(total).to(values.device), count
+        count = agree(channel, action, storages, count, merge=max, identity=place)
         op = dist.ReduceOp.MAX if is_max else dist.ReduceOp.SUM
         transport.all_reduce(channel, [values], lambda: action, op)()
-    return values
+    return values, count
 
 
 def broadcast(channel: Channel, source_rank: int, whole: Tensor, name: str) -> None:

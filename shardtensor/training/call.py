@@ -7,6 +7,7 @@ links the unsharded parameters to the sharded ones, which has all of their gradi
 
 import functools
 import itertools
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -46,6 +47,8 @@ class Call:
         self.began = self.ended = next(_clock)
         self.position = internals.graph_position()
         self.frame = None if forwards.calls else callsite.module_call()
+        # The exception that the caller is handling, if any. Another at the end is this call's.
+        self.outer_error = sys.exc_info()[1]
         # The pass that this call has begun, and whether it ran in any.
         self.own_pass: Pass | None = None
         self.had_pass = False
@@ -70,7 +73,7 @@ class Call:
 
     def end(self) -> None:
         """Undo `begin`, or as much of it as has happened."""
-        self.ended, self.frame = next(_clock), None
+        self.ended, self.frame, self.outer_error = next(_clock), None, None
         in_place, handles, self._handles = self.unit.in_place, self._handles, []
         try:
             self._leave(is_forward=True)

@@ -1,7 +1,6 @@
 """`clip_grad_norm_()`: the norm of a whole model, however its parameters are laid out."""
 
 import math
-import weakref
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -12,7 +11,6 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from shardtensor import internals
 from shardtensor.comm import world
-from shardtensor.comm.agreement import agree
 from shardtensor.comm.channel import Channel, channel_of
 from shardtensor.comm.collectives import Plan
 from shardtensor.errors import UsageError
@@ -20,8 +18,6 @@ from shardtensor.layout import chunk_cuts
 from shardtensor.tensor import norms, transfer
 from shardtensor.tensor.sharded_tensor import ShardedTensor, behind
 from shardtensor.tensor.storage import Storage
-
-_found_uniform: "weakref.WeakSet[Channel]" = weakref.WeakSet()
 
 
 @torch.no_grad()
@@ -45,19 +41,12 @@ def clip_grad_norm_(
     parts, stores, held = _own_parts(pairs)
     own = _combine(norms.powers(parts, order, device), order)
 
-    is_uniform = len(stores) == len(pairs) and all(
-        len(s.sharding.ranks) == world.size() for s in stores
-    )
-    action = f"clip the {order:g}-norm of"
     most_held = len(held)
-    # Ranks that all hold every gradient go on doing so, and need not find that out at each step.
-    if channel is not None and not (is_uniform and channel in _found_uniform):
-        most_held, is_uniform = agree(channel, "clip", (), (most_held, is_uniform), merge=_both)
-        (_found_uniform.add if is_uniform else _found_uniform.discard)(channel)
     if channel is not None:
-        subjects = stores if is_uniform else ()
-        own = transfer.all_reduce(
-            channel, action, subjects, own, is_max=order == math.inf, can_repeat=is_uniform
+        shared = [store for store in stores if len(store.sharding.ranks) == channel.size]
+        action, is_max = f"clip the {order:g}-norm of", order == math.inf
+        own, most_held = transfer.all_reduce(
+            channel, action, shared, own, is_max=is_max, count=len(held)
         )
     if most_held:
         distinct = _of_distinct(channel, held, most_held, order, device)
@@ -175,7 +164,3 @@ def _device_of(parameters: list[Tensor]) -> torch.device:
     """The same kind of device on all ranks, if they have their parameters on the same kinds."""
     devices = (parameter.device for parameter in parameters if not parameter.is_meta)
     return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
-
-
-def _both(low: tuple[int, bool], high: tuple[int, bool]) -> tuple[int, bool]:
-    return max(low[0], high[0]), low[1] and high[1]

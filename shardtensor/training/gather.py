@@ -63,14 +63,20 @@ class Section:
     def whole_of(self, store: Storage, buffer: Tensor) -> Tensor:
         return buffer.narrow(0, self.offsets[store], store.numel)
 
+    def resident(self) -> Tensor:
+        """The values of a section that is all here already."""
+        (store,) = self.stores
+        return (store.read(can_wait=False) if store.whole is None else store.whole).to(self.dtype)
+
     def start(self, op: object, action: str, pool: Pool | None) -> tuple[Tensor, Finish | None]:
         if self.plan is None:
-            return self.stores[0].resident.to(self.dtype), None
+            return self.resident(), None
         buffer = pool.take(self) if pool else transfer.allocate_for(self.plan, self.stores[0])
         if trace.is_on():
             for store in self.stores:
                 trace.record("gather", op, store.name, store.numel * self.dtype.itemsize)
-        return buffer, self.plan.gather(buffer, [s.local for s in self.stores], lambda: action)
+        parts = [store.read(can_wait=False) for store in self.stores]
+        return buffer, self.plan.gather(buffer, parts, lambda: action)
 
 
 class Layout:
@@ -140,6 +146,8 @@ class Gather:
         self._current_layout, self._backward, self._pool = current_layout, backward, pool
         self._layout = Layout(())
         self._versions: list[int] = []
+        # Whether any rank has found one in this unit. See [Note: uncounted writes].
+        self.has_uncounted_writes = False
 
     def refresh(self) -> int | None:
         self._layout = layout = self._current_layout(True)
@@ -166,7 +174,7 @@ class Gather:
             with internals.outside_user_modes():
                 for section in gathered.layout.sections:
                     if section.plan is None:
-                        gathered.buffers[section] = section.start("", "", None)[0]
+                        gathered.buffers[section] = section.resident()
             gathered.versions = [store.digest.version for store in gathered.layout.stores]
         return gathered
 
@@ -185,6 +193,7 @@ class Gather:
         agree(channel, "finish writing to", stores)
         checksums: dict[int, int] = {}
         for position, checksum in notes:
+            self.has_uncounted_writes |= bool(checksum)
             if checksum and checksums.setdefault(position, checksum) != checksum:
                 name = self._current_layout(True).stores[position].name
                 raise DivergenceError(

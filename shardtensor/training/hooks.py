@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from shardtensor import internals
+from shardtensor.comm import leaving
 from shardtensor.errors import UnsupportedError
 from shardtensor.internals import Args, Kwargs
 from shardtensor.tensor import gradients
@@ -14,7 +15,6 @@ from shardtensor.training import call as calls
 from shardtensor.training import containers, passes
 from shardtensor.training.buffers import Buffers
 from shardtensor.training.call import Call
-from shardtensor.training.in_place import report_unseen_writes
 from shardtensor.training.schedule import Pass
 from shardtensor.training.unit import UNIT, Unit
 
@@ -31,8 +31,6 @@ def enter(module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] 
             f"{unit.name} is wrapped, and cannot run under a torch.func transform. Call "
             "shardtensor.unwrap() first."
         )
-    if not running:
-        report_unseen_writes()
     if unit.settings:
         gradients.warn_of_plain_parameters()
     call = Call(unit)
@@ -52,11 +50,12 @@ def leave(module: nn.Module, args: Args, output: Any) -> Any:
     if depth is None:
         return None  # a hook before ours has raised
     call = running[depth]
+    has_failed = sys.exc_info()[1] is not call.outer_error
     try:
         calls.end_calls(depth)
     finally:
         if call.own_pass and not call.own_pass.is_over:
-            call.own_pass.end(has_failed=output is None and sys.exc_info()[1] is not None)
+            _end_pass(call.own_pass, has_failed=has_failed)
     if unit.settings and unit.precision.output_dtype:
         output = containers.cast_floats(output, unit.precision.output_dtype, [])
     if torch.is_grad_enabled():
@@ -67,6 +66,14 @@ def leave(module: nn.Module, args: Args, output: Any) -> Any:
 
 def before_state_dict(*_: object) -> None:
     calls.recover()
+
+
+def _end_pass(during: Pass, *, has_failed: bool) -> None:
+    if has_failed:
+        with leaving.carrying_an_error():
+            during.end(has_failed=True)
+    else:
+        during.end()
 
 
 def _is_all_in(module: nn.Module, dtype: torch.dtype) -> bool:

@@ -6,16 +6,13 @@ import torch
 from torch import Tensor
 
 from shardtensor import internals, layout
-from shardtensor.comm.readback import Readback
 from shardtensor.errors import UnsupportedError
 from shardtensor.tensor import digest
 from shardtensor.training.gather import Gathered, Section
 from shardtensor.training.schedule import Pass
+from shardtensor.training.uncounted import OwnParts
 from shardtensor.training.unit import Unit
 from shardtensor.training.unsharded import Member, have_same_bits
-
-# For each forward on a GPU that is still running: whether a kernel wrote unseen, and to which unit.
-_verdicts: list[tuple[Readback, str]] = []
 
 
 class InPlace:
@@ -28,14 +25,14 @@ class InPlace:
         self.members: list[Member] = []
         # The values from before a parameter was given other memory, which saved tensors still mean.
         self.replaced: dict[Section, Tensor] = {}
-        self._packed: dict[Section, Tensor] = {}
+        self._own_parts: list[OwnParts] = []
         self._is_written = False
+        self._mode = torch.is_grad_enabled(), getattr(unit.module, "training", True)
 
     def put_up(self, *, is_forward: bool) -> None:
         buffers = self.gathered.buffers
-        for section, buffer in buffers.items() if is_forward else ():
-            if section.plan is not None and section.plan.packed:
-                self._packed[section] = section.plan.own_packed_parts(buffer)
+        if is_forward:
+            self._own_parts = [OwnParts(*pair) for pair in buffers.items()]
         before_read = self._before_read
         for member in self.unit.members:
             (section, offset), window = member.place, member.window
@@ -52,8 +49,8 @@ class InPlace:
         try:
             changed = [m for m in members if m.was_written_elsewhere]
             self._keep_writes([m for m in members if m not in changed], is_last=True)
-            if is_forward and not (changed or self._is_written):
-                self._look_for_unseen_writes()
+            if is_forward:
+                self._look_for_uncounted_writes(can_wait=self._is_written or bool(changed))
         finally:
             self.members = []
             lost = [m for m in changed if is_forward or m.may_be_written]
@@ -92,45 +89,28 @@ class InPlace:
             position = self.gathered.layout.stores.index(member.store)
             self.during.note(self.unit.gather, (position, checksum))
 
-    def _look_for_unseen_writes(self) -> None:
-        """Some kernels write without autograd counting it, as batch norm's and collectives do."""
+    def _look_for_uncounted_writes(self, *, can_wait: bool) -> None:
+        """See [Note: uncounted writes]."""
+        unit = self.unit
         for member in self.members:
             member.store.set_pending_work(None)
-        for section, buffer in self.gathered.buffers.items():
-            pairs = self._own_parts(section, buffer)
-            if buffer.is_cpu and not all(have_same_bits(*pair) for pair in pairs):
-                self._keep_unseen_writes(section, buffer)
-            elif not buffer.is_cpu and pairs:
-                differ = [(a.view(torch.uint8) != b.view(torch.uint8)).any() for a, b in pairs]
-                _verdicts.append((Readback(torch.stack(differ).any()), self.unit.name))
+        can_wait = can_wait or unit.gather.has_uncounted_writes or self._mode not in unit.modes_seen
+        unit.modes_seen.add(self._mode)
+        for parts in self._own_parts:
+            if not (can_wait or parts.buffer.is_cpu):
+                parts.check_later()
+            elif parts.have_changed():
+                self._keep_uncounted_writes(parts.section, parts.buffer)
 
-    def _own_parts(self, section: Section, buffer: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """What this rank has sent, beside what the buffer has there now."""
-        plan, stores, dtype = section.plan, section.stores, section.dtype
-        if plan is None:
-            return [] if dtype == stores[0].dtype else [(stores[0].resident.to(dtype), buffer)]
-        pairs = [(stores[i].local.to(dtype), plan.own_part(buffer, i)) for i in plan.unpacked]
-        if section in self._packed:
-            pairs.append((self._packed[section], plan.own_packed_parts(buffer)))
-        return [pair for pair in pairs if pair[0].numel()]
-
-    def _keep_unseen_writes(self, section: Section, buffer: Tensor) -> None:
+    def _keep_uncounted_writes(self, section: Section, buffer: Tensor) -> None:
         """Only the ranks whose part has changed can know, so this cannot enter the digest."""
+        ahead = {m.store for m in self.members if m.is_rebound or m.was_written_elsewhere}
         for member in self.members:
-            if (store := member.store) in section.offsets:
+            if (store := member.store) in section.offsets and store not in ahead:
                 whole = section.whole_of(store, buffer)
                 own = whole if store.is_resident else whole[store.start : store.stop]
                 if not have_same_bits(store.resident.to(whole.dtype), own):
                     member.keep_own_part(whole)
                     store.digest.version += 1
+                    self.unit.gather.has_uncounted_writes = True
                     self._note(member, 1 + digest.of_values(whole, exact=True))
-
-
-def report_unseen_writes() -> None:
-    while _verdicts and _verdicts[0][0].has_arrived:
-        verdict, name = _verdicts.pop(0)
-        if verdict.value():
-            raise UnsupportedError(
-                f"In an earlier forward, a kernel or a collective wrote to a parameter of {name} "
-                "without torch counting the write, and it was lost. Give it the `.data`."
-            )

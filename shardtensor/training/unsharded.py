@@ -122,6 +122,24 @@ class UnshardedParameter(_Lasting):
         return values
 
 
+class _Recurrent(UnshardedParameter):
+    """The weight of an RNN, which `flatten_parameters()` would move out of the gathered memory."""
+
+    __slots__ = ()
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        with internals.without_subclass_functions():
+            if func is internals.flatten_rnn_weights:
+                return args[0][0].new_empty(0)
+            if all(issubclass(kind, _Recurrent) for kind in types):
+                return func(*args, **(kwargs or {}))
+            args, kwargs = replace(_Recurrent, lambda w: w.as_subclass(Tensor), args, kwargs or {})
+        return func(*args, **kwargs)  # the other subclass has its turn
+
+
 class _Resharded(_Lasting):
     """The same object between calls, for code that has kept it."""
 
@@ -149,12 +167,11 @@ class _Resharded(_Lasting):
 
 
 @functools.cache
-def _classes(plain: type) -> tuple[type[_Lasting], type[_Lasting]]:
-    """In and between calls, for a parameter whose own class is `plain`."""
+def _class_like(kind: type[_Lasting], plain: type) -> type[_Lasting]:
+    """A class of this `kind` for a parameter whose own class is `plain`."""
     if plain in (Tensor, nn.Parameter):
-        return UnshardedParameter, _Resharded
-    name = f"Unsharded{plain.__name__}"
-    return type(name, (UnshardedParameter, plain), {}), type(name, (_Resharded, plain), {})
+        return kind
+    return type(f"Unsharded{plain.__name__}", (kind, plain), {})
 
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -169,7 +186,7 @@ class Member:
         self.slots: list[Slot] = []
         # The section of its unit that it is gathered with, and its offset in that one's buffer.
         self.place: tuple[Any, int] = None, 0
-        self._whole_class, self._resharded_class = _classes(plain_class(parameter))
+        self._resharded_class = _class_like(_Resharded, plain_class(parameter))
         unsharded = internals.make_subclass(self._resharded_class, parameter._store.allocate(0))
         unsharded.__dict__, unsharded.sharded = vars(parameter), parameter
         unsharded._before, unsharded._aliases, unsharded._is_rebound = None, [], False
@@ -179,6 +196,9 @@ class Member:
     def describe(self, slots: list[Slot], compute_dtype: torch.dtype | None) -> None:
         """Take note of how the parameter lies now."""
         self.slots, self.compute_dtype = slots, compute_dtype
+        is_recurrent = any(isinstance(owner, nn.RNNBase) for owner, _ in slots)
+        kind = _Recurrent if is_recurrent else UnshardedParameter
+        self._whole_class = _class_like(kind, plain_class(self.parameter))
         self._entries: list[tuple[Any, str]] = [(owner._parameters, name) for owner, name in slots]
         self.store, self.window = self.parameter._store, self.parameter._window
         self.cuts, self.sharding = self.store.cuts, self.store.sharding

@@ -12,6 +12,7 @@ import torch.distributed as dist
 import transformers
 from twins import assert_same_state, build_twins, tiny_config
 
+import scripts
 import shardtensor
 from shardtensor.cli import main, models
 
@@ -51,6 +52,21 @@ def command(*arguments, launcher=()):
     return subprocess.run(line, capture_output=True, text=True, timeout=200)
 
 
+# The command with its ranks forked, so that they need not each import torch and transformers.
+_FORKING = """
+import multiprocessing, sys
+from shardtensor.cli import main
+fork = multiprocessing.get_context("fork")
+multiprocessing.get_context = lambda _: fork
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+def forked_command(folder, *arguments, code=0, device="cpu"):
+    (folder / "command.py").write_text(_FORKING)
+    return scripts.finish([scripts.Process("command.py", *arguments, device=device)], code)[0]
+
+
 def test_check_reports_a_match_and_each_gather(folder):
     done = command("check", "toys.py:gathers", "--ranks", "3")
     assert done.returncode == 0, done.stderr
@@ -66,12 +82,18 @@ def test_check_reports_a_match_and_each_gather(folder):
 
 def test_check_fills_a_model_under_its_tensor_parallel_plan(folder):
     tiny_config("llama", vocab_size=102).save_pretrained(folder)
-    done = command("check", ".", "--ranks", "4", "--tp", "2", "--json")
-    report = json.loads(done.stdout)
-    assert (report["match"], report["tp"], report["gathers"]) == (True, 2, []), done.stderr
+    said = forked_command(folder, "check", ".", "--ranks", "4", "--tp", "2", "--json")
+    report = json.loads(said[said.index("{\n") :])
+    assert (report["match"], report["tp"], report["gathers"]) == (True, 2, []), said
     assert report["per_rank"][0]["parameter_bytes"] < 0.4 * report["one_process"]["parameter_bytes"]
-    done = command("check", "toys.py:gathers", "--tp", "2")
-    assert done.returncode == 2 and "no tensor-parallel plan" in done.stderr
+    said = forked_command(folder, "check", "toys.py:gathers", "--tp", "2", code=2)
+    assert "no tensor-parallel plan" in said
+
+
+def test_check_builds_on_any_accelerator(folder):
+    said = forked_command(folder, "check", "toys.py:gathers", "--device", "sim", device="sim")
+    assert "2 identical, 0 different" in said and "gloo" not in said
+    assert "not a device" in forked_command(folder, "check", "toys:gathers", "--device=x", code=2)
 
 
 def test_check_under_torchrun_reports_a_mismatch_as_json(folder):
@@ -91,13 +113,10 @@ def test_check_under_torchrun_reports_a_mismatch_as_json(folder):
 
 
 def test_a_model_that_cannot_be_built_gets_one_sentence(folder):
-    done = command("check", "toys.py:fails")
-    assert (done.returncode, done.stdout) == (2, "")
-    assert (
-        done.stderr.splitlines()[-1]
-        == "shardtensor: could not build toys.py:fails (ValueError: no such size)."
-    )
-    assert "Traceback" not in done.stderr
+    said = forked_command(folder, "check", "toys.py:fails", code=2)
+    sentence = "shardtensor: could not build toys.py:fails (ValueError: no such size)."
+    assert said.splitlines()[-1] == sentence
+    assert "Traceback" not in said
 
 
 @pytest.mark.parametrize(

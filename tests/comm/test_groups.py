@@ -1,7 +1,6 @@
-"""Process groups, devices and collectives, as far as they can be tried on CPUs."""
+"""Process groups, devices and collectives."""
 
 import os
-import subprocess
 import sys
 import threading
 from datetime import timedelta
@@ -14,33 +13,42 @@ import torch
 import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
-from ranks import on_ranks
+from ranks import on_accelerators, on_ranks
 from torch import nn
-from twins import as_on_gpus, assert_same_bits, assert_same_state, build_twins, mlp, tensor_twins
+from twins import (
+    assert_same_bits,
+    assert_same_gradients,
+    assert_same_state,
+    backward_twins,
+    batch,
+    build_twins,
+    mlp,
+    tensor_twins,
+)
 
 import shardtensor
 from shardtensor import internals, layout
-from shardtensor.comm import callsite, channel, groups
+from shardtensor.comm import callsite, channel, collectives, groups, transport
 from shardtensor.comm.collectives import Plan
 from shardtensor.layout import Window
 from shardtensor.tensor import rng_sync
-from shardtensor.tensor.rules import foreach
 
 CPU = torch.device("cpu")
 
 
-def gather_and_sum(shapes, like_gpus):
+def gather_and_sum(shapes, device):
     own, cuts = channel.channel_of(range(dist.get_world_size())), []
     for rows, row, start, step in shapes:
         view = Window.of(torch.empty(rows, row)[start::step])
         cuts.append(layout.compact_cuts(view, layout.chunk_cuts(rows, own.size, row)))
-    wholes = [torch.arange(c.numel) + 100.0 * at for at, c in enumerate(cuts)]
+    device = groups.local_device(device)
+    wholes = [torch.arange(c.numel, device=device) + 100.0 * at for at, c in enumerate(cuts)]
     parts = [whole[slice(*c.span(own.index))] for whole, c in zip(wholes, cuts, strict=True)]
-    with as_on_gpus(like_gpus):
-        plan = Plan(own, cuts, torch.float64, CPU)
-        buffer = torch.zeros(plan.numel, dtype=torch.float64)
-        plan.gather(buffer, parts, str)()
-        sums = plan.parts(plan.sum([w * (own.index + 1) for w in wholes], str)(), torch.float64)
+    with mock.patch.multiple(collectives, SMALL_NUMEL=20, MOST_PADDING=16):
+        plan = Plan(own, cuts, torch.float64, device)
+    buffer = torch.zeros(plan.numel, dtype=torch.float64, device=device)
+    plan.gather(buffer, parts, str)()
+    sums = plan.parts(plan.sum([w * (own.index + 1) for w in wholes], str)(), torch.float64)
     for whole, part, offset, total in zip(wholes, parts, plan.offsets, sums, strict=True):
         assert buffer[offset : offset + len(whole)].tolist() == whole.tolist()
         assert total.tolist() == (part * sum(range(own.size + 1))).tolist()
@@ -49,21 +57,34 @@ def gather_and_sum(shapes, like_gpus):
 shapes = st.tuples(
     st.integers(0, 13), st.sampled_from([1, 3, 20]), st.integers(0, 5), st.integers(1, 3)
 )
+# The fewest CPU ranks that use gloo's collectives in place of direct sends.
+MANY = transport.MOST_DIRECT_PEERS + 1
 
 
-@pytest.mark.parametrize("like_gpus", [False, True])
+@pytest.mark.parametrize(("size", "device"), [(4, "cpu"), (MANY, "cpu"), (4, ranks.accelerator)])
 @given(shapes=st.lists(shapes, min_size=1, max_size=5))
-def test_any_cuts_are_gathered_and_summed(like_gpus, shapes):
-    ranks.run(4, gather_and_sum, shapes, like_gpus)
+def test_any_cuts_are_gathered_and_summed(size, device, shapes):
+    ranks.run(size, gather_and_sum, shapes, device, on=device)
 
 
-@on_ranks(3)
-def test_reads_and_moves_work_on_torchs_collectives():
-    with as_on_gpus():
-        tensor, dense = tensor_twins(13, 5)
-        for read in (lambda t: t.flip(0), lambda t: t[3:, ::2].flip(0), lambda t: t[[1, 7, 8]]):
-            assert_same_bits(read(tensor), read(dense))
-        assert_same_bits(nn.Parameter(tensor[4::3].clone()), dense[4::3])
+def read_and_move(device):
+    tensor, dense = (twin.to(device) for twin in tensor_twins(13, 5))
+    for read in (lambda t: t.flip(0), lambda t: t[3:, ::2].flip(0), lambda t: t[[1, 7, 8]]):
+        assert_same_bits(read(tensor), read(dense))
+    assert_same_bits(nn.Parameter(tensor[4::3].clone()), dense[4::3])
+
+
+@pytest.mark.parametrize(("size", "device"), [(MANY, "cpu"), (3, ranks.accelerator)])
+def test_reads_and_moves_work_on_torchs_collectives(size, device):
+    ranks.run(size, read_and_move, device, on=device)
+
+
+@on_ranks(MANY)
+def test_a_model_trains_on_gloos_collectives():
+    with mock.patch.multiple(collectives, SMALL_NUMEL=20, MOST_PADDING=16):
+        model, dense = build_twins(mlp)
+        backward_twins(shardtensor.wrap(model), dense, lambda m, rank: m(batch(rank)).sum())
+    assert_same_gradients(model, dense)
 
 
 def sockets():
@@ -110,40 +131,25 @@ def test_a_failure_to_connect_names_the_variable():
     assert ranks.run_doomed(2, connect_over_no_interface) == [("ok", None)] * 2
 
 
-SCRIPT = """
-import sys, torch, shardtensor
-with shardtensor.init():
-    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
-shardtensor.wrap(model)(torch.ones(4)).sum().backward()
-if sys.argv[1] == "destroy":
-    torch.distributed.destroy_process_group()
-"""
+@pytest.mark.parametrize("has_enough", [False, True])
+@on_accelerators(1)
+def test_a_model_built_on_the_cpu_can_move_if_each_rank_has_a_device(has_enough, device):
+    ranks_here = torch.accelerator.device_count() + (not has_enough)
+    with mock.patch.dict(os.environ, LOCAL_WORLD_SIZE=str(ranks_here)):
+        assert groups.default_backend(CPU) == (dist.get_backend() if has_enough else "gloo")
 
 
-@pytest.mark.parametrize("ending", ["destroy", "leave"])
-def test_a_script_exits_cleanly(ending, tmp_path):
-    (tmp_path / "script.py").write_text(SCRIPT)
-    launcher = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    line = [sys.executable, "-m", *launcher, "--nproc-per-node=2", tmp_path / "script.py", ending]
-    done = subprocess.run(line, capture_output=True, text=True, timeout=200)
-    assert done.returncode == 0 and "terminate" not in done.stderr, done.stderr
-
-
-@pytest.mark.parametrize(("gpus", "backend"), [(0, "gloo"), (1, "gloo"), (2, "cpu:gloo,cuda:nccl")])
-def test_a_model_built_on_the_cpu_can_move_to_nccl(gpus, backend, monkeypatch):
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-    monkeypatch.setattr(dist, "is_nccl_available", lambda: True)
-    assert groups.default_backend(CPU) == backend
+def choose_device(chosen):
+    os.environ["LOCAL_RANK"] = "3"
+    ranks.prepare_device("sim")
+    if chosen is not None:
+        torch.sim.set_device(chosen)
+    return groups.local_device("sim").index
 
 
 @pytest.mark.parametrize(("chosen", "index"), [(None, 3), (0, 0), (5, 5)])
-def test_the_gpu_that_the_user_has_chosen_is_kept(chosen, index, monkeypatch):
-    monkeypatch.setenv("LOCAL_RANK", "3")
-    answers = {"device_count": 8, "is_initialized": chosen is not None, "current_device": chosen}
-    for name, answer in {**answers, "set_device": None}.items():
-        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
-    assert groups.local_device("cuda") == torch.device("cuda", index)
+def test_the_device_that_the_user_has_chosen_is_kept(chosen, index):
+    assert ranks.run_afresh(1, choose_device, chosen) == [index]
 
 
 @on_ranks(2)
@@ -158,13 +164,12 @@ def test_hosts_with_other_cpu_kernels_do_not_draw_together():
     assert_same_state(model, dense)
 
 
-@on_ranks(2)
-def test_numbers_that_are_left_on_the_device_are_compared_later():
-    model, _ = build_twins(mlp)
-    with mock.patch.object(foreach, "is_device_number", lambda value: type(value) is torch.Tensor):
-        torch._foreach_mul_([model[0].weight.data], torch.tensor(2.0))
-        model[0].weight.full_tensor()
-        torch._foreach_mul_([model[0].weight.data], torch.tensor(1.0 + dist.get_rank()))
+@on_accelerators(2)
+def test_numbers_that_are_left_on_the_device_are_compared_later(device):
+    model, _ = build_twins(mlp, device=device)
+    torch._foreach_mul_([model[0].weight.data], torch.tensor(2.0, device=device))
+    model[0].weight.full_tensor()
+    torch._foreach_mul_([model[0].weight.data], torch.tensor(1.0 + dist.get_rank(), device=device))
     with pytest.raises(shardtensor.DivergenceError, match=r"(?s)1\.0.*0\.weight.*2\.0"):
         model[0].weight.full_tensor()
 

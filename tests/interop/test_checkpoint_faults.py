@@ -6,8 +6,6 @@ import os
 import random
 import resource
 import signal
-import subprocess
-import sys
 import threading
 import uuid
 from unittest import mock
@@ -21,6 +19,7 @@ from ranks import on_ranks
 from test_checkpoint import make, train
 from twins import assert_same_bits, assert_same_state
 
+import scripts
 import shardtensor
 from shardtensor import CheckpointError
 from shardtensor.interop.locations import Folder
@@ -278,7 +277,5 @@ torch.distributed.destroy_process_group()
 def test_the_end_of_a_script_waits_for_its_background_save(place, tmp_path_factory):
     script = tmp_path_factory.mktemp("script") / "job.py"
     script.write_text(SCRIPT)
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    environment = {**os.environ, **place[1], "PYTHONPATH": os.pathsep.join(sys.path)}
-    subprocess.run([*launch, script, place[0]], env=environment, timeout=200, check=True)
+    scripts.finish(scripts.start(2, script, place[0], variables=place[1]))
     assert ranks.run(1, seed_in, place) == [1]

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.utils.checkpoint import checkpoint
-from twins import as_on_gpus, assert_close, build_twins
+from twins import assert_close, build_twins
 
 import shardtensor
 
@@ -43,7 +43,6 @@ class Program:
     accumulation: str
     forwards: int
     keeps_zeros: bool
-    is_as_on_gpus: bool
     seed: int
 
 
@@ -57,7 +56,6 @@ programs = st.builds(
     st.booleans(),
     st.sampled_from(["none", "plain", "no_sync"]),
     st.integers(1, 2),
-    st.booleans(),
     st.booleans(),
     st.integers(0, 1000),
 )
@@ -146,7 +144,7 @@ def step(program, model, call, no_sync, number):
         torch.manual_seed(hash((program.seed, dist.get_rank(), number, micro)) % 2**31)
         is_held = program.accumulation == "no_sync" and not micro
         with no_sync() if is_held else contextlib.nullcontext():
-            x = torch.randn(2 + dist.get_rank(), WIDTH)
+            x = torch.randn(2 + dist.get_rank(), WIDTH, device=model.head.weight.device)
             path = path_for(program, number, micro)
             # DDP averages once for each forward, so two of them go into one call of its own.
             paths = [path, path_for(program, number, micro, 1)][: program.forwards]
@@ -163,9 +161,9 @@ class Twice(nn.Module):
         return sum(self.model(x, path, not at) for at, path in enumerate(paths))
 
 
-def train(program):
+def train(program, device):
     # Under the policy, forward runs in float64 on float32 shards, as DDP's does on float64 copies.
-    model, dense = build_twins(lambda: Model(program))
+    model, dense = build_twins(lambda: Model(program), device=device)
     model = model if program.has_policy else model.double()
     dense.double()
     for block in (*model.blocks, *dense.blocks):
@@ -204,14 +202,15 @@ def train(program):
     assert len(fired[0]) == len(fired[1])
 
 
-def train_on_rank(program):
-    with as_on_gpus(program.is_as_on_gpus), warnings.catch_warnings():
+def train_on_rank(program, device):
+    with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # DDP's, of its arguments
-        train(program)
+        train(program, device)
 
 
-@pytest.mark.parametrize("world_size", [2, 3])
+@pytest.mark.parametrize("device", ["cpu", ranks.accelerator])
+@pytest.mark.parametrize("size", [2, 3])
 @settings(max_examples=settings().max_examples * 2 // 3)
 @given(program=programs)
-def test_programs_train_as_under_ddp(world_size, program):
-    ranks.run(world_size, train_on_rank, program)
+def test_programs_train_as_under_ddp(size, device, program):
+    ranks.run(size, train_on_rank, program, device, on=device)

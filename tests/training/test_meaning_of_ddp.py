@@ -6,14 +6,13 @@ import math
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import on_ranks
+from ranks import on_every_device, on_ranks
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 from twins import (
-    as_on_gpus,
     assert_close,
     assert_same_bits,
     assert_same_gradients,
@@ -199,17 +198,15 @@ def test_a_nan_in_one_shard_reaches_every_ranks_norm(order):
     assert shardtensor.clip_grad_norm_(model.parameters(), 1, order).isnan()
 
 
-@pytest.mark.parametrize("like_gpus", [False, True])
 @both_ways
-@on_ranks(2)
-def test_float16_gradients_do_not_overflow_and_complex_ones_work(wrapped, like_gpus):
-    with as_on_gpus(like_gpus):
-        model, _ = twins(wrapped, lambda: nn.Linear(4, 4, dtype=torch.float16))
-        model(torch.full((1, 4), 40000.0).half()).backward(torch.ones(1, 4).half())
-        assert whole(model.weight.grad).unique().tolist() == [40000]
-        model, dense = twins(wrapped, lambda: nn.Linear(5, 7, dtype=torch.complex64))
-        backward_twins(model, dense, lambda m, rank: m(batch(rank) * (1 + 2j)).abs().mean())
-        assert_same_gradients(model, dense)
+@on_every_device(2)
+def test_float16_gradients_do_not_overflow_and_complex_ones_work(wrapped):
+    model, _ = twins(wrapped, lambda: nn.Linear(4, 4, dtype=torch.float16))
+    model(torch.full((1, 4), 40000.0).half()).backward(torch.ones(1, 4).half())
+    assert whole(model.weight.grad).unique().tolist() == [40000]
+    model, dense = twins(wrapped, lambda: nn.Linear(5, 7, dtype=torch.complex64))
+    backward_twins(model, dense, lambda m, rank: m(batch(rank) * (1 + 2j)).abs().mean())
+    assert_same_gradients(model, dense)
 
 
 class Stack(nn.Module):

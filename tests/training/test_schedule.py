@@ -8,11 +8,10 @@ import pytest
 import ranks
 import torch
 import torch.distributed as dist
-from ranks import on_ranks
+from ranks import on_every_device, on_ranks
 from torch import nn
 from torch.distributed.nn.functional import all_reduce
 from twins import (
-    as_on_gpus,
     assert_close,
     assert_same_gradients,
     assert_same_state,
@@ -47,24 +46,22 @@ def along(*paths):
     return lambda model, rank: model(batch(rank), paths[rank])
 
 
-@pytest.mark.parametrize("like_gpus", [False, True])
-@on_ranks(3)
-def test_ranks_skip_repeat_and_reorder_units(like_gpus):
+@on_every_device(3)
+def test_ranks_skip_repeat_and_reorder_units():
     model, dense = twins()
     fired = []
     for parameter in model.parameters():
         parameter.register_post_accumulate_grad_hook(lambda p: fired.append((p, p.grad.clone())))
-    with as_on_gpus(like_gpus):
-        for paths in ([[0, 1], [1], []], [[2, 0], [0, 2, 2], [1, 0]], [[], [], [1]]):
-            for twin in (model, dense):
-                twin.zero_grad()
-            fired.clear()
-            backward_twins(model, dense, along(*paths))
-            assert_same_gradients(model, dense)
-            assert model.blocks[3].weight.grad is None
-            assert len(fired) == sum(p.grad is not None for p in dense.parameters())
-            for parameter, seen in fired:
-                assert torch.equal(parameter.grad, seen)
+    for paths in ([[0, 1], [1], []], [[2, 0], [0, 2, 2], [1, 0]], [[], [], [1]]):
+        for twin in (model, dense):
+            twin.zero_grad()
+        fired.clear()
+        backward_twins(model, dense, along(*paths))
+        assert_same_gradients(model, dense)
+        assert model.blocks[3].weight.grad is None
+        assert len(fired) == sum(p.grad is not None for p in dense.parameters())
+        for parameter, seen in fired:
+            assert torch.equal(parameter.grad, seen)
 
 
 @on_ranks(2)

@@ -10,12 +10,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import on_ranks
+from ranks import on_every_device, on_ranks
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.multiprocessing.reductions import StorageWeakRef
 from twins import (
-    as_on_gpus,
     assert_close,
     assert_same_bits,
     assert_same_gradients,
@@ -157,20 +156,18 @@ WRITES = {
 }
 
 
-@pytest.mark.parametrize("like_gpus", [False, True])
 @pytest.mark.parametrize("name", WRITES)
-@on_ranks(2)
-def test_writes_in_forward_land(name, like_gpus):
+@on_every_device(2)
+def test_writes_in_forward_land(name):
     model, dense = twins(WRITES[name])
     for twin in (model, dense):
         for layer in twin if name in ("another shape", "uncounted") else ():
             layer.bias.requires_grad_(False)
-    with as_on_gpus(like_gpus):
-        for _ in range(3):
-            for twin in (model, dense):
-                loss(twin, 0).backward()
-        assert_same_state(model, dense)
-        assert_same_gradients(model, dense)
+    for _ in range(3):
+        for twin in (model, dense):
+            loss(twin, 0).backward()
+    assert_same_state(model, dense)
+    assert_same_gradients(model, dense)
 
 
 @on_ranks(2)

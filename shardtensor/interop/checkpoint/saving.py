@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardtensor import internals
-from shardtensor.comm import world
+from shardtensor.comm import leaving, world
 from shardtensor.comm.agreement import agree
 from shardtensor.comm.channel import channel_of
 from shardtensor.construct.names import named_tensors
@@ -37,7 +37,7 @@ OTHERS = ("others",)
 _INTACT = "Any earlier checkpoint there is intact."
 
 _log = logging.getLogger("shardtensor")
-_in_background: list[futures.Future[None]] = []
+_in_background: dict[futures.Future[None], Writer] = {}
 
 
 def save(
@@ -77,8 +77,8 @@ def async_save(
             future.set_exception(error)
 
     _wait_at_exit()
-    _in_background.append(future)
-    threading.Thread(target=finish, name="shardtensor save").start()
+    _in_background[future] = job.writer
+    threading.Thread(target=finish, name="shardtensor save", daemon=True).start()
     return future
 
 
@@ -89,7 +89,14 @@ def wait_for_background() -> None:
 
 @functools.cache
 def _wait_at_exit() -> None:
-    internals.before_threads_end(wait_for_background)
+    internals.before_threads_end(_finish_or_abandon)
+
+
+def _finish_or_abandon() -> None:
+    seconds = leaving.GRACE_SECONDS if leaving.has_crashed() else None
+    for future in futures.wait(_in_background, seconds).not_done:
+        _in_background[future].abandon()
+        _log.error("This rank has crashed, and abandons its background save. %s", _INTACT)
 
 
 def random_path() -> KeyPath:
@@ -98,7 +105,8 @@ def random_path() -> KeyPath:
 
 def generators_of(stages: list[nn.Module]) -> list[torch.Generator]:
     devices = (parameter.device for stage in stages for parameter in stage.parameters())
-    return list(generators_for(next(devices, torch.device("cpu"))))
+    cpu = torch.device("cpu")
+    return generators_for(next((device for device in devices if device != cpu), cpu))
 
 
 class _Save:

@@ -49,6 +49,7 @@ class Writer(dcp.FileSystemWriter):
         self._has_begun = threading.Event()
         self._checksums: dict[int, int] = {}
         self._size = 0
+        self._is_abandoned = False
 
     def write(self, state: State) -> Written:
         with _alone():
@@ -64,6 +65,10 @@ class Writer(dcp.FileSystemWriter):
             future.add_done_callback(lambda _: self._has_begun.set())
             self._has_begun.wait()
         return lambda: self._result(future.result)
+
+    def abandon(self) -> None:
+        """Stop at the next record. Python would not exit before torch's thread has ended."""
+        self._is_abandoned = True
 
     def _options(self) -> dict[str, Any]:
         planner = dcp.DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
@@ -103,6 +108,8 @@ class Writer(dcp.FileSystemWriter):
             with self._folder.create(self._file) as stream:
                 # What every rank reads comes first, and so in one piece.
                 for item in sorted(plan.items, key=lambda item: item.tensor_storage_size() or 0):
+                    if self._is_abandoned:
+                        raise InterruptedError("the process is exiting")
                     value = planner.state_dict[item.index.fqn]
                     record: Any = _Record(stream)
                     if isinstance(value, Parts):

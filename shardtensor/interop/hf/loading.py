@@ -22,7 +22,7 @@ from transformers.utils import hub
 
 from shardtensor.comm import callsite
 from shardtensor.comm.agreement import agree
-from shardtensor.comm.groups import environment, local_device
+from shardtensor.comm.groups import environment
 from shardtensor.comm.sharding import Mesh, resolve
 from shardtensor.construct.init import init
 from shardtensor.construct.session import Session
@@ -84,7 +84,9 @@ def from_pretrained(
             with torch.device("cpu"):
                 loaded = _loader_for(model_class, name, options).from_pretrained(name, **options)
             model = loaded[0] if isinstance(loaded, tuple) else loaded
-            _read_buffers(model, None if device is None else local_device(device))
+            _read_buffers(model)
+            if (target := building.now.session.device) is not None:
+                model.to(target)
     except OSError as error:
         raise CheckpointError(f"Could not load {name}: {error}") from error
     return loaded
@@ -143,7 +145,13 @@ def _reading_lazily(model_class: Any) -> Any:
 
     def load(model: Any, _: object, files: list[str], *args: Any, **kwargs: Any) -> Any:
         state = {key: t for file in files for key, t in unread_tensors(Path(file)).items()}
-        return model_class._load_pretrained_model(model, state, files, *args, **kwargs)
+        # Weights that the files lack are drawn afterwards, on the CPU, as the stock loader does.
+        session = building.now.session
+        session.destination = session.device
+        try:
+            return model_class._load_pretrained_model(model, state, files, *args, **kwargs)
+        finally:
+            session.destination = None
 
     members = {
         "__module__": __name__,
@@ -176,8 +184,8 @@ def sharding_what_is_loaded() -> Iterator[None]:
     session.finish()
 
 
-def _read_buffers(model: nn.Module, device: torch.device | None) -> None:
+def _read_buffers(model: nn.Module) -> None:
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
-            is_unread = isinstance(buffer, ShardedTensor)
-            setattr(module, name, (buffer.full_tensor() if is_unread else buffer).to(device))  # type: ignore[attr-defined]
+            if isinstance(buffer, ShardedTensor):
+                setattr(module, name, buffer.full_tensor())

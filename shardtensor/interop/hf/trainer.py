@@ -61,6 +61,12 @@ class Trainer(transformers.Trainer):
             if model not in set(self.model.modules()):
                 self._wrap_once(model)
 
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        if not layouts.has_dtensors(model):
+            self._check_setup()
+            shard(model)  # the whole may not fit there
+        super()._move_model_to_device(model, device)
+
     def _check_setup(self) -> None:
         if self.is_deepspeed_enabled or self.is_fsdp_enabled:
             raise UnsupportedError(

@@ -128,9 +128,7 @@ def unscale(op: Op, args: Args, kwargs: Kwargs) -> Any:
     for sharding in {g._store.sharding.ranks: g._store.sharding for g in parts}.values():
         if sharding.index is not None:
             action, own = "look for infinite gradients", found.flatten().clone()
-            anywhere = transfer.all_reduce(
-                sharding.channel(), action, (), own, is_max=True, can_repeat=False
-            )
+            anywhere, _ = transfer.all_reduce(sharding.channel(), action, (), own, is_max=True)
             found.copy_(anywhere.view_as(found))
     return None
 
@@ -204,7 +202,7 @@ def _lead(row: Sequence[Any]) -> ShardedTensor | None:
 def _local(operand: Any) -> Any:
     if not isinstance(operand, ShardedTensor):
         return operand
-    local = operand._store.local
+    local = operand._store.read(can_wait=False)
     return local if operand._window.shape or not local.numel() else local.view(())
 
 

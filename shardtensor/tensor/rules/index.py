@@ -52,6 +52,7 @@ def write_at(op: Op, args: Args, kwargs: Kwargs) -> Any:
         return NotImplemented
     if _is_masked_fill(op, by_name(op, args, kwargs)):
         (mask,), value = args[1:3]
+        mask = mask.to(store.device) if mask.is_cpu else mask  # as indexing does by itself
         return target.masked_fill_(mask[(..., *[None] * (target.dim() - mask.dim()))], value)
 
     history = digest_of([*args, *kwargs.values()], skip=target)

@@ -76,6 +76,12 @@ def new_empty_strided(op: Op, args: Args, kwargs: Kwargs) -> Tensor:
     return new(op, args, kwargs)
 
 
+@rule("local", aten._cudnn_rnn_flatten_weight.default)
+def leave_unflattened(op: Op, args: Args, kwargs: Kwargs) -> Tensor:
+    """Shards cannot move into one buffer for cuDNN, which then makes its own copy at each call."""
+    return args[0][0].new_empty(0)
+
+
 @rule("local", aten.eye.out, aten.eye.m_out)
 def eye(op: Op, args: Args, kwargs: Kwargs) -> Any:
     out = kwargs["out"]

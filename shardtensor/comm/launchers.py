@@ -1,0 +1,96 @@
+"""This process's place in its job, read from the variables that the job's launcher has set."""
+
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from shardtensor.errors import UsageError
+
+# Torchrun's, Open MPI's, MVAPICH's, those of MPICH and its relatives, and Slurm's. The innermost
+# launcher comes first: either may start torchrun, and mpirun starts its helpers with srun.
+_RANKS = (
+    "RANK",
+    "OMPI_COMM_WORLD_RANK",
+    "MV2_COMM_WORLD_RANK",
+    "PMI_RANK",
+    "PMIX_RANK",
+    "SLURM_PROCID",
+)
+# Not SLURM_NTASKS, which a batch script also has when it runs one process without srun.
+_LAUNCHED = ("OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+_LOCAL_RANKS = (
+    "LOCAL_RANK",
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MV2_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALRANKID",
+    "PALS_LOCAL_RANKID",
+    "SLURM_LOCALID",
+)
+
+LIGHTNING_REMEDY = (
+    "Under Lightning, build the model in configure_model(), which runs once the ranks have met."
+)
+_OTHER_WAYS = (
+    "Or start the script with torchrun, or call torch.distributed.init_process_group() first. "
+    f"{LIGHTNING_REMEDY} If each process is meant to work alone, set RANK=0 and WORLD_SIZE=1."
+)
+
+
+class _Variable(NamedTuple):
+    name: str
+    value: int
+
+    def __str__(self) -> str:
+        return f"{self.name}={self.value}"
+
+
+def local_rank() -> int:
+    """Which of the ranks on its host this one is."""
+    found = _first_set(_LOCAL_RANKS)
+    return found.value if found else 0
+
+
+def rank_and_size() -> tuple[int, int]:
+    """Raises if there are other ranks, and the variables do not say how to join them."""
+    rank, launched = _first_set(_RANKS), _first_set(_LAUNCHED)
+    size = _first_set(["WORLD_SIZE"]) or launched
+    if (not rank or rank.value == 0) and (not size or size.value == 1) and _fits(size, launched):
+        return 0, 1
+    if not (rank and size and rank.value < size.value and _fits(size, launched)):
+        seen = ", ".join(map(str, dict.fromkeys(filter(None, (rank, size, launched)))))
+        raise UsageError(
+            f"This process is one of several ({seen}), but its variables do not say which of how "
+            f"many. Set RANK and WORLD_SIZE in each. {_OTHER_WAYS}"
+        )
+    if not (os.getenv("MASTER_ADDR") and os.getenv("MASTER_PORT")):
+        raise UsageError(
+            f"This process is one of several ({rank}, {size}), and cannot find the others. Set "
+            "MASTER_ADDR to the host of rank 0 and MASTER_PORT to a free port there, the same for "
+            f"all ranks. {_OTHER_WAYS}"
+        )
+    return rank.value, size.value
+
+
+def export(rank: int, size: int) -> None:
+    """Set torchrun's variables, by which libraries such as accelerate recognise a job of many."""
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(size))
+    if found := _first_set(_LOCAL_RANKS):
+        os.environ["LOCAL_RANK"] = str(found.value)
+
+
+def _fits(size: _Variable | None, launched: _Variable | None) -> bool:
+    """Another launcher's rank counts only the processes that it has started itself."""
+    started = launched.value if launched else 1
+    return bool(os.getenv("RANK")) or size is None or size.value == started
+
+
+def _first_set(names: Sequence[str]) -> _Variable | None:
+    name = next(filter(os.getenv, names), None)
+    if name is None:
+        return None
+    if not (text := os.environ[name].strip()).isdecimal():
+        # Torch's older launcher and the Trainer write -1 for a process that works alone.
+        if text == "-1":
+            return _first_set(names[names.index(name) + 1 :])
+        raise UsageError(f"{name} is {text!r}. Set it to a whole number, or unset it.")
+    return _Variable(name, int(text))
