@@ -2,11 +2,10 @@
 
 This is a simulation. No other rank exists: each collective is a copy on a stream of its own,
 followed by a pause for as long as its bytes would take on the wire. Both contenders get the same
-stand-in. `--device cpu` is a dry run on a tiny model, whose times mean nothing.
+stand-in.
 """
 
 import argparse
-import contextlib
 import functools
 import statistics
 import time
@@ -32,8 +31,7 @@ class Done(dist.Work):
         self.event, self.tensors = event, tensors
 
     def wait(self, timeout: Any = None) -> bool:
-        if self.event is not None:
-            self.event.wait()
+        self.event.wait()
         self.tensors = []
         return True
 
@@ -45,7 +43,7 @@ class Wire(dist.ProcessGroup):
 
     def __init__(self, store: Any, rank: int, size: int, timeout: Any) -> None:
         super().__init__(rank, size)
-        self.stream = torch.cuda.Stream() if torch.cuda.is_initialized() else None
+        self.stream = torch.Stream()
 
     def getBackendName(self) -> str:
         return "fake"
@@ -54,16 +52,16 @@ class Wire(dist.ProcessGroup):
         """Copy each pair's second tensor to its first, in the time that the larger takes."""
         nbytes = sum(max(a.nbytes, b.nbytes) for a, b in pairs) * (1 - 1 / self.size())
         # As NCCL does, a call that is not asynchronous runs on the caller's stream.
-        stream = self.stream if getattr(options, "asyncOp", True) else None
-        if stream is not None:
-            stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream) if stream else contextlib.nullcontext(), torch.no_grad():
+        callers = torch.accelerator.current_stream()
+        stream = self.stream if getattr(options, "asyncOp", True) else callers
+        stream.wait_stream(callers)
+        with stream, torch.no_grad():
             for target, source in pairs:
                 length = min(target.numel(), source.numel())
                 target.view(-1, length).copy_(source.view(-1)[:length].clone())
-            if self.stream is not None:
+            if stream.device.type == "cuda":  # no other has a kernel that only takes time
                 torch.cuda._sleep(int(nbytes / self.bytes_per_second * cycles_per_second()))
-            event = stream.record_event() if stream else None
+            event = stream.record_event()
         return Done(event, [tensor for pair in pairs for tensor in pair])
 
     def one(self, target: Tensor, source: Tensor, options: Any = None) -> Done:
@@ -104,7 +102,7 @@ def start_world(ranks: int, device: torch.device, gigabytes: float) -> None:
     if device.type == "cuda":
         cycles_per_second()
     Wire.bytes_per_second = gigabytes * 1e9
-    dist.Backend.register_backend("fake", Wire, devices=["cpu", "cuda"])
+    dist.Backend.register_backend("fake", Wire, devices=["cpu", device.type])
     dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=ranks)
 
 
@@ -161,18 +159,16 @@ def train(name: str, size: str, ranks: int, options: argparse.Namespace) -> harn
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--ranks", type=int, nargs="+", default=[8, 64, 512])
     parser.add_argument("--gigabytes", type=float, default=150, help="a second, on the wire")
-    parser.add_argument("--tokens", type=int, help="default: 4096, or 16 in a dry run")
+    parser.add_argument("--tokens", type=int, default=4096)
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--repeats", type=int, default=1)
     options = parser.parse_args()
-    if options.device == "cuda" and not torch.cuda.is_available():
-        parser.error("there is no GPU here. For a dry run, pass --device cpu.")
-    trained, built = ("8B", "70B") if options.device == "cuda" else ("tiny", "tiny")
-    options.tokens = options.tokens or (4096 if options.device == "cuda" else 16)
-    jobs = [(train, trained, ranks) for ranks in options.ranks] + [(build, built, 64)]
+    if not torch.cuda.is_available():
+        parser.error("there is no GPU here.")
+    options.device = "cuda"
+    jobs = [(train, "8B", ranks) for ranks in options.ranks] + [(build, "70B", 64)]
     contenders = {
         (job.__name__, size, ranks, name): functools.partial(
             harness.run, job, 1, name, size, ranks, options, group=False
@@ -181,7 +177,7 @@ def main() -> None:
         for name in METHODS
     }
     results = harness.in_turns(contenders, options.repeats)
-    print("A simulation of one rank" + ", as a dry run on the CPU" * (options.device == "cpu"))
+    print("A simulation of one rank")
     harness.print_table(
         ("Job", "Llama", "Ranks", "Method", "Seconds", "÷ FSDP2", "Peak GiB"),
         (

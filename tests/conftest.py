@@ -1,3 +1,4 @@
+import gc
 import os
 import threading
 
@@ -41,15 +42,26 @@ def pytest_configure(config):
 
 
 def pytest_sessionstart():
-    ranks.start_forking_process()
     if ranks.accelerator == "sim":  # the first time takes half a minute, beside the first tests
         threading.Thread(target=extension.build, daemon=True).start()
+
+
+def pytest_make_collect_report():
+    ranks.start_forking_process()  # here, it inherits the files that pytest captures output in
+
+
+def pytest_collection_finish():
+    gc.freeze()  # what has been imported stays, and walking through it takes long
 
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--thorough"):
         for item in items:
             item.add_marker(pytest.mark.timeout(3600))
+
+
+def pytest_runtest_teardown():
+    ranks.close_crowded_worlds()
 
 
 def pytest_sessionfinish():

@@ -17,6 +17,7 @@ from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
+import psutil
 import pytest
 import simulated_device
 import torch
@@ -31,6 +32,7 @@ context.set_forkserver_preload(["preloaded"])
 # The type of device that the tests take for an accelerator. `--device` sets it.
 accelerator = "sim"
 _BACKENDS = {"cpu": "gloo", "sim": "cpu:gloo,sim:simcl", "cuda": "cpu:gloo,cuda:nccl"}
+_MOST_THREADS = 40
 _worlds = {}
 
 
@@ -173,6 +175,8 @@ def _call_body(module, name, device, kwargs):
 
 def prepare_device(device):
     """Make a type of device usable in this process."""
+    # A wrong slice would otherwise only be slow.
+    warnings.filterwarnings("error", "shardtensor cannot reproduce a slice")
     if device == "sim":
         simulated_device.install()
         warnings.filterwarnings("ignore", "shardtensor cannot reproduce a slice .* on sim")
@@ -187,8 +191,8 @@ def _serve(rank, size, device, folder, pipe):
     )
     os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1", TQDM_DISABLE="1")
     torch.set_num_threads(1)
+    prepare_device(device)
     if device != "cpu":
-        prepare_device(device)
         # Not the first device, where code that has lost the index would land.
         module = torch.get_device_module(device)
         module.set_device((rank + 1) % module.device_count())
@@ -204,6 +208,13 @@ def _serve(rank, size, device, folder, pipe):
             pipe.send(("ok", function(*args, **kwargs)))
         except BaseException:
             pipe.send(("failed", traceback.format_exc()))
+
+
+def close_crowded_worlds():
+    """Each gloo group that a test leaves behind has a thread that wakes 100 times a second."""
+    for key, world in list(_worlds.items()):
+        if psutil.Process(world.processes[0].pid).num_threads() > _MOST_THREADS:
+            _worlds.pop(key).close()
 
 
 @atexit.register

@@ -1,5 +1,6 @@
 """Running a script as the processes of a job, each to the real end of its interpreter."""
 
+import contextlib
 import ctypes
 import os
 import socket
@@ -8,6 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
 import ranks
 import torch
 
@@ -32,7 +34,11 @@ class Process:
         return Path(self._log.name).read_text()
 
     def kill(self):
-        self._process.kill()
+        """With all that it has started."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            own = psutil.Process(self._process.pid) if self._process.is_alive() else None
+            for process in [own, *own.children(recursive=True)] if own else ():
+                process.kill()
         self._process.join()
 
 
@@ -51,6 +57,11 @@ def start(size, script, *arguments, variables=(), device="cpu"):
     shared = {**address(), "WORLD_SIZE": str(size), **dict(variables)}
     own = ({**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(size))
     return [Process(script, *arguments, variables=each, device=device) for each in own]
+
+
+def torchrun(*arguments):
+    """Torchrun's own agent. It starts its workers afresh, unless the arguments say to fork."""
+    return Process("-m", "torch.distributed.run", *arguments)
 
 
 def finish(processes, code=0, seconds=90):
@@ -72,7 +83,7 @@ def _interpret(line, variables, folder, device, log):
     os.chdir(folder)
     torch.set_num_threads(1)
     ranks.prepare_device(device)
-    sys.argv[:] = line
-    program = b"import runpy, sys; runpy.run_path(sys.argv[0], run_name='__main__')"
-    has_failed = ctypes.pythonapi.PyRun_SimpleString(program)
+    run, sys.argv[:] = ("run_module", line[1:]) if line[0] == "-m" else ("run_path", line)
+    program = f"import runpy, sys; runpy.{run}(sys.argv[0], run_name='__main__')"
+    has_failed = ctypes.pythonapi.PyRun_SimpleString(program.encode())
     ctypes.pythonapi.Py_Exit(int(bool(has_failed)))  # multiprocessing would skip the handlers

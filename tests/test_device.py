@@ -1,8 +1,11 @@
 """What differs on an accelerator. It is the simulated one, or with `--device cuda` one GPU."""
 
+import argparse
 import contextlib
 import copy
+import sys
 import warnings
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -360,3 +363,22 @@ def test_an_rnn_that_one_rank_skips_is_no_write_and_meets_other_sharded_tensors(
     backward_twins(model, dense, lambda m, rank: m(batch(rank).to(device), rank))
     assert_same_gradients(model, dense)
     assert_close(model.outside[0].grad, dense.outside[0].grad)
+
+
+def run_benchmark(job, device):
+    dist.destroy_process_group()
+    sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
+    import gpu
+
+    options = argparse.Namespace(device=device, gigabytes=150, tokens=8, steps=1)
+    # FSDP2's side draws through DTensor, which needs Philox.
+    return getattr(gpu, job)("shardtensor", "tiny", 8, options)["peak"] * gpu.GIB
+
+
+def test_the_benchmark_for_gpus_runs_and_counts_the_devices_memory():
+    device = ranks.accelerator
+    (built,), (trained,) = (
+        ranks.run_afresh(1, run_benchmark, job, device, on=device) for job in ("build", "train")
+    )
+    share = 4 * 147_776 / 8
+    assert share <= built < 4 * share < trained

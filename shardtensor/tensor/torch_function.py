@@ -44,6 +44,8 @@ def reads_values(func: Function) -> bool:
     name = getattr(func, "__name__", "").partition(".")[0]
     if name in _REFLECTED or name in _BROADCASTS:
         return True
+    if func is internals.flatten_rnn_weights:
+        return False
     if name.startswith("new_") or name.endswith(("_", "_like", "_as")):
         return False
     overloads = overloads_named(name)

@@ -47,8 +47,8 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
-def command(*arguments, launcher=()):
-    line = [sys.executable, *launcher, "-m", "shardtensor", *arguments]
+def command(*arguments):
+    line = [sys.executable, "-m", "shardtensor", *arguments]
     return subprocess.run(line, capture_output=True, text=True, timeout=200)
 
 
@@ -97,16 +97,11 @@ def test_check_builds_on_any_accelerator(folder):
 
 
 def test_check_under_torchrun_reports_a_mismatch_as_json(folder):
-    torchrun = [
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
-    done = command("check", "toys:differs", "--json", launcher=torchrun)
-    report = json.loads(done.stdout)
-    assert (done.returncode, report["match"]) == (1, False)
+    launcher = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    launcher += ["--redirects=1", f"--log-dir={folder}", "-m", "shardtensor"]
+    scripts.finish([scripts.torchrun(*launcher, "check", "toys:differs", "--json")], code=1)
+    report = json.loads("".join(file.read_text() for file in folder.rglob("stdout.log")))
+    assert not report["match"]
     ((different),) = report["parameters"]["different"]
     assert (different["name"], different["count"]) == ("bias", 1)
     assert different["max_difference"] == pytest.approx(0.5)

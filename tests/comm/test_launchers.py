@@ -3,8 +3,6 @@
 import os
 import re
 import signal
-import subprocess
-import sys
 import threading
 import time
 
@@ -165,29 +163,27 @@ def test_two_torchrun_agents_resume_after_losing_a_worker_and_then_a_host(tmp_pa
     port, agents = scripts.free_port(), []
 
     def start_agent(node):
-        line = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=9"]
-        line += [f"--node-rank={node}", "--master-addr=127.0.0.1", f"--master-port={port}"]
-        line += ["--monitor-interval=0.05", script, tmp_path]
-        with open(tmp_path / "log", "a") as log:
-            agents.append(subprocess.Popen(line, stdout=log, stderr=log))
+        line = ["--nnodes=2", f"--node-rank={node}", "--max-restarts=9", "--monitor-interval=0.05"]
+        line += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+        agents.append(
+            scripts.torchrun(*line, "--run-path", "--start-method=fork", script, tmp_path)
+        )
 
     def workers_after(step):
         deadline = time.monotonic() + 90
         while len(marks := sorted(tmp_path.glob(f"step{step}.*"))) < 2:
-            assert time.monotonic() < deadline, (tmp_path / "log").read_text()
+            assert time.monotonic() < deadline, "".join(agent.output for agent in agents)
             time.sleep(0.05)
         return [tuple(map(int, mark.name.split(".")[2:])) for mark in marks]
 
     try:
         start_agent(0), start_agent(1)
         os.kill(workers_after(0)[1][0], signal.SIGKILL)
-        worker, _ = workers_after(1)[1]
-        agents[1].kill()
-        os.kill(worker, signal.SIGKILL)
+        workers_after(1)
+        agents.pop().kill()
         start_agent(1)
         assert [restarts for _, restarts in workers_after(2)] == [2, 0]
-        assert [agents[0].wait(60), agents[2].wait(60)] == [0, 0]
+        scripts.finish(agents)
     finally:
         for agent in agents:
-            agent.terminate()
-            agent.wait(60)
+            agent.kill()

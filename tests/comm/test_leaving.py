@@ -1,7 +1,5 @@
 """A rank ends when its script does, whatever the other ranks are doing."""
 
-import subprocess
-import sys
 import time
 
 import pytest
@@ -79,10 +77,9 @@ def test_a_script_exits_cleanly(ending, device, tmp_path):
 
 def test_a_script_exits_cleanly_under_torchrun(tmp_path):
     (script := tmp_path / "job.py").write_text(JOB)
-    launcher = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    line = [sys.executable, "-m", *launcher, "--nproc-per-node=2", script, "cpu"]
-    done = subprocess.run(line, capture_output=True, text=True, timeout=200)
-    assert done.returncode == 0 and "terminate" not in done.stderr, done.stderr
+    launcher = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    (output,) = scripts.finish([scripts.torchrun(*launcher, script, "cpu")])
+    assert "terminate" not in output, output
 
 
 def test_a_script_that_ends_lets_its_device_deliver_what_is_queued(tmp_path):

@@ -28,18 +28,20 @@ from shardtensor.interop.locations import Folder
 @pytest.fixture(scope="module")
 def server():
     """The environment that leads to an S3 server on this machine."""
-    from moto.server import ThreadedMotoServer
+    from moto.server import create_backend_app
+    from werkzeug.serving import make_server
 
-    moto = ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
-    moto.start()
+    # S3 alone: moto's own server looks through all of its services at each request.
+    moto = make_server("127.0.0.1", 0, create_backend_app("s3"), threaded=True)
+    threading.Thread(target=moto.serve_forever, daemon=True).start()
     yield {
-        "AWS_ENDPOINT_URL": f"http://localhost:{moto.get_host_and_port()[1]}",
+        "AWS_ENDPOINT_URL": f"http://localhost:{moto.port}",
         "AWS_ACCESS_KEY_ID": "test",
         "AWS_SECRET_ACCESS_KEY": "test",
         "AWS_DEFAULT_REGION": "us-east-1",
         "AWS_EC2_METADATA_DISABLED": "true",
     }
-    moto.stop()
+    moto.shutdown()
 
 
 @pytest.fixture(params=["disk", "s3"])

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import on_ranks
+from ranks import on_accelerators, on_ranks
 from safetensors.torch import load_file, save_file
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -359,3 +359,18 @@ def test_a_model_in_any_layout_is_saved_whole(layout, tmp_path):
         model.model.norm.weight.data.add_(stage)
         with pytest.raises(shardtensor.CheckpointError, match=r"different values of model\.norm"):
             shardtensor.hf.save_pretrained(model, tmp_path)
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+@on_accelerators(2)
+def test_loading_to_a_device_is_the_stock_load_and_a_move(kind, lazy, device, tmp_path):
+    publish(tmp_path, kind)
+    with_new_head = transformers.AutoModelForSequenceClassification
+    torch.manual_seed(0)
+    dense = with_new_head.from_pretrained(tmp_path).to(device)
+    torch.manual_seed(0)
+    model = shardtensor.hf.from_pretrained(with_new_head, tmp_path, device=device, lazy=lazy)
+    assert all(p.is_materialized != lazy for p in model.parameters())
+    assert {t.device for t in (*model.parameters(), *model.buffers())} == {dense.device}
+    assert_same_state(model, dense)

@@ -240,3 +240,27 @@ def load_three_models_for_trl(folder):
 
 def test_the_models_that_trl_loads_by_name_are_never_whole(tmp_path):
     ranks.run_afresh(4, load_three_models_for_trl, tmp_path)
+
+
+def move_a_plain_model(folder, device, makes_model):
+    class Arguments(transformers.TrainingArguments):
+        @property
+        def device(self):  # transformers knows a fixed list of accelerators
+            assert super().device.type == "cpu"
+            return torch.device(device, torch.accelerator.current_device_index())
+
+    def build():
+        return Causal.from_config(tiny_config("llama", num_hidden_layers=8))
+
+    given = {"model_init": build} if makes_model else {"model": build()}
+    trainer = shardtensor.hf.Trainer(args=Arguments(folder, **QUIET), **given)
+    assert trainer.model.device.type == device
+    assert torch.accelerator.max_memory_allocated() < 0.75 * sum(
+        max(parameter.nbytes, 1024 * (device == "cuda")) for parameter in build().parameters()
+    )
+
+
+@pytest.mark.parametrize("makes_model", [False, True])
+def test_only_a_share_of_a_plain_model_goes_to_the_device(makes_model, tmp_path):
+    device = ranks.accelerator
+    ranks.run_afresh(2, move_a_plain_model, tmp_path, device, makes_model, on=device)

@@ -87,6 +87,19 @@ def test_a_jump_lands_where_drawing_would(before, words):
     assert torch.equal(torch.rand(700, generator=jumped), torch.rand(700, generator=walked))
 
 
+@pytest.mark.parametrize("numel", [160, 171])
+@pytest.mark.parametrize("op", [aten.normal_.default, aten.log_normal_.default])
+def test_a_normal_value_that_an_earlier_draw_left_over_comes_first(op, numel):
+    kernel, generator = Kernel(op, (), torch.float64, torch.device("cpu"), False), torch.Generator()
+    kernel.sample(1, generator)  # values are made in pairs
+    state, whole = generator.get_state(), kernel.sample(numel, generator)
+    # Not through `Draw`, which would notice a wrong slice and draw the whole.
+    for first in (0, 1, 16, 17, 100, numel - 20):
+        cpu.fill(kernel, state, numel, part := kernel.empty(20), first)
+        assert_same_bits(part, whole[first : first + 20])
+    assert torch.equal(cpu.end_state(kernel, state, numel), generator.get_state())
+
+
 def test_threads_fill_the_same_values():
     kernel = Kernel(aten.normal_.default, (), torch.float32, torch.device("cpu"), True)
     state, out, threads = torch.get_rng_state(), torch.empty(2_000_001), torch.get_num_threads()

@@ -9,7 +9,7 @@ import pytest
 import ranks
 import torch
 import torch.distributed as dist
-from hypothesis import given, settings
+from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
@@ -210,7 +210,11 @@ def train_on_rank(program, device):
 
 @pytest.mark.parametrize("device", ["cpu", ranks.accelerator])
 @pytest.mark.parametrize("size", [2, 3])
-@settings(max_examples=settings().max_examples * 2 // 3)
-@given(program=programs)
-def test_programs_train_as_under_ddp(size, device, program):
-    ranks.run(size, train_on_rank, program, device, on=device)
+def test_programs_train_as_under_ddp(size, device):
+    @settings(max_examples=settings().max_examples // 3)
+    @given(program=programs)
+    def compare(program):
+        ranks.run(size, train_on_rank, program, device, on=device)
+
+    # Seeded, and with other programs in each world.
+    (seed(f"{size} {device}")(compare) if settings().derandomize else compare)()

@@ -242,3 +242,35 @@ def test_each_policy_applies_where_it_should(method, inner):
         sum(result.float().square().mean() for result in results).backward()
     assert_same_gradients(model, dense, atol=0.02, rtol=0.05)
     assert isinstance(model.head.weight, ShardedTensor)
+
+
+@pytest.mark.parametrize(
+    ("policy", "is_exact"),
+    [
+        (HALF, True),
+        (MixedPrecisionPolicy(torch.bfloat16), False),
+        (MixedPrecisionPolicy(reduce_dtype=torch.bfloat16), False),
+    ],
+    ids=["in float32", "as computed", "in bfloat16"],
+)
+@on_every_device(2)
+def test_gradients_are_added_up_in_the_policys_reduce_dtype(policy, is_exact):
+    model = shardtensor.wrap(build_twins(lambda: nn.Linear(5, 6))[0], precision=policy)
+    # Each of the two fits into bfloat16, and their sum does not.
+    model(torch.full((5,), [1.0, 2**-10][dist.get_rank()])).sum().backward()
+    assert whole(model.weight.grad).unique().tolist() == [0.5 + 2**-11 * is_exact]
+
+
+@on_every_device(2)
+def test_a_gradient_that_is_overwritten_while_its_mean_is_on_its_way_stays_so():
+    model, dense = twins(
+        True, lambda: nn.Sequential(*(mlp().append(nn.Linear(3, 5)) for _ in "abc"))
+    )
+    for twin in (model, dense):
+
+        def overwrite(_, last=twin[2][0].weight):
+            last.grad.fill_(7)
+
+        twin[1][0].register_forward_hook(lambda _, x, y, f=overwrite: y.register_hook(f) and None)
+        twin(batch(0)).sum().backward()
+    assert_same_gradients(model, dense)

@@ -159,6 +159,8 @@ WRITES = {
 @pytest.mark.parametrize("name", WRITES)
 @on_every_device(2)
 def test_writes_in_forward_land(name):
+    if name == "numpy" and torch.get_default_device().type != "cpu":
+        return  # in torch too, an array cannot share a device's memory
     model, dense = twins(WRITES[name])
     for twin in (model, dense):
         for layer in twin if name in ("another shape", "uncounted") else ():

@@ -63,7 +63,6 @@ class Trainer(transformers.Trainer):
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         if not layouts.has_dtensors(model):
-            self._check_setup()
             shard(model)  # the whole may not fit there
         super()._move_model_to_device(model, device)
 
