@@ -127,8 +127,6 @@ def run_afresh(size, function, *args, **kwargs):
 
 def on_ranks(*sizes):
     """Make a test's body run on every rank, once for each of these world sizes."""
-    if os.getenv("EXPLORE"):
-        return _on_worlds([(sizes[-1], accelerator)], is_default_device=True)
     return _on_worlds([(size, "cpu") for size in sizes])
 
 

@@ -116,14 +116,16 @@ class Call:
         self._backward = internals.backward_id()
         _reopened.append(self)
         # If backward fails, the engine drops its callbacks, and this one goes with them.
-        internals.after_backward(_Closing(self))
+        passes.after_backward(_Closing(self))
         self._enter(during)
 
     def close(self) -> None:
         if self._backward is not None:
             self._backward = self.gathered = None
-            _reopened.remove(self)
-            self._leave(is_forward=False)
+            try:
+                self._leave(is_forward=False)
+            finally:
+                _reopened.remove(self)
 
     def _enter(self, during: Pass | None) -> None:
         unit = self.unit
@@ -170,7 +172,9 @@ class Call:
 
 
 def recover() -> None:
-    """End the calls of a forward that a `KeyboardInterrupt` has left, since torch runs no hook."""
+    """End the calls that a `KeyboardInterrupt` or a failed backward has left: no hook tells."""
+    if _reopened:
+        passes.settle_failed_backward()
     calls = forwards.calls
     if calls and calls[0].frame and not callsite.is_running(calls[0].frame, threading.get_ident()):
         end_calls(0)

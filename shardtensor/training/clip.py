@@ -121,7 +121,9 @@ def _of_distinct(
     ]
     rows = own.new_zeros(most, own.shape[1] + 1)
     if held:
-        rows[: len(held)] = torch.cat([own, torch.stack(marks).to(device)[:, None]], 1)
+        rows[: len(held)] = torch.cat(
+            [own, torch.stack([mark.to(device) for mark in marks])[:, None]], 1
+        )
     plan = Plan(channel, [chunk_cuts(channel.size, channel.size, rows.numel())], rows.dtype, device)
     table = rows.new_empty(plan.numel)
     plan.gather(table, [rows.flatten()], lambda: "clip gradients")()

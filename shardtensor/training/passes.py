@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,6 +19,22 @@ from shardtensor.training.schedule import Pass, Schedule
 
 # The reductions whose units hold gradients, each with what tells whether more may come soon.
 _waiting: dict[Reduce, tuple[Pass, Callable[[], bool]]] = {}
+# The callbacks that autograd's engine holds. It drops them if backward fails.
+_queued: "weakref.WeakSet[Callable[[], None]]" = weakref.WeakSet()
+_MOST_SECONDS_TO_DROP = 1.0
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    _queued.add(callback)
+    internals.after_backward(callback)
+
+
+def settle_failed_backward() -> None:
+    """A device's thread drops the callbacks only a moment after the user has got the error."""
+    if not internals.in_backward():
+        deadline = time.monotonic() + _MOST_SECONDS_TO_DROP  # another thread's may still be running
+        while _queued and time.monotonic() < deadline:
+            time.sleep(0.001)
 
 
 def running(channel: Channel | None, *, may_begin: bool = False) -> Pass | None:
@@ -71,11 +88,14 @@ def _begin_backward(channel: Channel) -> Pass:
         if not current.is_over:
             current.end()
 
-    # If backward fails, the engine drops its callbacks.
+    def is_alive() -> bool:
+        settle_failed_backward()
+        return ending() is not None
+
     ending, is_unsynced = weakref.ref(end), bool(unsynced)
     name = "backward" + " under no_sync()" * is_unsynced
-    current = Pass(channel, name, lambda: ending() is not None, 0)
+    current = Pass(channel, name, is_alive, 0)
     current.begin(current.schedule.backward_itinerary(is_unsynced))
     current.before_end.append(lambda has_failed: _send_rest(current, has_failed))
-    internals.after_backward(end)
+    after_backward(end)
     return current

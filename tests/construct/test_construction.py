@@ -8,7 +8,7 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import on_ranks
+from ranks import on_every_device, on_ranks
 from torch import nn
 from twins import (
     assert_cut,
@@ -26,7 +26,7 @@ from shardtensor import ShardedTensor
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "bert", "t5"])
-@on_ranks(2, 3)
+@on_every_device(2, 3)
 def test_real_architectures_get_the_dense_weights_without_a_gather(kind):
     from transformers import AutoModel
 
@@ -39,7 +39,7 @@ def test_real_architectures_get_the_dense_weights_without_a_gather(kind):
 # Failures that have been reported of other libraries
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_init_weights_after_construction_writes():
     def init_weights(module):
         if isinstance(module, nn.Linear):
@@ -53,7 +53,7 @@ def test_init_weights_after_construction_writes():
     assert_same_state(model, dense)
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_the_true_shape_does_not_resize_an_embedding():
     with shardtensor.init():
         embedding = original = nn.Embedding(13, 4)
@@ -67,13 +67,13 @@ def test_the_true_shape_does_not_resize_an_embedding():
     )
 
 
-@on_ranks(3)
+@on_every_device(3)
 def test_the_parameter_count_is_true():
     model, dense = build_twins(mlp)
     assert sum(p.numel() for p in model.parameters()) == sum(p.numel() for p in dense.parameters())
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_a_parameter_prints_its_shape_and_values_on_one_rank_alone():
     model, dense = build_twins(mlp)
     if dist.get_rank() == 1:
@@ -85,7 +85,7 @@ def test_a_parameter_prints_its_shape_and_values_on_one_rank_alone():
         assert "holds none" in str(model[0].weight[0])
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_an_inherited_constructor_is_left_alone():
     before = nn.Linear.__init__
     with shardtensor.init():
@@ -99,7 +99,7 @@ def test_an_inherited_constructor_is_left_alone():
     assert type(Child(3, 3).weight) is nn.Parameter
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_the_legacy_tensor_constructor_works():
     def build():
         module = nn.Module()
@@ -111,7 +111,7 @@ def test_the_legacy_tensor_constructor_works():
     assert_same_state(*build_twins(build))
 
 
-@on_ranks(3)
+@on_every_device(3)
 def test_xavier_takes_its_fans_from_the_true_shape():
     def build():
         layer = nn.Conv2d(3, 8, 2)
@@ -137,7 +137,7 @@ def test_nothing_is_left_behind_after_an_exception():
     assert kept.sum() == 90_000
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_init_is_a_decorator_and_can_be_switched_off_inside():
     @shardtensor.init()
     def build():
@@ -149,7 +149,7 @@ def test_init_is_a_decorator_and_can_be_switched_off_inside():
         assert [isinstance(layer.weight, ShardedTensor) for layer in model] == [False, True]
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_dtype_builds_as_the_default_dtype_would():
     with shardtensor.init(dtype=torch.bfloat16):
         model = mlp()
@@ -162,7 +162,7 @@ def test_dtype_builds_as_the_default_dtype_would():
     assert_same_state(model, dense)
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_another_thread_is_not_affected():
     made = []
     with shardtensor.init():
@@ -172,7 +172,7 @@ def test_another_thread_is_not_affected():
     assert type(made[0].weight) is nn.Parameter
 
 
-@on_ranks(1, 4)
+@on_every_device(1, 4)
 def test_odd_shapes_and_dtypes():
     def build():
         values = [
@@ -230,7 +230,7 @@ def test_large_factories_become_parameters_and_buffers(name):
     assert_same_state(model, dense)
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_a_parameter_with_a_live_alias_stays_whole_and_shared():
     source = torch.zeros(5, 3)
     with shardtensor.init():
@@ -242,14 +242,14 @@ def test_a_parameter_with_a_live_alias_stays_whole_and_shared():
     assert whole(model.weight.grad)[:, 0].tolist() == [0.5, 0.5, 0, 0, 0]
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_weight_norm_in_a_constructor_has_the_dense_bits():
     assert_same_state(
         *build_twins(lambda: nn.utils.parametrizations.weight_norm(nn.Conv1d(16, 16, 9), dim=2))
     )
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_subclasses_and_attributes_survive():
     class Tagged(nn.Parameter):
         pass
@@ -265,7 +265,7 @@ def test_subclasses_and_attributes_survive():
     assert model.first.group == "a"
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_a_dropped_model_frees_its_memory_without_the_collector():
     gc.disable()
     try:
@@ -279,7 +279,7 @@ def test_a_dropped_model_frees_its_memory_without_the_collector():
         gc.enable()
 
 
-@on_ranks(3)
+@on_every_device(3)
 def test_shard_takes_the_first_ranks_values_and_keeps_the_objects():
     def build(seed):
         torch.manual_seed(seed)
@@ -308,7 +308,7 @@ def test_shard_fills_meta_models_from_the_first_rank():
         shardtensor.shard(mlp().to("meta"))
 
 
-@on_ranks(3)
+@on_every_device(3)
 def test_full_state_dict_is_plain_and_keeps_ties():
     def build():
         model = mlp()
@@ -326,7 +326,7 @@ def test_full_state_dict_is_plain_and_keeps_ties():
     assert all(torch.equal(tensor, state[name]) for name, tensor in on_one.items())
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_summary_shows_each_ranks_bytes():
     with shardtensor.init():
         model = nn.ModuleDict({"[bold]": nn.Linear(4, 3, bias=False)})

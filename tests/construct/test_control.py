@@ -7,14 +7,14 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import on_ranks
+from ranks import on_every_device, on_ranks
 from torch import nn
 from twins import assert_same_bits, assert_same_state, build_twins, mlp, whole
 
 import shardtensor
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_a_forbidden_gather_names_parameter_operator_size_and_line():
     model, _ = build_twins(mlp)
     with shardtensor.on_gather("raise"):
@@ -33,7 +33,7 @@ def test_a_forbidden_gather_names_parameter_operator_size_and_line():
         assert part in str(caught.value)
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_a_gather_in_a_constructor_is_named_as_far_as_is_known():
     with shardtensor.trace() as record, shardtensor.init():
         layer = nn.Linear(3, 3)
@@ -43,7 +43,7 @@ def test_a_gather_in_a_constructor_is_named_as_far_as_is_known():
     assert [event.name for event in record.events] == ["Linear.weight", "encoder.0.weight"]
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_by_default_a_large_gather_outside_forward_warns_once_for_a_line():
     with shardtensor.init():
         layer = nn.Linear(1024, 1024)
@@ -56,7 +56,7 @@ def test_by_default_a_large_gather_outside_forward_warns_once_for_a_line():
     assert [warning.category for warning in caught] == [shardtensor.GatherWarning]
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_the_environment_sets_the_default():
     model, _ = build_twins(mlp)
     with (
@@ -71,7 +71,7 @@ def test_the_environment_sets_the_default():
         model[0].weight.tolist()
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_traces_nest():
     model, _ = build_twins(mlp)
     with shardtensor.trace() as outer:
@@ -104,7 +104,7 @@ def test_one_rank_reads_and_writes_inside_gathered():
     assert_same_state(model, dense)
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_without_a_modifier_equal_writes_are_kept_and_others_are_an_error():
     model, dense = build_twins(mlp)
     with shardtensor.gathered(model.parameters()):
@@ -120,7 +120,7 @@ def test_without_a_modifier_equal_writes_are_kept_and_others_are_an_error():
     assert_same_state(model, dense)
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_an_inner_block_can_name_a_modifier():
     model, _ = build_twins(mlp)
     with shardtensor.gathered(model):
@@ -130,7 +130,7 @@ def test_an_inner_block_can_name_a_modifier():
     assert whole(model[0].bias).tolist() == [1] * 7
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_a_modifier_may_draw_inside_a_constructor():
     def build():
         first = nn.Linear(5, 5)
@@ -142,7 +142,7 @@ def test_a_modifier_may_draw_inside_a_constructor():
     assert_same_state(*build_twins(build))
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_gathered_survives_an_exception_and_checks_its_arguments():
     model, dense = build_twins(mlp)
     with pytest.raises(KeyError), shardtensor.gathered(model):

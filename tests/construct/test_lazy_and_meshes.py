@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import on_ranks
+from ranks import on_every_device
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
@@ -13,7 +13,7 @@ import shardtensor
 from shardtensor import ShardedTensor
 
 
-@on_ranks(3)
+@on_every_device(3)
 def test_a_lazy_model_fills_in_any_order_whatever_the_generator_does():
     from transformers import AutoModelForCausalLM
 
@@ -34,7 +34,7 @@ def test_a_lazy_model_fills_in_any_order_whatever_the_generator_does():
     model.lm_head.weight.data.add_(1)  # it has not become an inference tensor
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_only_what_the_constructor_reads_is_filled_early():
     def build():
         model = mlp()
@@ -52,7 +52,7 @@ def test_only_what_the_constructor_reads_is_filled_early():
 
 
 @pytest.mark.parametrize("lazy", [False, True])
-@on_ranks(4)
+@on_every_device(4)
 def test_each_part_is_placed_on_its_own_mesh(lazy):
     model, dense = build_twins(mlp, lazy=lazy)
     rank, grid = dist.get_rank(), init_device_mesh("cpu", (2, 2))
@@ -78,7 +78,7 @@ def test_each_part_is_placed_on_its_own_mesh(lazy):
 
 
 @pytest.mark.parametrize("as_groups", [False, True])
-@on_ranks(3)
+@on_every_device(3)
 def test_pipeline_stages_get_their_single_process_weights(as_groups):
     def stage():
         layer = nn.Linear(9, 9)
@@ -100,7 +100,7 @@ def test_pipeline_stages_get_their_single_process_weights(as_groups):
     assert stages[1 - own].weight.to_local().numel() == 0
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_replicas_are_equal_whatever_the_seeds():
     dense = mlp()
     torch.manual_seed(dist.get_rank())
@@ -109,7 +109,7 @@ def test_replicas_are_equal_whatever_the_seeds():
     assert_same_bits(model[4].weight.to_local(), dense[4].weight)
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_unsupported_placements_are_refused_with_the_reason():
     for placements, reason in (
         ([Partial()], "terms of a sum"),
@@ -122,7 +122,7 @@ def test_unsupported_placements_are_refused_with_the_reason():
         tensor_twins(6, 2)[0][1:3].to_local()
 
 
-@on_ranks(3)
+@on_every_device(3)
 def test_dtensors_share_memory_both_ways():
     tensor, dense = tensor_twins(4, 6)
     tensor.to_dtensor().mul_(2)
@@ -138,7 +138,7 @@ def test_dtensors_share_memory_both_ways():
     assert_same_bits(dtensor.full_tensor(), dense)
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_a_long_recipe_gives_the_dense_bits_block_by_block():
     def build():
         layer = nn.Linear(1499, 1501, bias=False)

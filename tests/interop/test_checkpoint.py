@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import version_1
-from ranks import on_ranks
+from ranks import on_every_device, on_ranks
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -102,7 +102,7 @@ def test_training_goes_on_at_any_world_size_and_in_any_form(saver, loader, tmp_p
         assert extra == (None if "fsdp2" in (saver[0], loader[0]) else {"rank": 0})
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_resuming_is_exact_with_dropout(tmp_path):
     rank = dist.get_rank()
     model, optimizer = make("sharded", 0)
@@ -115,7 +115,7 @@ def test_resuming_is_exact_with_dropout(tmp_path):
     assert train(model.train(), optimizer, range(2, 6), rank) == expected
 
 
-@on_ranks(3)
+@on_every_device(3)
 def test_torchs_own_functions_take_a_sharded_state_dict(tmp_path):
     def odd():
         model = mlp()
@@ -158,7 +158,7 @@ def damage(folder, how):
         "kind of optimizer",
     ],
 )
-@on_ranks(2)
+@on_every_device(2)
 def test_a_checkpoint_that_does_not_fit_changes_nothing(how, tmp_path):
     saved, optimizer = make("sharded", 1)
     shardtensor.save(saved, tmp_path, optimizer=optimizer)
@@ -185,14 +185,14 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(how, tmp_path):
         assert_same_state(model[0], saved[0])
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_extra_must_load_without_running_code(tmp_path):
     with pytest.raises(CheckpointError, match="`extra`"):
         shardtensor.save(make("sharded", 0)[0], tmp_path, extra=Path("x"))
     assert not list(tmp_path.iterdir())
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_what_only_one_side_has_is_reported(tmp_path):
     model, optimizer = make("sharded", 0)
     train(model, optimizer, range(1))
@@ -209,7 +209,7 @@ def test_what_only_one_side_has_is_reported(tmp_path):
     assert len(optimizer.state) == 2
 
 
-@on_ranks(1)
+@on_every_device(1)
 def test_groups_pair_by_their_parameters(tmp_path):
     model = mlp()
 
@@ -268,7 +268,7 @@ class Both(list):
             optimizer.zero_grad()
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_several_optimizers_resume_in_any_order(tmp_path):
     model, other = make("sharded", 0)[0], make("sharded", 1)[0]
     optimizers, fresh = Both(model), Both(other)
@@ -285,7 +285,7 @@ def test_several_optimizers_resume_in_any_order(tmp_path):
 
 
 @pytest.mark.parametrize("wrapper", ["bare", "recomputed", "ddp"])
-@on_ranks(3)
+@on_every_device(3)
 def test_training_resumes_from_format_version_1(wrapper):
     expected = json.loads((VERSION_1 / "losses.json").read_text())[wrapper]
     for now in {wrapper: None, "bare": None}:
@@ -302,7 +302,7 @@ def test_the_trainer_resumes_from_format_version_1(tmp_path):
     assert losses == pytest.approx(expected, rel=1e-3)
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_a_save_replaces_a_folder_of_format_version_1(tmp_path):
     if dist.get_rank() == 0:
         shutil.copytree(VERSION_1 / "bare", tmp_path, dirs_exist_ok=True)
@@ -312,7 +312,7 @@ def test_a_save_replaces_a_folder_of_format_version_1(tmp_path):
     assert len(list(tmp_path.iterdir())) == 3
 
 
-@on_ranks(1)
+@on_every_device(1)
 def test_a_path_is_never_taken_for_another(tmp_path):
     model, dense = build_twins(mlp)
     with pytest.MonkeyPatch.context() as patch:

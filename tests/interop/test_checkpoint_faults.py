@@ -15,7 +15,7 @@ import pytest
 import ranks
 import torch
 import torch.distributed as dist
-from ranks import on_ranks
+from ranks import on_every_device, on_ranks
 from test_checkpoint import make, train
 from twins import assert_same_bits, assert_same_state
 
@@ -236,7 +236,7 @@ def test_a_flipped_bit_is_an_error_that_names_the_file(tmp_path):
     assert_same_state(other, model)
 
 
-@on_ranks(1, 3)
+@on_every_device(1, 3)
 def test_a_background_save_holds_the_values_of_its_moment(tmp_path):
     model, optimizer = make("sharded", 0)
     train(shardtensor.wrap(model), optimizer, range(2))

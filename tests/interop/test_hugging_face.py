@@ -2,11 +2,12 @@ import copy
 import json
 import os
 import shutil
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import on_accelerators, on_ranks
+from ranks import on_accelerators, on_every_device, on_ranks
 from safetensors.torch import load_file, save_file
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -59,7 +60,9 @@ def publish(folder, kind="llama", form="one file", **overrides):
 
 
 def tokens(rank):
-    return torch.randint(3, 100, (2, 6 + rank), generator=torch.Generator().manual_seed(rank))
+    generator = torch.Generator().manual_seed(rank)
+    ids = torch.randint(3, 100, (2, 6 + rank), generator=generator, device="cpu")
+    return ids.to(torch.get_default_device())
 
 
 def loss(model, rank):
@@ -337,7 +340,7 @@ def test_views_in_a_pickle_load_right(tmp_path):
 
 
 @pytest.mark.parametrize("layout", ["fsdp2", "tensor parallel", "stages"])
-@on_ranks(4)
+@on_every_device(4)
 def test_a_model_in_any_layout_is_saved_whole(layout, tmp_path):
     model, dense = twins(tie_word_embeddings=layout == "fsdp2")
     if layout == "fsdp2":
@@ -374,3 +377,18 @@ def test_loading_to_a_device_is_the_stock_load_and_a_move(kind, lazy, device, tm
     assert all(p.is_materialized != lazy for p in model.parameters())
     assert {t.device for t in (*model.parameters(), *model.buffers())} == {dense.device}
     assert_same_state(model, dense)
+
+
+@on_accelerators(2)
+def test_a_default_device_is_where_weights_are_loaded_and_drawn(device, tmp_path):
+    publish(tmp_path)
+    with_new_head, loaded = transformers.AutoModelForSequenceClassification, []
+    for load in (
+        partial(shardtensor.hf.from_pretrained, with_new_head),
+        with_new_head.from_pretrained,
+    ):
+        torch.manual_seed(0)
+        with torch.device(device):
+            loaded.append(load(tmp_path))
+    assert loaded[0].device.type == device
+    assert_same_state(*loaded)

@@ -22,7 +22,8 @@ has happened until the host waits for it.
 It does not show speed, Philox, races between streams (kernels run at once), NCCL's start-up and
 watchdog, or cuDNN and Triton. It has no sparse tensors and no fused LSTM cell, and autocast covers
 only the commonest operators. Transformers and accelerate know a fixed list of devices, so they
-place nothing on it by themselves.
+place nothing on it by themselves. Its kernels may round an element by its position, as the
+CPU's do and a GPU's do not.
 """
 
 import functools
@@ -41,4 +42,4 @@ def install():
     torch._register_device_module("sim", runtime.device_module(native))
     torch.utils.generate_methods_for_privateuse1_backend()
     collectives.register(native)
-    return kernels.register()  # which last as long as the cache holds this
+    return kernels.register(native)  # which last as long as the cache holds this

@@ -27,13 +27,14 @@ def names():
     return list(operators())
 
 
-def check(name, most_samples):
+def check(name, most_samples, device="cpu"):
     """Returns what was wrong, and the variants that were refused with a `ShardError`."""
     op, wrong, refused = operators()[name], [], set()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.manual_seed(0)
         samples = list(op.sample_inputs("cpu", torch.float32))
+        samples = [sample.transform(functools.partial(_moved, device)) for sample in samples]
         step = max(len(samples) // most_samples, 1)
         for number, sample in itertools.islice(enumerate(samples), 0, None, step):
             for variant, call, mode, only_first in _variants(op):
@@ -44,6 +45,11 @@ def check(name, most_samples):
                 except Exception as error:
                     wrong.append(f"{name}, sample {number}, {variant}: {error!r:.300}")
     return wrong, refused
+
+
+def _moved(device, value):
+    is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    return value.to(device) if is_dense else value
 
 
 def _variants(op):

@@ -38,7 +38,7 @@ def twins(wrapped, build=mlp, **options):
 
 
 @both_ways
-@on_ranks(2)
+@on_every_device(2)
 def test_autograd_grad_and_tensor_hooks_see_the_ranks_own_gradient(wrapped):
     model, dense = twins(wrapped)
     slopes = []
@@ -56,7 +56,7 @@ def test_autograd_grad_and_tensor_hooks_see_the_ranks_own_gradient(wrapped):
 
 
 @both_ways
-@on_ranks(2)
+@on_every_device(2)
 def test_ddp_around_a_model_finds_its_gradients(wrapped):
     model, dense = twins(wrapped)
     around = DistributedDataParallel(model)
@@ -74,7 +74,7 @@ NOISES = {
 
 
 @pytest.mark.parametrize("name", NOISES)
-@on_ranks(2)
+@on_every_device(2)
 def test_noise_is_the_ranks_own_and_an_edit_is_the_first_ranks(name):
     model, dense = twins(False)
     results = []
@@ -88,7 +88,7 @@ def test_noise_is_the_ranks_own_and_an_edit_is_the_first_ranks(name):
     assert_same_state(model, dense)
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_the_names_of_functions_change_nothing():
     class Scaled(nn.Linear):
         def encode(self, x):
@@ -106,7 +106,7 @@ def test_the_names_of_functions_change_nothing():
 
 
 @pytest.mark.parametrize("broadcasts", [True, False])
-@on_ranks(2)
+@on_every_device(2)
 def test_buffers_follow_those_of_ddp(broadcasts):
     model, dense = build_twins(lambda: mlp().append(nn.BatchNorm1d(3)))
     shardtensor.wrap(model, **({} if broadcasts else {"broadcast_buffers": False}))
@@ -119,7 +119,7 @@ def test_buffers_follow_those_of_ddp(broadcasts):
     assert_same_state(model, dense)
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_a_buffer_whose_size_differs_by_rank_stays_the_ranks_own():
     model, _ = twins(True)
     rank = dist.get_rank()
@@ -130,7 +130,7 @@ def test_a_buffer_whose_size_differs_by_rank_stays_the_ranks_own():
 
 
 @pytest.mark.filterwarnings("error")
-@on_ranks(2)
+@on_every_device(2)
 def test_ignored_parameters_stay_the_ranks_own():
     model, dense = twins(False)
     torch.manual_seed(dist.get_rank())
@@ -174,7 +174,7 @@ def test_clipping_counts_each_parameter_of_every_layout_once(order):
         shardtensor.clip_grad_norm_(parameters, 1, 0)
 
 
-@on_ranks(4)
+@on_every_device(4)
 def test_clipping_counts_copies_on_other_meshes_once_and_equal_parts_each():
     row = init_device_mesh("cpu", (2, 2), mesh_dim_names=("copies", "parts"))["parts"]
     own = torch.full((4, 3), 1.0 + dist.get_rank() // 2)
@@ -189,7 +189,7 @@ def test_clipping_counts_copies_on_other_meshes_once_and_equal_parts_each():
 
 
 @pytest.mark.parametrize("order", [2, math.inf])
-@on_ranks(2)
+@on_every_device(2)
 def test_a_nan_in_one_shard_reaches_every_ranks_norm(order):
     model, _ = twins(True)
     model(batch(0)).sum().backward()
@@ -227,7 +227,7 @@ class Stack(nn.Module):
 
 @pytest.mark.parametrize("inner", ["none", "first", "last"])
 @pytest.mark.parametrize("method", ["encode", "__call__"])
-@on_ranks(2)
+@on_every_device(2)
 def test_each_policy_applies_where_it_should(method, inner):
     model, dense = build_twins(Stack)
     wraps = [(model, HALF)] + [(model.head, MixedPrecisionPolicy(torch.float64))] * (

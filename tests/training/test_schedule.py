@@ -8,7 +8,7 @@ import pytest
 import ranks
 import torch
 import torch.distributed as dist
-from ranks import on_every_device, on_ranks
+from ranks import on_every_device
 from torch import nn
 from torch.distributed.nn.functional import all_reduce
 from twins import (
@@ -64,7 +64,7 @@ def test_ranks_skip_repeat_and_reorder_units():
             assert torch.equal(parameter.grad, seen)
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_optimizers_step_in_hooks_on_ranks_that_did_not_use_the_parameter():
     model, dense = twins()
 
@@ -79,7 +79,7 @@ def test_optimizers_step_in_hooks_on_ranks_that_did_not_use_the_parameter():
     assert_same_state(model, dense, assert_close)
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_a_hook_on_the_accumulator_finds_the_mean():
     model, dense = twins()
     node = torch.autograd.graph.get_gradient_edge(model.blocks[1].weight).node
@@ -91,7 +91,7 @@ def test_a_hook_on_the_accumulator_finds_the_mean():
 
 
 @pytest.mark.parametrize("count", [2, 12])
-@on_ranks(2)
+@on_every_device(2)
 def test_a_steady_step_meets_four_times(count):
     model, _ = twins(count)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
@@ -103,7 +103,7 @@ def test_a_steady_step_meets_four_times(count):
     assert meetings() - before == 4
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_the_list_learns_another_order_and_drops_what_nobody_uses():
     model, _ = twins()
     for _ in range(20):
@@ -118,7 +118,7 @@ def test_the_list_learns_another_order_and_drops_what_nobody_uses():
     }
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_a_module_between_the_root_and_its_units_runs_as_one_pass():
     model, dense = build_twins(lambda: nn.Sequential(Routed(), nn.Linear(1, 1)))
     shardtensor.wrap(model)
@@ -129,7 +129,7 @@ def test_a_module_between_the_root_and_its_units_runs_as_one_pass():
     assert_same_gradients(model, dense)
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_the_models_own_collectives_work_in_a_unit_that_all_ranks_run():
     def run(model):
         model.blocks[3].register_forward_hook(lambda _, args, output: all_reduce(output))
@@ -165,7 +165,7 @@ def test_a_stall_in_the_models_own_collective_names_the_remedy():
     assert ranks.run_doomed(2, stall_in_a_collective)[0] == ("ok", "stalled")
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_a_sum_of_a_parameter_inside_forward_meets_ranks_on_other_paths():
     model, dense = twins()
     other, plain = build_twins(lambda: nn.Linear(5, 5))
@@ -178,7 +178,7 @@ def test_a_sum_of_a_parameter_inside_forward_meets_ranks_on_other_paths():
     assert_same_gradients(other, plain)
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_disagreements_are_caught_before_a_result_reaches_the_user():
     (model, dense), (other, _), rank = twins(), twins(), dist.get_rank()
     with pytest.raises(shardtensor.MismatchError, match="forward of Routed"):
@@ -199,7 +199,7 @@ def test_disagreements_are_caught_before_a_result_reaches_the_user():
     assert_same_gradients(model, dense)
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_a_part_that_was_sent_after_a_write_does_not_mix_with_older_ones():
     model, _ = twins()
     weight = model.blocks[3].weight
@@ -215,7 +215,7 @@ def test_a_part_that_was_sent_after_a_write_does_not_mix_with_older_ones():
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, ValueError])
 @pytest.mark.parametrize("where", ["forward", "backward"])
-@on_ranks(2)
+@on_every_device(2)
 def test_the_step_after_an_exception_is_right(error, where):
     def fail(*_):
         raise error
@@ -241,7 +241,7 @@ def test_the_step_after_an_exception_is_right(error, where):
             torch.optim.SGD(twin.parameters(), 0.1).step()
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_a_backward_that_fails_on_one_rank_raises_on_the_other():
     def fail(_):
         raise ValueError

@@ -6,7 +6,7 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import on_ranks
+from ranks import on_every_device, on_ranks
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard
@@ -52,7 +52,7 @@ def loss(model, rank, step=0):
 
 
 @pytest.mark.parametrize(("name", "options"), OPTIMIZERS, ids=str)
-@on_ranks(3)
+@on_every_device(3)
 def test_every_optimizer_follows_the_dense_one(name, options):
     model, dense = twins(False)
     options = {**options, "momentum": 0.9} if name == "SGD" else options
@@ -75,7 +75,7 @@ def test_every_optimizer_follows_the_dense_one(name, options):
 
 
 @both_ways
-@on_ranks(2)
+@on_every_device(2)
 def test_lbfgs_with_a_loss_that_all_ranks_share(wrapped):
     model, dense = twins(wrapped)
     for twin in (model, dense):
@@ -90,7 +90,7 @@ def test_lbfgs_with_a_loss_that_all_ranks_share(wrapped):
     assert_same_state(model, dense, assert_close, atol=1e-4, rtol=0)
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_a_scheduler_that_moves_the_rate_and_the_momentum():
     model, dense = twins(True)
     schedulers = [
@@ -107,7 +107,7 @@ def test_a_scheduler_that_moves_the_rate_and_the_momentum():
 
 
 @both_ways
-@on_ranks(1, 2)
+@on_every_device(1, 2)
 def test_accumulation_clipping_and_unfreezing(wrapped):
     model, dense = twins(wrapped)
     for is_frozen in (True, False, False):
@@ -120,7 +120,7 @@ def test_accumulation_clipping_and_unfreezing(wrapped):
 
 
 @both_ways
-@on_ranks(2)
+@on_every_device(2)
 def test_all_ranks_skip_a_step_if_one_shard_is_infinite(wrapped):
     model, dense = twins(wrapped)
     optimizer, scaler = torch.optim.SGD(model.parameters(), lr=1), torch.amp.GradScaler("cpu")
@@ -165,7 +165,7 @@ class Block(nn.Module):
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
-        self.tokens = nn.Embedding(11, 5, sparse=True)
+        self.tokens = nn.Embedding(11, 5, sparse=torch.get_default_device().type != "sim")
         self.blocks = nn.ModuleList(Block() for _ in range(3))
         self.blocks[2].norm.weight = self.blocks[0].norm.weight
         self.head = nn.Linear(5, 11, bias=False)
@@ -202,7 +202,7 @@ LOSSES = {
 
 @pytest.mark.parametrize("name", LOSSES)
 @both_ways
-@on_ranks(2)
+@on_every_device(2)
 def test_ways_to_use_a_model(wrapped, name):
     model, dense = twins(wrapped, Net)
     for _ in range(2):  # the second pass prefetches
@@ -214,7 +214,7 @@ def test_ways_to_use_a_model(wrapped, name):
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("where", ["around", "inside"])
 @both_ways
-@on_ranks(2)
+@on_every_device(2)
 def test_activation_checkpointing(wrapped, where, reentrant):
     model, dense = twins(wrapped, Net)
     for module in [model] if where == "around" else model.blocks:
@@ -226,7 +226,7 @@ def test_activation_checkpointing(wrapped, where, reentrant):
 
 
 @both_ways
-@on_ranks(2)
+@on_every_device(2)
 def test_autograd_grad_through_checkpoints(wrapped):
     model, dense = twins(wrapped, Net)
     model.reentrant = False
@@ -240,7 +240,7 @@ def test_autograd_grad_through_checkpoints(wrapped):
 
 
 @both_ways
-@on_ranks(2)
+@on_every_device(2)
 def test_gradients_of_gradients(wrapped):
     def penalty(model, rank):
         slopes = torch.autograd.grad(loss(model, rank), list(model.parameters()), create_graph=True)
@@ -253,7 +253,7 @@ def test_gradients_of_gradients(wrapped):
 
 @pytest.mark.filterwarnings("ignore:Using backward")
 @both_ways
-@on_ranks(2)
+@on_every_device(2)
 def test_a_mean_gradient_can_be_differentiated(wrapped):
     model, dense = twins(wrapped)
     for twin, ranks in ((model, [dist.get_rank()]), (dense, [0, 1])):
@@ -265,7 +265,7 @@ def test_a_mean_gradient_can_be_differentiated(wrapped):
 
 
 @both_ways
-@on_ranks(2)
+@on_every_device(2)
 def test_no_sync_sends_gradients_once(wrapped):
     model, dense = twins(wrapped)
     for _ in range(2):
@@ -278,7 +278,7 @@ def test_no_sync_sends_gradients_once(wrapped):
 
 
 @both_ways
-@on_ranks(2)
+@on_every_device(2)
 def test_gradients_that_were_held_back_can_be_read_or_dropped(wrapped):
     model, dense = twins(wrapped)
     for ending in ("read", True, False):
@@ -292,7 +292,7 @@ def test_gradients_that_were_held_back_can_be_read_or_dropped(wrapped):
 
 
 @both_ways
-@on_ranks(2)
+@on_every_device(2)
 def test_a_deep_copy_is_a_moving_average(wrapped):
     model, dense = twins(wrapped)
     outputs = []
@@ -308,7 +308,7 @@ def test_a_deep_copy_is_a_moving_average(wrapped):
 
 
 @both_ways
-@on_ranks(2)
+@on_every_device(2)
 def test_forwards_inside_gathered_need_no_other_rank(wrapped):
     model, dense = twins(wrapped, Net)
     with shardtensor.gathered(model), shardtensor.trace() as record, torch.no_grad():
@@ -318,7 +318,7 @@ def test_forwards_inside_gathered_need_no_other_rank(wrapped):
 
 
 @both_ways
-@on_ranks(2)
+@on_every_device(2)
 def test_gathered_weights_are_not_kept_for_backward(wrapped):
     model, _ = twins(wrapped, lambda: nn.Sequential(*(nn.Linear(5, 5) for _ in range(3))))
     total = model(batch(0).requires_grad_()).sum()
@@ -332,7 +332,7 @@ def test_gathered_weights_are_not_kept_for_backward(wrapped):
 
 
 @both_ways
-@on_ranks(2)
+@on_every_device(2)
 def test_a_write_between_forward_and_backward_raises_as_in_torch(wrapped):
     model, _ = twins(wrapped)
     total = loss(model, 0)
@@ -341,6 +341,8 @@ def test_a_write_between_forward_and_backward_raises_as_in_torch(wrapped):
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         total.backward()
     del total
+    if not model[0].bias.is_cpu:
+        model.state_dict()  # waits for the device's thread, which has yet to leave the unit
     assert isinstance(model[2].weight, ShardedTensor)
 
 
@@ -348,7 +350,7 @@ def test_a_write_between_forward_and_backward_raises_as_in_torch(wrapped):
     "placements", [[Replicate(), Shard(0)], [Shard(0), Replicate()], [Replicate()] * 2], ids=str
 )
 @both_ways
-@on_ranks(4)
+@on_every_device(4)
 def test_replicated_and_two_dimensional_meshes(wrapped, placements):
     model, dense = twins(wrapped, Net, mesh=init_device_mesh("cpu", (2, 2)), placements=placements)
     for _ in range(2):
@@ -359,7 +361,7 @@ def test_replicated_and_two_dimensional_meshes(wrapped, placements):
 
 
 @both_ways
-@on_ranks(2)
+@on_every_device(2)
 def test_autocast(wrapped):
     model, dense = twins(wrapped)
     with torch.autocast("cpu", torch.bfloat16):
@@ -368,7 +370,7 @@ def test_autocast(wrapped):
     assert_same_gradients(model, dense, atol=1e-2, rtol=1e-2)
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_a_plain_parameter_is_reported_until_it_is_adopted():
     model, dense = twins(False)
     dense.append(nn.Linear(3, 2))
@@ -381,7 +383,7 @@ def test_a_plain_parameter_is_reported_until_it_is_adopted():
 
 
 @pytest.mark.parametrize("as_views", [False, True])
-@on_ranks(2)
+@on_every_device(2)
 def test_ddp_around_a_sharded_model_is_right(as_views):
     model, dense = twins(False)
     replicated = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=as_views)
@@ -394,7 +396,7 @@ def test_ddp_around_a_sharded_model_is_right(as_views):
     assert_same_state(model, dense, assert_close)
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_function_transforms_work_unwrapped_and_are_refused_wrapped():
     model, dense = twins(False)
     for transform in (torch.vmap, torch.func.jacrev):
@@ -414,7 +416,7 @@ def test_compiling_the_whole_model(wrapped):
 
 
 @both_ways
-@on_ranks(2)
+@on_every_device(2)
 def test_replicas_that_drift_apart_are_found_in_backward(wrapped):
     model, _ = twins(wrapped, placements=[Replicate()])
     loss(model, 0).backward()

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import on_every_device, on_ranks
+from ranks import on_every_device
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -55,7 +55,7 @@ def loss(model, rank):
     return model(batch(rank)).float().square().mean()
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_a_weight_is_one_lasting_parameter_with_the_sharded_ones_attributes():
     seen = []
 
@@ -81,7 +81,7 @@ def test_a_weight_is_one_lasting_parameter_with_the_sharded_ones_attributes():
     assert seen[0].tolist() == model.weight.tolist() and seen[0].grad is model.weight.grad
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_a_custom_backward_finds_the_whole_weight_on_the_module():
     class Project(torch.autograd.Function):
         @staticmethod
@@ -106,7 +106,7 @@ class Inputs:
 
 
 @pytest.mark.parametrize("policy", [None, HALF], ids=["float32", "bfloat16"])
-@on_ranks(2)
+@on_every_device(2)
 def test_inputs_and_outputs_are_the_users_objects(policy):
     made = []
 
@@ -172,7 +172,7 @@ def test_writes_in_forward_land(name):
     assert_same_gradients(model, dense)
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_writes_in_backward_land():
     def action(module, x):
         result = nn.functional.linear(x, module.weight, module.bias) * 1
@@ -194,7 +194,7 @@ def watching_backward(look):
     return action
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_weights_kept_for_backward_follow_a_write_after_forward():
     seen = []
     action = watching_backward(lambda module: seen.append(module.bias.tolist()))
@@ -205,7 +205,7 @@ def test_weights_kept_for_backward_follow_a_write_after_forward():
     assert len(seen) == 4 and seen[:2] == seen[2:]
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_a_retained_graph_keeps_no_whole_weight():
     memory = []
     action = watching_backward(lambda m: memory.append(StorageWeakRef(m.weight.untyped_storage())))
@@ -214,7 +214,7 @@ def test_a_retained_graph_keeps_no_whole_weight():
     assert [ref.expired() for ref in memory] == [True, True]
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_a_momentum_encoder_follows_in_forward():
     class Pair(nn.Module):
         def __init__(self):
@@ -238,7 +238,7 @@ def test_a_momentum_encoder_follows_in_forward():
 
 @pytest.mark.parametrize("row", [0, 4])
 @pytest.mark.parametrize("how", ["data", "counted", "on one rank"])
-@on_ranks(2)
+@on_every_device(2)
 def test_writes_that_differ_by_rank_raise(how, row):
     def action(module, x):
         with torch.no_grad():
@@ -250,7 +250,7 @@ def test_writes_that_differ_by_rank_raise(how, row):
         model(batch(dist.get_rank()))
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_a_write_that_forward_cannot_see_raises():
     model, _ = twins(lambda *_: None)
     weight, kept = model[0].weight, []
@@ -265,7 +265,7 @@ def test_a_write_that_forward_cannot_see_raises():
         model[1].bias.full_tensor()
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_what_a_bfloat16_forward_leaves_alone_stays_exact():
     def action(module, x):
         module.weight.data = module.weight.data.clamp(-10, 10)
@@ -281,7 +281,7 @@ def test_what_a_bfloat16_forward_leaves_alone_stays_exact():
 @pytest.mark.parametrize("way", ["wrapped", "unwrapped"])
 @pytest.mark.parametrize("is_frozen", [False, True])
 @pytest.mark.parametrize("autocasts", [False, True])
-@on_ranks(2)
+@on_every_device(2)
 def test_no_copy_of_a_weight_waits_for_backward(autocasts, is_frozen, way):
     memories = []
 
@@ -304,7 +304,7 @@ def test_no_copy_of_a_weight_waits_for_backward(autocasts, is_frozen, way):
     assert_close(inputs[0].grad, inputs[1].grad)
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_backward_lets_go_of_each_unit_and_of_its_whole_gradients():
     model, _ = build_twins(lambda: nn.Sequential(*(nn.Linear(5, 5) for _ in range(4))))
     shardtensor.wrap(model)
@@ -318,7 +318,7 @@ def test_backward_lets_go_of_each_unit_and_of_its_whole_gradients():
     assert states == [(True, True)]
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_a_model_is_freed_copied_and_pickled_after_training():
     model, dense = twins(in_place)
     loss(model, 0).backward()

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from ranks import on_ranks
+from ranks import on_every_device, on_ranks
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from twins import (
@@ -22,7 +22,7 @@ def loss(model, rank):
     return model(batch(rank)).float().square().mean()
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_weights_are_plain_inside_forward_and_nothing_changes_outside():
     model, dense = build_twins(mlp)
     parameters, seen = dict(model.named_parameters()), []
@@ -40,7 +40,7 @@ def test_weights_are_plain_inside_forward_and_nothing_changes_outside():
 
 
 @pytest.mark.parametrize("reshard", [False, True])
-@on_ranks(2)
+@on_every_device(2)
 def test_each_unit_is_gathered_once_or_twice_and_ahead_of_its_use(reshard):
     model, _ = build_twins(mlp)
     shardtensor.wrap(model, reshard_after_forward=reshard)
@@ -55,7 +55,7 @@ def test_each_unit_is_gathered_once_or_twice_and_ahead_of_its_use(reshard):
     assert sum(event.kind == "gather" for event in record.events) == 6 * (1 + reshard)
 
 
-@on_ranks(2)
+@on_every_device(2)
 def test_units_can_be_modules_names_classes_or_a_function():
     model, dense = build_twins(mlp)
     for units in ([model[0]], ["2"], nn.Linear, lambda module: module is model[4], []):
@@ -85,7 +85,7 @@ def test_parametrizations_and_recurrent_layers():
     assert all(isinstance(weight, ShardedTensor) for weight in model.lstm._flat_weights)
 
 
-@on_ranks(3)
+@on_every_device(3)
 def test_mixed_precision_computes_in_bfloat16_and_keeps_float32_shards():
     model, dense = build_twins(lambda: mlp().append(nn.BatchNorm1d(3).eval()))
     shardtensor.wrap(model, precision=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
@@ -98,7 +98,7 @@ def test_mixed_precision_computes_in_bfloat16_and_keeps_float32_shards():
 
 
 @pytest.mark.parametrize("how", ["method", "function"])
-@on_ranks(2)
+@on_every_device(2)
 def test_a_compiled_block(how):
     class Block(nn.Sequential):
         def forward(self, x):  # after a hook, torch 2.11 compiles no forward of torch's own

@@ -77,16 +77,20 @@ def from_pretrained(
             )
     name = os.path.expanduser(name_or_path)
     options["trust_remote_code"] = options.get("trust_remote_code") or False
+    # The stock loader takes a default device for the place to load to, and to draw new weights on.
+    is_on_device = (default := torch.get_default_device()).type not in ("cpu", "meta")
     try:
-        with init(mesh, device=device, lazy=lazy):
+        with init(mesh, device=default if is_on_device and device is None else device, lazy=lazy):
+            session = building.now.session
+            session.destination = session.device if is_on_device else None
             options["revision"] = _one_revision(name, options)
             # Transformers refuses a default device, or takes it for a device map.
             with torch.device("cpu"):
                 loaded = _loader_for(model_class, name, options).from_pretrained(name, **options)
             model = loaded[0] if isinstance(loaded, tuple) else loaded
             _read_buffers(model)
-            if (target := building.now.session.device) is not None:
-                model.to(target)
+            if session.device is not None:
+                model.to(session.device)
     except OSError as error:
         raise CheckpointError(f"Could not load {name}: {error}") from error
     return loaded
@@ -145,13 +149,13 @@ def _reading_lazily(model_class: Any) -> Any:
 
     def load(model: Any, _: object, files: list[str], *args: Any, **kwargs: Any) -> Any:
         state = {key: t for file in files for key, t in unread_tensors(Path(file)).items()}
-        # Weights that the files lack are drawn afterwards, on the CPU, as the stock loader does.
+        # Weights that the files lack are made afterwards, where the stock loader would draw them.
         session = building.now.session
-        session.destination = session.device
+        before, session.destination = session.destination, session.device
         try:
             return model_class._load_pretrained_model(model, state, files, *args, **kwargs)
         finally:
-            session.destination = None
+            session.destination = before
 
     members = {
         "__module__": __name__,

@@ -53,7 +53,9 @@ class WholeState:
             whole = HostCopies(mesh[0], "save_pretrained()").of(self.own[name].detach().to(dtype))
         if mesh[0] == 0:
             return whole
-        return _relay(name, mesh, torch.empty(shape, dtype=dtype) if world.rank() == 0 else whole)
+        if world.rank() == 0:
+            whole = torch.empty(shape, dtype=dtype, device=_CPU)
+        return _relay(name, mesh, whole)
 
     def _require_equal_copies(self) -> None:
         from shardtensor.interop.checkpoint import copies, parts
