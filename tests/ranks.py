@@ -203,6 +203,7 @@ def _serve(rank, size, device, folder, pipe):
         try:
             function = getattr(importlib.import_module(module), name)
             torch.manual_seed(0)
+            torch.autograd.set_multithreading_enabled(True)  # a mixture of devices turns it off
             pipe.send(("ok", function(*args, **kwargs)))
         except BaseException:
             pipe.send(("failed", traceback.format_exc()))

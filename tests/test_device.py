@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import copy
 import sys
+import threading
 import warnings
 from pathlib import Path
 from unittest import mock
@@ -124,10 +125,34 @@ def test_a_meta_model_joins_the_first_ranks_on_its_own_device(device):
     dense = nn.Sequential(nn.Linear(5, 4), nn.BatchNorm1d(4)).to(device)
     dense[1].running_mean.normal_()
     model = copy.deepcopy(dense).to(device if dist.get_rank() == 0 else "meta")
+    for twin in (model, dense):
+        twin.register_buffer("repeated", twin[1].running_mean[1:].expand(2, 3))
     shardtensor.shard(model)
+    for twin in (model, dense):
+        twin[1].running_mean.add_(1)
     assert_same_state(model, dense)
     backward_twins(model.eval(), dense.eval(), lambda m, rank: m(batch(rank).to(device)).sum())
     assert_same_gradients(model, dense)
+
+
+@on_accelerators(2)
+def test_a_lazy_model_that_moves_is_still_drawn_on_the_cpu(device):
+    model, dense = build_twins(lambda: nn.Linear(9, 9), lazy=True)
+    filled = shardtensor.materialize(model, into=nn.Linear(9, 9, device=device))
+    assert_same_state(filled, dense.to(device))
+    assert_same_state(model.to(device), dense)
+
+
+@pytest.mark.parametrize("dtype", [torch.int16, torch.float8_e4m3fn, torch.complex64])
+@on_accelerators(2)
+def test_dtypes_that_nccl_lacks_are_gathered(dtype, device):
+    dense = torch.arange(48.0).view(8, 6).to(dtype).to(device)
+    assert_same_bits(shardtensor.shard(dense), dense)
+
+
+@on_accelerators(1)
+def test_a_readback_waits_for_its_own_copy(device):
+    assert Readback(torch.full((2,), 3.0, device=device)).value().tolist() == [3, 3]
 
 
 MASK, ROWS = torch.tensor([True, False, False, True, True]), torch.tensor([4, 0])
@@ -250,6 +275,34 @@ def test_writes_that_differ_by_rank_raise(device):
     model[2].register_forward_pre_hook(lambda m, x: m.bias.data.copy_(x[0][0]) is None or None)
     with pytest.raises(DivergenceError, match=r"2\.bias"):
         shardtensor.wrap(model)(batch(dist.get_rank()).to(device))
+
+
+class TwoDevices(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.table = mlp(), nn.Embedding(4, 3, device="cpu")
+
+    def forward(self, x):
+        return (self.body(x) + self.table(torch.tensor(1)).to(x.device)).square().mean()
+
+
+def train_on_two_devices(wrapped, device):
+    model, dense = build_twins(TwoDevices, device=device)
+    model, threads = shardtensor.wrap(model) if wrapped else model, set()
+    for parameter in model.parameters():
+        parameter.register_hook(lambda _: threads.add(threading.current_thread()))
+    for _ in range(3):
+        backward_twins(model, dense, lambda m, rank: m(batch(rank).to(device)))
+    assert len(threads) == 1
+    assert_same_gradients(model, dense)
+    norm = shardtensor.clip_grad_norm_(model.parameters(), 0.1)
+    assert_close(norm.cpu(), nn.utils.clip_grad_norm_(dense.parameters(), 0.1).cpu())
+    assert_same_gradients(model, dense)
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_parameters_on_the_cpu_and_on_a_device_train_together(wrapped):
+    ranks.run_afresh(2, train_on_two_devices, wrapped, ranks.accelerator, on=ranks.accelerator)
 
 
 class Summing(nn.Module):

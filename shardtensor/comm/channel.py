@@ -34,6 +34,7 @@ H = TypeVar("H", bound=Hashable)
 Purpose = Callable[[], str]
 
 _NOTICE_AFTER = 15.0
+_MARGIN_SECONDS = 0.25
 _SLOT_BYTES = 256
 _LENGTH_BYTES = 8
 _CPU = torch.device("cpu")
@@ -139,11 +140,12 @@ class Channel:
         """Run a job that blocks in gloo on another thread, so that this one can report a stall."""
         if self._jobs is None:
             self._jobs = queue.SimpleQueue()
-            threading.Thread(target=_work, args=(self._jobs,), daemon=True).start()
+            self._worker = threading.Thread(target=_work, args=(self._jobs,), daemon=True)
+            self._worker.start()
         future: futures.Future[T] = futures.Future()
         usual = groups.timeout_seconds(self._users_timeout)
         start, limit = time.monotonic(), min(usual, leaving.patience.get())
-        self.timeout = timedelta(seconds=limit + 2)
+        self.timeout = timedelta(seconds=limit + _MARGIN_SECONDS)
         self._jobs.put((job, future))
         for patience in sorted({min(_NOTICE_AFTER, limit), limit}):
             with contextlib.suppress(futures.TimeoutError):
@@ -213,6 +215,8 @@ class Channel:
         if self._jobs is not None:
             self._jobs.put(None)
             self._jobs = None
+            # One that came back from gloo while the interpreter shuts down would abort the process.
+            self._worker.join(4 * _MARGIN_SECONDS)
 
     def _shake_hands(self, purpose: Purpose) -> None:
         """Find the name under which this channel's groups connect. See [Note: stale keys]."""

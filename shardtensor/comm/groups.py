@@ -5,8 +5,10 @@ import contextlib
 import copy
 import math
 import os
+import weakref
 from collections.abc import Iterator
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,11 +17,13 @@ from torch.distributed.constants import default_pg_nccl_timeout, default_pg_time
 from shardtensor import internals
 from shardtensor.comm import handshake, launchers, leaving
 from shardtensor.comm.world import Ranks
-from shardtensor.errors import UsageError
+from shardtensor.errors import RankLostError, UsageError
 
 TIMEOUT_VARIABLE = "SHARDTENSOR_TIMEOUT"
 _DEFAULT_TIMEOUT = 1800.0
 _CPU = torch.device("cpu")
+
+_lone_worlds: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def local_device(device: torch.device | str | int) -> torch.device:
@@ -56,15 +60,35 @@ def start_default_group(device: torch.device) -> None:
     if dist.is_initialized():
         return
     rank, size = launchers.rank_and_size()
-    store: dist.Store = dist.HashStore()
-    if size > 1:
-        seconds = timeout_seconds(None)
-        store, _, _ = next(dist.rendezvous("env://", rank, size))
-        # See [Note: stale keys].
-        store = dist.PrefixStore(handshake.fresh_token(store, "world", rank, size, seconds), store)
-        launchers.export(rank, size)
+    store = _fresh_store(rank, size) if size > 1 else dist.HashStore()
     dist.init_process_group(default_backend(device), store=store, rank=rank, world_size=size)
     atexit.register(leaving.close_default_group)
+    if size > 1:
+        launchers.export(rank, size)
+    else:
+        _lone_worlds.add(dist.group.WORLD)
+
+
+def is_presumed_alone() -> bool:
+    """Whether the default group is a world of one only because no launcher had spoken yet."""
+    return dist.group.WORLD in _lone_worlds
+
+
+def _fresh_store(rank: int, size: int) -> dist.Store:
+    """The job's store, without what earlier attempts have left in it. See [Note: stale keys]."""
+    seconds = timeout_seconds(None)
+    try:
+        store, _, _ = next(
+            dist.rendezvous("env://", rank, size, timeout=timedelta(seconds=seconds))
+        )
+    except dist.DistError as error:
+        raise RankLostError(
+            f"Rank {rank} cannot join the job's {size} ranks at {os.environ['MASTER_ADDR']}, port "
+            f"{os.environ['MASTER_PORT']}: {error}\nCheck MASTER_ADDR, MASTER_PORT and the other "
+            f"ranks' logs. They have {seconds:g} s to come; {TIMEOUT_VARIABLE} sets that."
+        ) from error
+    store.set_timeout(default_pg_timeout)
+    return dist.PrefixStore(handshake.fresh_token(store, "world", rank, size, seconds), store)
 
 
 def default_backend(device: torch.device) -> str:

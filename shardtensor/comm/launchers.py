@@ -71,6 +71,15 @@ def rank_and_size() -> tuple[int, int]:
     return rank.value, size.value
 
 
+def require_still_alone() -> None:
+    """Lightning's first process starts the others when training begins, and only then says so."""
+    if (size := _first_set(["WORLD_SIZE"])) and size.value > 1:
+        raise UsageError(
+            f"This process has become one of several ({size}) since shardtensor began a world of "
+            f"one in it, so it would train alone. Start the other ranks first. {LIGHTNING_REMEDY}"
+        )
+
+
 def export(rank: int, size: int) -> None:
     """Set torchrun's variables, by which libraries such as accelerate recognise a job of many."""
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size))

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
 from shardtensor import internals
-from shardtensor.comm import groups, world
+from shardtensor.comm import groups, launchers, world
 from shardtensor.comm.channel import Channel, channel_of
 from shardtensor.comm.world import Ranks
 from shardtensor.errors import PlacementError, RankLostError, UsageError
@@ -37,6 +37,7 @@ class Sharding:
         self.mesh = mesh
         self.shard_dim = shard_dim
         self.world = dist.group.WORLD
+        self._is_presumed_alone = groups.is_presumed_alone()
         self.ranks = world.in_order(members)
         self.rank = world.rank()
         self.first_rank = members[0]
@@ -130,6 +131,8 @@ class Sharding:
         return self.mesh
 
     def _require_world(self) -> None:
+        if self._is_presumed_alone:
+            launchers.require_still_alone()
         if self.world is not dist.group.WORLD:
             raise RankLostError(
                 "The process group that this tensor was sharded over has been destroyed, so only "

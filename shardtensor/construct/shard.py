@@ -208,12 +208,18 @@ def _share_buffers(module: nn.Module, sharding: Sharding) -> None:
         return
     adopt.require_plain(buffer for _, buffer in named)
     facts = _compare(named, sharding)
+    memories: dict[torch.UntypedStorage, Tensor] = {}
     for (name, buffer), (window, device_type, is_same) in zip(named, facts, strict=True):
-        if not (is_same or device_type == "meta"):
-            if buffer.is_meta:
-                memory = torch.empty_like(buffer, device=local_device(device_type))
-                internals.give_memory(buffer, memory)
+        if is_same or device_type == "meta":
+            continue
+        with internals.outside_user_modes():
+            if buffer.is_meta:  # those that are views of each other stay so
+                if (blank := buffer.untyped_storage()) not in memories:
+                    device = local_device(device_type)
+                    memories[blank] = torch.empty(blank.nbytes(), dtype=torch.uint8, device=device)
+                internals.give_memory(buffer, layout.lay(Window.of(buffer), memories[blank]))
             store = Storage.for_window(window, sharding.replicated, buffer.device, 0)
             _scatter(buffer, window, store, name)
-            with torch.no_grad():
-                buffer.copy_(store.view(window))
+            # An expanded buffer takes each of its values once.
+            once = tuple(slice(None if step else 1) for step in buffer.stride())
+            buffer[once] = store.view(window)[once]

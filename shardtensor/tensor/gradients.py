@@ -10,6 +10,7 @@ in which optimizers step, run when all that is done. A sharded gradient is a mea
 
 import functools
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -31,6 +32,8 @@ RANKS_OWN = "_is_ranks_own"
 _CHECKED_KEY = "shardtensor checked"
 _HOOK_KEY = "shardtensor hook"
 _GRADIENT = digest.of_text("gradient")
+# For each device, the storage of the last parameter that autograd has recorded a use of there.
+_last_trained: "weakref.WeakValueDictionary[torch.device, Storage]" = weakref.WeakValueDictionary()
 
 
 class HeldGradient:
@@ -101,9 +104,17 @@ def warn_of_plain_parameters() -> None:
         )
 
 
+def note_training_on(store: Storage) -> None:
+    """Backward has a thread for each device, and two would start collectives in any order."""
+    _last_trained[store.device] = store
+    if len(_last_trained) > 1:
+        torch.autograd.set_multithreading_enabled(False)
+
+
 def stand_in(tensor: ShardedTensor, values: Tensor) -> Tensor:
     """The plain `values` of `tensor`, in its place in the autograd graph."""
     if tensor.requires_grad and torch.is_grad_enabled():
+        note_training_on(tensor._store)
         return _StandIn.apply(tensor, [values])
     return values
 

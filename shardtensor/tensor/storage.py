@@ -71,7 +71,7 @@ class Storage:
     trainer_ref: "weakref.ref[Trainer] | None" = None
     # Tells whether the plain tensor that this storage was cut from has been written to since.
     source_has_changed: Callable[[], bool] | None = None
-    # For each forward whose check is still to be read: its flags, and which are this storage's.
+    # For each pass whose check is still to be read: its flags, and which are this storage's.
     # See [Note: uncounted writes].
     write_checks: tuple[tuple[Readback, slice], ...] = ()
 
@@ -198,7 +198,7 @@ class Storage:
                 is_written = bool(flags.value()[own].any())
             if is_written:
                 raise UnsupportedError(
-                    f"In an earlier forward, a kernel or a collective wrote to {self.name} without "
+                    f"In an earlier pass, a kernel or a collective wrote to {self.name} without "
                     "torch counting the write. The device had no time to tell, so the write is "
                     "lost. Give that call the parameter's `.data`, which makes the write known."
                 )

@@ -141,7 +141,7 @@ class Call:
         self._is_in_place, self.gathered = True, unit.in_place.gathered
         if unit.depth == 1:
             with internals.outside_user_modes():
-                unit.in_place.put_up(is_forward=self._backward is None)
+                unit.in_place.put_up()
 
     def _leave(self, *, is_forward: bool) -> None:
         unit, was_in_place, self._is_in_place = self.unit, self._is_in_place, False
@@ -163,6 +163,8 @@ class Call:
                 ]
             )
             return
+        if members:
+            gradients.note_training_on(members[0].store)
         # A hook on a parameter that goes unused must not be called, so those have a node each.
         hooked = [m for m in members if gradients.has_users_hooks(m.parameter)]
         on_backward = functools.partial(_on_gradients, weakref.ref(self))

@@ -12,7 +12,7 @@ from shardtensor.comm.agreement import DIVERGENCE_REMEDY, agree
 from shardtensor.comm.channel import Channel
 from shardtensor.comm.transport import Finish
 from shardtensor.errors import DivergenceError
-from shardtensor.tensor import transfer
+from shardtensor.tensor import digest, transfer
 from shardtensor.tensor.storage import Storage
 from shardtensor.training.itinerary import Key
 from shardtensor.training.schedule import Pass
@@ -112,6 +112,11 @@ class Gathered:
                 self._finishes.pop(0)()
         return True
 
+    def checksum(self, store: Storage) -> int:
+        section = self.layout.section_of[store]
+        with internals.outside_user_modes():
+            return digest.of_values(section.whole_of(store, self.buffers[section]), exact=True)
+
     def is_current(self) -> bool:
         return self.versions == [store.digest.version for store in self.layout.stores]
 
@@ -148,6 +153,8 @@ class Gather:
         self._versions: list[int] = []
         # Whether any rank has found one in this unit. See [Note: uncounted writes].
         self.has_uncounted_writes = False
+        # For those that this rank has found in this pass: the storage's version, and its checksum.
+        self.expected: dict[Storage, tuple[int, int]] = {}
 
     def refresh(self) -> int | None:
         self._layout = layout = self._current_layout(True)
@@ -187,17 +194,27 @@ class Gather:
     def in_backward(self) -> Sequence[Key]:
         return self._backward
 
-    def conclude(self, channel: Channel, notes: frozenset[tuple[int, int]]) -> None:
-        """A rank has written to the unit. Each note has a storage's position, and any checksum."""
-        stores = [store for store in self._current_layout(True).stores if store.whole is None]
-        agree(channel, "finish writing to", stores)
-        checksums: dict[int, int] = {}
-        for position, checksum in notes:
-            self.has_uncounted_writes |= bool(checksum)
-            if checksum and checksums.setdefault(position, checksum) != checksum:
-                name = self._current_layout(True).stores[position].name
+    def conclude(self, channel: Channel, notes: frozenset[tuple[int, bool]]) -> None:
+        """A rank has written to the unit. A note has a storage's position, and if torch counted."""
+        layout = self._current_layout(True)
+        agree(channel, "finish writing to", [s for s in layout.stores if s.whole is None])
+        expected, self.expected = self.expected, {}
+        uncounted = [layout.stores[at] for at, is_counted in sorted(notes) if not is_counted]
+        if not uncounted:
+            return
+        # No digest has these writes, so the ranks compare what they made with what the shards hold.
+        self.has_uncounted_writes, action = True, "compare their writes"
+        wanted = Layout((store, layout.section_of[store].dtype) for store in uncounted)
+        now, own = gather_alone(wanted, "a write in forward", action), []
+        for store in uncounted:
+            version, checksum = expected.get(store, (None, 0))
+            actual = now.checksum(store)
+            own.append((actual, checksum if version == store.digest.version else actual))
+        said = agree(channel, action, (), tuple(own))
+        for store, pairs in zip(uncounted, zip(*said, strict=True), strict=True):
+            if len({checksum for pair in pairs for checksum in pair}) > 1:
                 raise DivergenceError(
-                    f"In forward, the ranks have written different things to {name}. "
+                    f"In forward, the ranks have written different things to {store.name}. "
                     f"{DIVERGENCE_REMEDY}"
                 )
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from shardtensor import internals, layout
 from shardtensor.errors import UnsupportedError
-from shardtensor.tensor import digest
+from shardtensor.tensor.storage import Storage
 from shardtensor.training.gather import Gathered, Section
 from shardtensor.training.schedule import Pass
 from shardtensor.training.uncounted import OwnParts
@@ -27,12 +27,12 @@ class InPlace:
         self.replaced: dict[Section, Tensor] = {}
         self._own_parts: list[OwnParts] = []
         self._is_written = False
-        self._mode = torch.is_grad_enabled(), getattr(unit.module, "training", True)
+        is_training = getattr(unit.module, "training", True)
+        self._mode = internals.in_backward(), torch.is_grad_enabled(), is_training
 
-    def put_up(self, *, is_forward: bool) -> None:
+    def put_up(self) -> None:
         buffers = self.gathered.buffers
-        if is_forward:
-            self._own_parts = [OwnParts(*pair) for pair in buffers.items()]
+        self._own_parts = [OwnParts(*pair) for pair in buffers.items()]
         before_read = self._before_read
         for member in self.unit.members:
             (section, offset), window = member.place, member.window
@@ -49,8 +49,7 @@ class InPlace:
         try:
             changed = [m for m in members if m.was_written_elsewhere]
             self._keep_writes([m for m in members if m not in changed], is_last=True)
-            if is_forward:
-                self._look_for_uncounted_writes(can_wait=self._is_written or bool(changed))
+            self._look_for_uncounted_writes(can_wait=self._is_written or bool(changed))
         finally:
             self.members = []
             lost = [m for m in changed if is_forward or m.may_be_written]
@@ -81,13 +80,13 @@ class InPlace:
                 if member.is_rebound and section not in self.replaced:
                     self.replaced[section] = buffer if section.plan else buffer.clone()
                 if member.keep_writes(section.whole_of(member.store, buffer), is_last=is_last):
-                    self._note(member, 0)
+                    self._note(member, is_counted=True)
 
-    def _note(self, member: Member, checksum: int) -> None:
+    def _note(self, member: Member, *, is_counted: bool) -> None:
         self._is_written = True
         if self.during is not None and not self.during.is_over:
             position = self.gathered.layout.stores.index(member.store)
-            self.during.note(self.unit.gather, (position, checksum))
+            self.during.note(self.unit.gather, (position, is_counted))
 
     def _look_for_uncounted_writes(self, *, can_wait: bool) -> None:
         """See [Note: uncounted writes]."""
@@ -96,21 +95,34 @@ class InPlace:
             member.store.set_pending_work(None)
         can_wait = can_wait or unit.gather.has_uncounted_writes or self._mode not in unit.modes_seen
         unit.modes_seen.add(self._mode)
+        expected = unit.gather.expected
         for parts in self._own_parts:
             if not (can_wait or parts.buffer.is_cpu):
                 parts.check_later()
             elif parts.have_changed():
                 self._keep_uncounted_writes(parts.section, parts.buffer)
+        for store in list(expected):
+            if not self._is_in_buffer(store) or self.during is None or self.during.is_over:
+                del expected[store]
+            else:
+                expected[store] = store.digest.version, self.gathered.checksum(store)
+
+    def _is_in_buffer(self, store: Storage) -> bool:
+        """Whether the gathered memory has the latest values of a storage."""
+        members = self.unit.members_on.get(store, ())
+        return bool(members) and not any(m.is_rebound or m.was_written_elsewhere for m in members)
 
     def _keep_uncounted_writes(self, section: Section, buffer: Tensor) -> None:
         """Only the ranks whose part has changed can know, so this cannot enter the digest."""
-        ahead = {m.store for m in self.members if m.is_rebound or m.was_written_elsewhere}
         for member in self.members:
-            if (store := member.store) in section.offsets and store not in ahead:
+            if (store := member.store) in section.offsets and self._is_in_buffer(store):
                 whole = section.whole_of(store, buffer)
                 own = whole if store.is_resident else whole[store.start : store.stop]
                 if not have_same_bits(store.resident.to(whole.dtype), own):
                     member.keep_own_part(whole)
                     store.digest.version += 1
+                    for sharer in self.unit.members_on[store]:
+                        sharer.version = store.digest.version
                     self.unit.gather.has_uncounted_writes = True
-                    self._note(member, 1 + digest.of_values(whole, exact=True))
+                    self.unit.gather.expected[store] = 0, 0  # the caller fills it in
+                    self._note(member, is_counted=False)

@@ -1,11 +1,12 @@
 """Finding the writes to gathered weights that autograd has not counted.
 
 [Note: uncounted writes]
-Some kernels write without autograd counting it, as batch norm's and the collectives do. So after a
-forward, each rank compares its own part of the gathered memory with its shard, and keeps what has
-changed. On a device, learning the result makes the host wait. It does so in a unit's first forward
-in each mode, and ever after in a unit that has had such a write. Otherwise the result is read once
-it has arrived, or when the user reads the parameter. A write is lost by then, so that raises.
+Some kernels write without autograd counting it, as batch norm's and the collectives do. So when it
+leaves a unit, each rank compares its own part of the gathered memory with its shard, and keeps what
+has changed. It does so in backward too, which may compute forward again. On a device, learning the
+result makes the host wait. It does so the first time in each mode, and ever after in a unit that
+has had such a write. Otherwise the result is read once it has arrived, or when the user reads the
+parameter. A write is lost by then, so that raises.
 """
 
 import torch

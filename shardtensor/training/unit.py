@@ -81,8 +81,8 @@ class Unit:
         self.in_place: Any = None
         # Whether the next forward broadcasts buffers, as DDP decides that.
         self.syncs_buffers = True
-        # The modes, of autograd and of the module, in which a forward has run.
-        self.modes_seen: set[tuple[bool, bool]] = set()
+        # The modes, of autograd and of the module, in which the unit has been in place.
+        self.modes_seen: set[tuple[bool, ...]] = set()
         self._snapshot: list[Any] | None = None
         self._trainers: list[_Trainer] = []
         self._is_released = False

@@ -215,7 +215,7 @@ class Member:
             )
         unsharded.__class__ = self._whole_class
         internals.set_plain_data(unsharded, values)
-        self._version = store.digest.version
+        self.version = store.digest.version
         store.set_pending_work(before_read)
         for table, name in self._entries:
             table[name] = unsharded
@@ -254,7 +254,7 @@ class Member:
     @property
     def was_written_elsewhere(self) -> bool:
         """Whether the sharded parameter has changed behind the back of this call."""
-        return self.store.digest.version != self._version or self.parameter._store is not self.store
+        return self.store.digest.version != self.version or self.parameter._store is not self.store
 
     def keep_writes(self, whole: Tensor, *, is_last: bool) -> bool:
         """Carry writes over to the shard, given the flat `whole` that was gathered for it."""
@@ -276,7 +276,7 @@ class Member:
             layout.lay(self.window_as(now.dtype), whole).copy_(now)
         self.keep_own_part(whole)
         store.record("a write in forward", self.window, digest.of_values(now, exact=True))
-        self._version = store.digest.version
+        self.version = store.digest.version
         return True
 
     def keep_own_part(self, whole: Tensor) -> None:

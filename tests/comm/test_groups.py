@@ -48,7 +48,11 @@ def gather_and_sum(shapes, device):
         plan = Plan(own, cuts, torch.float64, device)
     buffer = torch.zeros(plan.numel, dtype=torch.float64, device=device)
     plan.gather(buffer, parts, str)()
-    sums = plan.parts(plan.sum([w * (own.index + 1) for w in wholes], str)(), torch.float64)
+    terms = [whole.double() * (own.index + 1) for whole in wholes]
+    sums = plan.parts(plan.sum(terms, str)(), torch.float64)
+    assert all(
+        torch.equal(t, w.double() * (own.index + 1)) for t, w in zip(terms, wholes, strict=True)
+    )
     for whole, part, offset, total in zip(wholes, parts, plan.offsets, sums, strict=True):
         assert buffer[offset : offset + len(whole)].tolist() == whole.tolist()
         assert total.tolist() == (part * sum(range(own.size + 1))).tolist()

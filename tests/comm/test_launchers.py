@@ -102,6 +102,24 @@ def test_lightnings_first_process_does_not_train_in_the_world_that_it_had_alone(
     assert re.search("UsageError: The Trainer has 2 ranks.*configure_model", output), output
 
 
+def test_a_process_that_starts_others_after_init_does_not_train_alone(tmp_path):
+    (script := tmp_path / "job.py").write_text(
+        "import os, torch, shardtensor\n"
+        "with shardtensor.init(): model = torch.nn.Linear(4, 4)\n"
+        "os.environ['WORLD_SIZE'] = '2'  # as Lightning's launcher does, for any strategy\n"
+        "model(torch.ones(4)).sum().backward()"
+    )
+    (output,) = scripts.finish([scripts.Process(script)], code=1)
+    assert re.search("UsageError: .*would train alone.*configure_model", output), output
+
+
+def test_a_rank_whose_peers_never_start_gives_up_at_the_timeout(tmp_path):
+    (script := tmp_path / "job.py").write_text(TRAINS)
+    variables = {**scripts.address(), "RANK": "0", "WORLD_SIZE": "2", "SHARDTENSOR_TIMEOUT": "0.5"}
+    (output,) = scripts.finish([scripts.Process(script, "cpu", variables=variables)], code=1)
+    assert re.search("(?s)RankLostError: Rank 0 cannot join.*MASTER_ADDR", output), output
+
+
 def shake_hands(store, indices, size, seconds):
     tokens = {}
 

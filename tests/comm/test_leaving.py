@@ -104,7 +104,7 @@ def catch_an_error_that_the_others_never_heard_of():
         model(torch.ones(5))
     with pytest.raises(shardtensor.RankLostError, match="After an error on rank 1"):
         model(torch.ones(5))
-    time.sleep(2.5)
+    time.sleep(0.5)
     dist.barrier()
 
 

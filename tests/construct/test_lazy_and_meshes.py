@@ -149,3 +149,12 @@ def test_a_long_recipe_gives_the_dense_bits_block_by_block():
     model, dense = build_twins(build, lazy=True)
     assert not model.derived.is_materialized
     assert_same_state(model, dense)
+
+
+@on_every_device(2)
+def test_a_long_chain_of_lazy_results_does_not_overflow_the_stack():
+    model, dense = build_twins(lambda: nn.Linear(4, 4), lazy=True)
+    got, want = model.weight.data, dense.weight.data
+    for _ in range(1000):
+        got, want = got + 1, want + 1
+    assert_same_bits(got, want)

@@ -328,3 +328,12 @@ def test_a_path_is_never_taken_for_another(tmp_path):
                 shardtensor.save(model, path)
     assert [file.name for file in tmp_path.iterdir()] == ["home"]
     assert {file.name for file in (tmp_path / "home").iterdir()} == {"run", "url", "[a]::b"}
+
+
+@on_every_device(2)
+def test_a_learning_rate_that_is_a_tensor_comes_back_on_its_device(tmp_path):
+    model, _ = build_twins(mlp)
+    saved, fresh = (torch.optim.SGD(model.parameters(), torch.tensor(lr)) for lr in (0.5, 0.1))
+    shardtensor.save(model, tmp_path, optimizer=saved)
+    shardtensor.load(model, tmp_path, optimizer=fresh)
+    torch.testing.assert_close(fresh.param_groups[0]["lr"], torch.tensor(0.5))

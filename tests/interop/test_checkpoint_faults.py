@@ -15,6 +15,7 @@ import pytest
 import ranks
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from ranks import on_every_device, on_ranks
 from test_checkpoint import make, train
 from twins import assert_same_bits, assert_same_state
@@ -269,9 +270,10 @@ from test_checkpoint import make
 from shardtensor.interop.locations import Folder
 
 create = Folder.create
-Folder.create = lambda *args: (time.sleep(0.5), create(*args))[1]
+Folder.create = lambda *args: (time.sleep(0.2), create(*args))[1]
 future = shardtensor.async_save(make("sharded", 1)[0], sys.argv[1])
 assert not future.done()
+future.add_done_callback(lambda _: (time.sleep(1), print("called back")))
 torch.distributed.destroy_process_group()
 """
 
@@ -279,5 +281,48 @@ torch.distributed.destroy_process_group()
 def test_the_end_of_a_script_waits_for_its_background_save(place, tmp_path_factory):
     script = tmp_path_factory.mktemp("script") / "job.py"
     script.write_text(SCRIPT)
-    scripts.finish(scripts.start(2, script, place[0], variables=place[1]))
+    outputs = scripts.finish(scripts.start(2, script, place[0], variables=place[1]))
+    assert all("called back" in output for output in outputs)
     assert ranks.run(1, seed_in, place) == [1]
+
+
+@on_ranks(1)
+def test_every_file_is_on_the_disk_before_the_save_takes_effect(tmp_path):
+    synced, fsync, replace = set(), os.fsync, os.replace
+
+    def check_then_replace(source, target):
+        files = [file for file in tmp_path.iterdir() if not file.name.startswith(".writing")]
+        assert len(files) == 2 and {file.stat().st_ino for file in files} <= synced
+        replace(source, target)
+
+    with (
+        mock.patch.object(os, "fsync", lambda fd: (synced.add(os.fstat(fd).st_ino), fsync(fd))),
+        mock.patch.object(os, "replace", check_then_replace),
+    ):
+        shardtensor.save(make("sharded", 0)[0], tmp_path)
+    assert (tmp_path / ".metadata").exists()
+
+
+@on_ranks(2)
+def test_ranks_that_find_different_checkpoints_load_neither(tmp_path):
+    for seed in range(2):
+        shardtensor.save(make("sharded", seed)[0], tmp_path / str(seed))
+    model, _ = make("sharded", 2)
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        pytest.raises(CheckpointError, match="different checkpoints"),
+    ):
+        patch.chdir(tmp_path / str(dist.get_rank()))
+        shardtensor.load(model, ".")
+    assert_same_state(model, make("plain", 2)[0])
+
+
+@on_ranks(2)
+def test_a_checkpoint_that_lacks_a_ranks_part_is_refused(tmp_path):
+    model, _ = make("sharded", 0)
+    if dist.get_rank() == 0:
+        own = model[0].weight.detach().to_dtensor()
+        dcp.save({"model": {"weight": own}}, checkpoint_id=tmp_path, no_dist=True)
+    dist.barrier()
+    with pytest.raises(CheckpointError, match=r"only a part of model\.weight"):
+        shardtensor.load(model[0], tmp_path, strict=False)

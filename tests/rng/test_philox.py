@@ -48,3 +48,10 @@ def test_the_launches_for_a_slice_give_its_elements(blocks, per_thread, max_byte
     ]
     assert torch.equal(torch.cat(parts), expected[first:last])
     assert geometry.total_increment(numel) == end
+
+
+def test_no_launch_for_a_slice_has_a_smaller_grid_than_the_whole():
+    geometry = Geometry(4, 4, 4)
+    ((own, stop),) = geometry.launches(20_000, 4100, 4110)
+    assert (own.first, stop) == (4096, 4110)
+    assert geometry.pass_size(own.numel) == geometry.pass_size(20_000)

@@ -100,12 +100,14 @@ def test_a_normal_value_that_an_earlier_draw_left_over_comes_first(op, numel):
     assert torch.equal(cpu.end_state(kernel, state, numel), generator.get_state())
 
 
-def test_threads_fill_the_same_values():
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_threads_fill_the_same_values(mode):
     kernel = Kernel(aten.normal_.default, (), torch.float32, torch.device("cpu"), True)
-    state, out, threads = torch.get_rng_state(), torch.empty(2_000_001), torch.get_num_threads()
+    state, threads = torch.get_rng_state(), torch.get_num_threads()
     torch.set_num_threads(3)
     try:
-        Draw(kernel, 3_000_000, state).fill(out, 999_999)
+        with mode():
+            Draw(kernel, 3_000_000, state).fill(out := torch.empty(2_000_001), 999_999)
     finally:
         torch.set_num_threads(threads)
     assert torch.equal(out, torch.randn(3_000_000)[999_999:])
@@ -119,6 +121,18 @@ def test_a_failed_self_check_warns_and_still_gives_the_values(monkeypatch):
     with pytest.warns(UserWarning, match="cannot reproduce a slice"):
         Draw(kernel, 1000, torch.get_rng_state()).fill(out, 500)
     assert torch.equal(out, torch.rand(1000)[500:600])
+
+
+def test_each_range_of_integers_has_its_own_self_check(monkeypatch):
+    cost = cpu._cost
+    monkeypatch.setattr(draw, "_verdicts", {})
+    monkeypatch.setattr(cpu, "_cost", lambda k: (3, False) if k.args[0] > 2**32 else cost(k))
+    state, out = torch.get_rng_state(), torch.empty(100, dtype=torch.int64)
+    narrow, wide = (Kernel(aten.random_.to, (n,), out.dtype, out.device, True) for n in (9, 2**40))
+    Draw(narrow, 1000, state).fill(out, 500)
+    with pytest.warns(UserWarning, match="cannot reproduce a slice"):
+        Draw(wide, 1000, state).fill(out, 500)
+    assert torch.equal(out, torch.randint(2**40, (1000,))[500:600])
 
 
 @on_ranks(3)

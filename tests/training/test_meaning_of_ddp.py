@@ -111,11 +111,14 @@ def test_buffers_follow_those_of_ddp(broadcasts):
     model, dense = build_twins(lambda: mlp().append(nn.BatchNorm1d(3)))
     shardtensor.wrap(model, **({} if broadcasts else {"broadcast_buffers": False}))
     ddp = DistributedDataParallel(dense, broadcast_buffers=broadcasts)
+    means = []
     for net, no_sync in ((model, lambda: shardtensor.no_sync(model)), (ddp, ddp.no_sync)):
         for step, context in enumerate([no_sync, contextlib.nullcontext, torch.no_grad] * 2):
             with context():
                 output = net(batch(dist.get_rank(), step)).square().mean()
                 output.requires_grad and output.backward()
+            means.append(getattr(net, "module", net)[-1].running_mean.clone())
+    torch.testing.assert_close(means[:6], means[6:])
     assert_same_state(model, dense)
 
 

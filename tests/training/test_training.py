@@ -423,3 +423,21 @@ def test_replicas_that_drift_apart_are_found_in_backward(wrapped):
     torch.optim.SGD(model.parameters(), lr=dist.get_rank()).step()
     with pytest.raises(shardtensor.DivergenceError):
         loss(model, 0).backward()
+
+
+@both_ways
+@on_every_device(2)
+def test_a_gradient_that_is_held_back_does_not_follow_the_tensor_that_it_came_as(wrapped):
+    class Shift(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.shift = nn.Parameter(torch.zeros(5))
+
+        def forward(self):
+            return self.shift + 1  # whose backward passes the very gradient on
+
+    model, slope = twins(wrapped, Shift)[0], torch.ones(5)
+    with shardtensor.no_sync(model):
+        model().backward(slope)
+    model().backward(slope.mul_(10))
+    assert model.shift.grad.tolist() == [11] * 5

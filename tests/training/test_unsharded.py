@@ -10,10 +10,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import on_every_device
+from ranks import on_every_device, on_ranks
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.checkpoint import checkpoint
 from twins import (
     assert_close,
     assert_same_bits,
@@ -162,9 +163,8 @@ def test_writes_in_forward_land(name):
     if name == "numpy" and torch.get_default_device().type != "cpu":
         return  # in torch too, an array cannot share a device's memory
     model, dense = twins(WRITES[name])
-    for twin in (model, dense):
-        for layer in twin if name in ("another shape", "uncounted") else ():
-            layer.bias.requires_grad_(False)
+    if name in ("another shape", "uncounted"):
+        frozen_biases(model, dense)
     for _ in range(3):
         for twin in (model, dense):
             loss(twin, 0).backward()
@@ -333,3 +333,89 @@ def test_a_model_is_freed_copied_and_pickled_after_training():
     gc.collect()
     gc.collect()
     assert reference() is None
+
+
+def frozen_biases(*models):
+    for layer in (layer for model in models for layer in model):
+        layer.bias.requires_grad_(False)
+
+
+@pytest.mark.parametrize("way", ["twice", "recomputed", "recomputed inside"])
+@on_every_device(2)
+def test_an_uncounted_write_lands_each_time_that_it_is_made(way):
+    def action(module, x):
+        def body(x):
+            uncounted(module, x)
+            return (x @ module.weight).tanh()
+
+        return checkpoint(body, x, use_reentrant=False) if "inside" in way else body(x)
+
+    model, dense = twins(action)
+    frozen_biases(model, dense)
+    for twin in (model, dense):
+        first = twin[0].__call__
+        if way == "twice":
+            twin.forward = lambda x, first=first: first(first(x))
+        elif way == "recomputed":
+            twin.forward = lambda x, first=first: checkpoint(first, x, use_reentrant=False)
+        for _ in range(3):
+            loss(twin, 0).backward()
+    assert_same_state(model, dense)
+
+
+@pytest.mark.parametrize("way", ["other values", "on one rank"])
+@on_every_device(2)
+def test_uncounted_writes_that_differ_by_rank_raise(way):
+    def action(module, x):
+        if way == "other values" or dist.get_rank():
+            with torch.no_grad():
+                nn.functional.batch_norm(x, module.bias, torch.ones(5), training=True)
+
+    model, _ = twins(action)
+    frozen_biases(model)
+    with pytest.raises(shardtensor.DivergenceError, match=r"0\.bias"):
+        model(batch(dist.get_rank()))
+
+
+@on_every_device(2)
+def test_an_uncounted_write_lands_beside_a_counted_one():
+    model, dense = twins(lambda m, x: in_place(m, x) or uncounted(m, x))
+    frozen_biases(model, dense)
+    for twin in (model, dense, model, dense):
+        loss(twin, 0).backward()
+    assert_same_state(model, dense)
+
+
+@on_every_device(2)
+def test_a_view_from_an_earlier_forward_cannot_be_written_to():
+    views = []
+    model, _ = twins(lambda m, x: views.append(m.bias.detach()))
+    model(batch(0))
+    views[0].zero_()
+    with pytest.raises(shardtensor.UnsupportedError, match=r"0\.bias"):
+        model(batch(0))
+
+
+@on_ranks(2)
+def test_memory_that_a_view_still_reads_is_not_used_for_another_unit():
+    views = []
+    model, dense = build_twins(
+        lambda: nn.Sequential(*(Does(lambda m, x: views.append(m.weight[0]), 260) for _ in "abcde"))
+    )
+    with torch.no_grad():
+        shardtensor.wrap(model)(torch.ones(260))
+    for view, layer in zip(views, dense, strict=True):
+        assert_same_bits(view, layer.weight[0])
+
+
+@on_every_device(2)
+def test_backward_uses_the_values_from_before_a_parameter_got_other_data():
+    def action(module, x):
+        result = x @ module.weight.t()
+        module.weight.data = module.weight.data * 2
+        return result
+
+    model, dense = twins(action)
+    for twin in (model, dense):
+        loss(twin, 0).backward()
+    assert_same_gradients(model, dense)

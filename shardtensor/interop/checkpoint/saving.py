@@ -6,6 +6,7 @@ import logging
 import operator
 import pickle
 import threading
+import weakref
 from collections.abc import Callable, Mapping
 from concurrent import futures
 from typing import Any
@@ -37,7 +38,9 @@ OTHERS = ("others",)
 _INTACT = "Any earlier checkpoint there is intact."
 
 _log = logging.getLogger("shardtensor")
-_in_background: dict[futures.Future[None], Writer] = {}
+# By the thread that waits for each, and then runs the callbacks of its future.
+_writers: "weakref.WeakKeyDictionary[threading.Thread, Writer]" = weakref.WeakKeyDictionary()
+_in_background: list[futures.Future[None]] = []
 
 
 def save(
@@ -77,8 +80,10 @@ def async_save(
             future.set_exception(error)
 
     _wait_at_exit()
-    _in_background[future] = job.writer
-    threading.Thread(target=finish, name="shardtensor save", daemon=True).start()
+    _in_background.append(future)
+    thread = threading.Thread(target=finish, name="shardtensor save", daemon=True)
+    _writers[thread] = job.writer
+    thread.start()
     return future
 
 
@@ -94,9 +99,11 @@ def _wait_at_exit() -> None:
 
 def _finish_or_abandon() -> None:
     seconds = leaving.GRACE_SECONDS if leaving.has_crashed() else None
-    for future in futures.wait(_in_background, seconds).not_done:
-        _in_background[future].abandon()
-        _log.error("This rank has crashed, and abandons its background save. %s", _INTACT)
+    for thread, writer in list(_writers.items()):
+        thread.join(seconds)
+        if thread.is_alive():
+            writer.abandon()
+            _log.error("This rank has crashed, and abandons its background save. %s", _INTACT)
 
 
 def random_path() -> KeyPath:
