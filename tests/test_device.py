@@ -16,6 +16,7 @@ import torch.distributed as dist
 from ranks import on_accelerators
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.multiprocessing.reductions import StorageWeakRef
 from twins import (
     assert_close,
     assert_cut,
@@ -281,9 +282,10 @@ class TwoDevices(nn.Module):
     def __init__(self):
         super().__init__()
         self.body, self.table = mlp(), nn.Embedding(4, 3, device="cpu")
+        self.head = nn.Linear(3, 2)  # in one unit with the table
 
     def forward(self, x):
-        return (self.body(x) + self.table(torch.tensor(1)).to(x.device)).square().mean()
+        return self.head(self.body(x) + self.table(torch.tensor(1)).to(x.device)).square().mean()
 
 
 def train_on_two_devices(wrapped, device):
@@ -398,6 +400,16 @@ def test_an_rnn_trains_and_gathers_no_more_for_being_flattened(way, device):
         assert model.bias_hh_l0.is_cpu == (dist.get_rank() == 0)
     assert_cut(model)
     assert_same_state(model, dense)
+
+
+@on_accelerators(2)
+def test_a_flattened_rnn_keeps_no_whole_weights_for_backward(device):
+    (model, _), memory = build_twins(lambda: Flattened(5, 6), device=device), []
+    model.register_forward_hook(
+        lambda m, *_: memory.append(StorageWeakRef(m.weight_hh_l0.untyped_storage()))
+    )
+    output = shardtensor.wrap(model)(batch(0).to(device))
+    assert memory[0].expired() and output.requires_grad
 
 
 @on_accelerators(2)

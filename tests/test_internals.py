@@ -3,7 +3,9 @@
 import io
 
 import pytest
+import ranks
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -180,6 +182,18 @@ def test_memory_tracker():
     tracker.count_as(second, "late")
     tracker.add(torch.ones(1), "early")
     assert tracker.at_peak() == {"early": 4, "late": 32}
+
+
+def abort_beside_a_store():
+    internals.default_store().set(f"said {dist.get_rank()}", "here")
+    assert internals.default_store().get(f"said {1 - dist.get_rank()}") == b"here"
+    dist.barrier()
+    internals.abort_process_groups()
+    return dist.is_initialized()
+
+
+def test_the_default_group():
+    assert ranks.run_afresh(2, abort_beside_a_store) == [False, False]
 
 
 def test_offset_in_archive(tmp_path):

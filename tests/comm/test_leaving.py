@@ -56,7 +56,8 @@ CRASHES = {
 )
 def test_a_rank_that_crashes_exits_with_its_own_traceback(name, device, tmp_path):
     (script := tmp_path / "job.py").write_text(JOB + CRASHES[name])
-    sleeper, crasher = scripts.start(2, script, device, tmp_path / "saved", device=device)
+    job, patient = (script, device, tmp_path / "saved"), {"SHARDTENSOR_TIMEOUT": "600"}
+    sleeper, crasher = scripts.start(2, *job, variables=patient, device=device)
     try:
         assert crasher.wait(30) == 1, crasher.output
         assert 'KeyError: "the rank\'s own error"' in crasher.output
