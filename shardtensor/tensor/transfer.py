@@ -225,16 +225,16 @@ def all_reduce(
     """
     if channel.size == 1:
         return values, count
-    combine, place = np.maximum if is_max else np.add, digest.of_name(values.device.type)
 
     def merge(low: Any, high: Any) -> Any:
-        return combine(low[0], high[0]), max(low[1], high[1])
+        return (np.maximum if is_max else np.add)(low[0], high[0]), max(low[1], high[1])
 
     with channel.lock, internals.outside_user_modes():
         if channel.backend(values.device) == "gloo":  # whose all-reduce is a ring
             own = values.cpu().numpy(), count
             total, count = agree(channel, action, storages, own, merge=merge)
             return torch.from_numpy(total).to(values.device), count
+        place = digest.of_name(values.device.type)  # a rank on the CPU would not join in
         count = agree(channel, action, storages, count, merge=max, identity=place)
         op = dist.ReduceOp.MAX if is_max else dist.ReduceOp.SUM
         transport.all_reduce(channel, [values], lambda: action, op)()

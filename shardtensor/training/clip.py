@@ -121,9 +121,8 @@ def _of_distinct(
     ]
     rows = own.new_zeros(most, own.shape[1] + 1)
     if held:
-        rows[: len(held)] = torch.cat(
-            [own, torch.stack([mark.to(device) for mark in marks])[:, None]], 1
-        )
+        column = torch.stack([mark.to(device) for mark in marks])[:, None]
+        rows[: len(held)] = torch.cat([own, column], 1)
     plan = Plan(channel, [chunk_cuts(channel.size, channel.size, rows.numel())], rows.dtype, device)
     table = rows.new_empty(plan.numel)
     plan.gather(table, [rows.flatten()], lambda: "clip gradients")()

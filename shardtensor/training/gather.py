@@ -151,9 +151,9 @@ class Gather:
         self._current_layout, self._backward, self._pool = current_layout, backward, pool
         self._layout = Layout(())
         self._versions: list[int] = []
-        # Whether any rank has found one in this unit. See [Note: uncounted writes].
+        # See [Note: uncounted writes]: whether any rank has found such a write in this unit, and
+        # the version and checksum of each storage in which this rank has found one in this pass.
         self.has_uncounted_writes = False
-        # For those that this rank has found in this pass: the storage's version, and its checksum.
         self.expected: dict[Storage, tuple[int, int]] = {}
 
     def refresh(self) -> int | None:

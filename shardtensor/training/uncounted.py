@@ -19,7 +19,7 @@ from shardtensor.training.unsharded import have_same_bits
 
 
 class OwnParts:
-    """This rank's parts of a section's buffer. Make it before forward, and ask it afterwards."""
+    """This rank's parts of a section's buffer. Make it before their use, and ask it after."""
 
     def __init__(self, section: Section, buffer: Tensor) -> None:
         self.section, self.buffer = section, buffer

@@ -191,7 +191,8 @@ class Member:
         unsharded.__dict__, unsharded.sharded = vars(parameter), parameter
         unsharded._before, unsharded._aliases, unsharded._is_rebound = None, [], False
         self.unsharded: Any = unsharded
-        self._writes = 0
+        # Autograd's count of writes, and the storage's version, as of the last look.
+        self._writes = self.version = 0
 
     def describe(self, slots: list[Slot], compute_dtype: torch.dtype | None) -> None:
         """Take note of how the parameter lies now."""
