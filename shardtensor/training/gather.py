@@ -115,7 +115,8 @@ class Gathered:
     def checksum(self, store: Storage) -> int:
         section = self.layout.section_of[store]
         with internals.outside_user_modes():
-            return digest.of_values(section.whole_of(store, self.buffers[section]), exact=True)
+            values = section.whole_of(store, self.buffers[section]).to(store.dtype)
+            return digest.of_values(values, exact=True)
 
     def is_current(self) -> bool:
         return self.versions == [store.digest.version for store in self.layout.stores]

@@ -118,7 +118,9 @@ class InPlace:
             if (store := member.store) in section.offsets and self._is_in_buffer(store):
                 whole = section.whole_of(store, buffer)
                 own = whole if store.is_resident else whole[store.start : store.stop]
-                if not have_same_bits(store.resident.to(whole.dtype), own):
+                # A wider policy's last bits never reach the shard, and are no sign of a write.
+                rounded = own.to(store.dtype).to(whole.dtype)
+                if not have_same_bits(store.resident.to(whole.dtype), rounded):
                     member.keep_own_part(whole)
                     store.digest.version += 1
                     for sharer in self.unit.members_on[store]:

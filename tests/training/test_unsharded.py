@@ -419,3 +419,17 @@ def test_backward_uses_the_values_from_before_a_parameter_got_other_data():
     for twin in (model, dense):
         loss(twin, 0).backward()
     assert_same_gradients(model, dense)
+
+
+@on_every_device(2)
+def test_writes_under_a_wider_policy_are_rounded_into_the_shards():
+    def action(module, x):
+        module.weight.data.clamp_(-0.2, 0.2)
+        dist.all_reduce(module.bias.detach())
+        statistics = module.bias.detach(), torch.ones_like(module.bias)
+        nn.functional.batch_norm(batch(0).to(x.dtype), *statistics, training=True)
+
+    model, dense = twins(action, precision=MixedPrecisionPolicy(torch.float64))
+    for twin in (model, dense, model, dense):
+        loss(twin, 0).backward()
+    assert_same_state(model, dense, assert_close)
