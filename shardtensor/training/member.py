@@ -41,6 +41,8 @@ class Member:
         # Autograd's count of writes when the unsharded parameter last had memory.
         self._writes = 0
         self._form: tuple[Any, ...] = ()
+        # In torch 2.11 a node dies with its tensor, which `get_gradient_edge` drops too early.
+        self._last_alias: Tensor | None = None
 
     def describe(self, slots: list[Slot], copy: WholeCopy) -> None:
         """Take note of how the parameter lies now, and of the copy that it is gathered into."""
@@ -89,6 +91,7 @@ class Member:
             internals.set_plain_data(unsharded, self._nothing)
         unsharded.__class__, unsharded.member = self._resharded_class, None
         self.copy, self.assigned, self._writes = self._usual_copy, [], _write_count(unsharded)
+        self._last_alias = None
 
     def follow(self, values_of: Callable[[Storage], Tensor]) -> None:
         """Show what has been written or assigned to the sharded parameter."""
@@ -115,7 +118,7 @@ class Member:
 
     def linked_alias(self) -> Tensor:
         with internals.without_torch_functions():
-            alias = Tensor.detach(self.unsharded)
+            alias = self._last_alias = Tensor.detach(self.unsharded)
             if self.parameter.requires_grad:
                 link([alias], [self.parameter])
         return alias
