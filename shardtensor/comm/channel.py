@@ -8,18 +8,15 @@ they never queue behind a transfer or wait for a GPU.
 import atexit
 import collections
 import contextlib
-import functools
 import logging
-import multiprocessing
-import pickle
 import queue
 import secrets
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from concurrent import futures
 from datetime import timedelta
-from typing import Any, ClassVar, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -27,9 +24,10 @@ import torch.distributed as dist
 from shardtensor import internals
 from shardtensor.comm import callsite, groups, handshake, leaving, lingering, reader, tree
 from shardtensor.comm.deputy import Deputy, Gone
+from shardtensor.comm.messages import Line, Slip
 from shardtensor.comm.readback import DeviceNumbers
 from shardtensor.comm.reader import Purpose as Purpose
-from shardtensor.comm.reader import Reader, Slip
+from shardtensor.comm.reader import Reader
 from shardtensor.comm.tree import Merge, Tally
 from shardtensor.comm.world import Ranks
 from shardtensor.errors import RankLostError, RankTimeoutError, ShardError, UsageError
@@ -38,8 +36,6 @@ T = TypeVar("T")
 H = TypeVar("H", bound=Hashable)
 
 _MARGIN_SECONDS = 0.25
-_SLOT_BYTES = 256
-_LENGTH_BYTES = 8
 _CPU = torch.device("cpu")
 
 _LONE_RANK_REMEDY = (
@@ -60,7 +56,6 @@ _CONNECTION_REMEDY = (
 
 _log = logging.getLogger("shardtensor")
 _channels: dict[tuple[Ranks, bool], "Channel"] = {}
-_at_exit: list[Callable[[], None]] = []
 
 
 def channel_of(
@@ -84,10 +79,6 @@ def meetings_among(ranks: Ranks) -> int:
 
 
 class Channel:
-    # For the ranks of which some have left their loop: what has those repeat a call. It is given a
-    # function, an operator or an optimizer, and arguments. See [Note: joined ranks].
-    joined: ClassVar[dict[Ranks, Callable[..., None]]] = {}
-
     def __init__(self, ranks: Ranks, like: dist.ProcessGroup | None, for_files: bool) -> None:
         self.ranks, self.size = ranks, len(ranks)
         self.world: Any = dist.group.WORLD
@@ -146,19 +137,6 @@ class Channel:
     def say(self, message: H) -> dict[H, tuple[tuple[int, int], ...]]:
         """This rank's part of a `Tally`."""
         return {message: ((0, self.size) if self.is_fake else (self.index, self.index + 1),)}
-
-    @staticmethod
-    @contextlib.contextmanager
-    def repeated_by_joined(call: Any) -> Iterator[None]:
-        """Have joined ranks make one call, in place of all that the block would tell them."""
-        joined = dict(Channel.joined)
-        for tell in joined.values():
-            tell(call)
-        Channel.joined.clear()
-        try:
-            yield
-        finally:
-            Channel.joined.update(joined)
 
     def is_other_thread(self) -> bool:
         """Whether this is not the one that trains, but such as one that saves meanwhile."""
@@ -296,17 +274,17 @@ class Channel:
 
     def _meet(self, value: Any, merge: Merge, conclude: Any, purpose: Purpose) -> Any:
         def see_readers_off() -> Any:
-            own = Slip(0, 0, True, value)
+            line, own = Line(group, self.ranks, self.index, self.timeout), Slip(0, 0, True, value)
             # Readers cannot tell which ranks to talk to for a decision, so they are seen off first.
             first = own._replace(value=None) if conclude else own
             while self._has_readers:
-                slip = self.talk(group, first, tree.first_given if conclude else merge, None)
+                slip = line.talk(first, tree.first_given if conclude else merge)
                 if slip.topic == 0 and not conclude:
                     return slip.value
                 if slip.topic == 0:
                     break
                 self.reader.rounds += 1
-            return self.talk(group, own, merge, conclude).value
+            return line.talk(own, merge, conclude).value
 
         with self.lock:
             if self.size == 1 or self.is_fake:
@@ -317,7 +295,7 @@ class Channel:
                 group, self.needs_all_ranks = self.message_group, True
                 if self._has_readers and self.reader.deputy is None:
                     self.reader.deputy = Deputy(self, self._token)
-                    _linger_at_exit()
+                    lingering.plan_to_stay(_channels.values())
                 try:
                     result = self.wait(see_readers_off, purpose)
                 finally:
@@ -327,82 +305,6 @@ class Channel:
             self._has_connected = True
             self.reader.note_full_meeting()
             return result
-
-    def talk(
-        self,
-        group: dist.ProcessGroup,
-        own: Slip,
-        merge: Merge,
-        conclude: Any,
-        timeout: timedelta | None = None,
-    ) -> Slip:
-        def merge_slips(low: Any, high: Any) -> Any:
-            is_same = low[0] == high[0] == own.topic
-            topic = low[0] if low[0] == high[0] else None
-            return topic, high[1], low[2] or high[2], merge(low[3], high[3]) if is_same else None
-
-        place, timeout = (self.index, self.size), timeout or self.timeout
-        hops = tree.hops_to_first(*place) if conclude else tree.hops(*place)
-        result, lost = self._relay(group, hops, tuple(own), merge_slips, None, timeout)
-        if conclude:
-            result = (0, 0, True, conclude(result[3]) if self.index == 0 and not lost else None)
-            hops = tree.hops_from_first(*place)
-            result, lost = self._relay(group, hops, result, merge_slips, lost, timeout)
-        if lost:
-            raise lost
-        return Slip(*result)
-
-    def _relay(
-        self,
-        group: dist.ProcessGroup,
-        hops: Iterable[tree.Hop],
-        value: Any,
-        merge: Merge,
-        lost: RuntimeError | None,
-        timeout: timedelta,
-    ) -> tuple[Any, RuntimeError | None]:
-        for hop in hops:
-            # An empty message passes on that a rank is lost, to those that do not talk to it.
-            try:
-                body = self._swap(
-                    group, hop, pickle.dumps(value) if hop.sends and not lost else b"", timeout
-                )
-            except RuntimeError as error:
-                lost = lost or error
-                continue
-            if hop.receives and not (body or lost):
-                lost = RuntimeError(f"rank {self.ranks[hop.peer]} has lost touch with another")
-            if hop.receives and not lost:
-                theirs = pickle.loads(body)
-                pair = (theirs, value) if hop.peer < self.index else (value, theirs)
-                value = theirs if hop.is_result else merge(*pair)
-        return value, lost
-
-    def _swap(
-        self, group: dist.ProcessGroup, hop: tree.Hop, body: bytes, timeout: timedelta
-    ) -> bytes:
-        """One message of a fixed size, which gives the length, and another if more is needed."""
-        packet = (len(body).to_bytes(_LENGTH_BYTES, "little") + body).ljust(_SLOT_BYTES, b"\0")
-        parts = (packet[:_SLOT_BYTES], packet[_SLOT_BYTES:]) if hop.sends else ()
-        sends = [
-            group.send([torch.frombuffer(bytearray(part), dtype=torch.uint8)], hop.peer, tag)
-            for tag, part in enumerate(parts)
-            if part
-        ]
-
-        def receive(size: int, tag: int) -> bytearray:
-            memory = bytearray(size)
-            tensor = torch.frombuffer(memory, dtype=torch.uint8)
-            group.recv([tensor], hop.peer, tag).wait(timeout)
-            return memory
-
-        arrived = receive(_SLOT_BYTES, 0) if hop.receives else bytearray()
-        stop = _LENGTH_BYTES + int.from_bytes(arrived[:_LENGTH_BYTES], "little")
-        if stop > _SLOT_BYTES:
-            arrived = arrived + receive(stop - _SLOT_BYTES, 1)
-        for work in sends:
-            work.wait(timeout)
-        return bytes(arrived[_LENGTH_BYTES:stop])
 
 
 def _work(jobs: "queue.SimpleQueue[Any]") -> None:
@@ -420,21 +322,6 @@ def _work(jobs: "queue.SimpleQueue[Any]") -> None:
 @atexit.register
 def _close_channels() -> None:
     """Let go of the groups while the interpreter is whole: later, gloo's threads may abort it."""
-    while _at_exit:
-        _at_exit.pop()()
+    lingering.stay_if_planned()
     for channel in _channels.values():
         channel.close()
-
-
-@functools.cache
-def _linger_at_exit() -> None:
-    is_main = threading.current_thread() is threading.main_thread()
-    script = callsite.outermost_frame() if is_main else None
-
-    def stay() -> None:
-        lingering.linger(list(_channels.values()), script)
-
-    if multiprocessing.parent_process() is None:
-        _at_exit.append(stay)  # after the script's own threads and handlers, which may save
-    else:
-        internals.before_threads_end(stay)  # such a process runs no `atexit` handlers

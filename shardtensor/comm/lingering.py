@@ -1,14 +1,38 @@
 """Staying at the end of a script, since another rank may still be going to save."""
 
 import contextlib
-from collections.abc import Sequence
+import functools
+import multiprocessing
+import threading
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
+from shardtensor import internals
 from shardtensor.comm import callsite, groups, leaving
 
+_stay: Callable[[], None] | None = None
 
-def linger(channels: Sequence[Any], script: FrameType | None) -> None:
+
+def plan_to_stay(channels: Iterable[Any]) -> None:
+    """`channels` is read only at the end. Calls after the first change nothing."""
+    global _stay
+    if _stay is None:
+        is_main = threading.current_thread() is threading.main_thread()
+        _stay = functools.partial(
+            _linger, channels, callsite.outermost_frame() if is_main else None
+        )
+        if multiprocessing.parent_process() is not None:  # such a process runs no `atexit` handlers
+            internals.before_threads_end(_stay)
+
+
+def stay_if_planned() -> None:
+    """For an exit handler that runs after the script's own, which may save."""
+    if _stay is not None and multiprocessing.parent_process() is None:
+        _stay()
+
+
+def _linger(channels: Iterable[Any], script: FrameType | None) -> None:
     """`script` is its outermost frame. After a crash, the job is to end at once."""
     channels = [channel for channel in channels if channel.reader.deputy is not None]
     deputies = [channel.reader.deputy for channel in channels]

@@ -8,12 +8,13 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from datetime import timedelta
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch.distributed as dist
 
 from shardtensor.comm import callsite, groups, leaving
 from shardtensor.comm.deputy import Deputy
+from shardtensor.comm.messages import Line, Slip
 from shardtensor.comm.tree import Merge
 from shardtensor.errors import RankLostError, RankTimeoutError
 
@@ -30,17 +31,6 @@ _FOREVER = timedelta(days=24)
 # Orders the making of storages and the meetings of this process.
 serials = itertools.count()
 _log = logging.getLogger("shardtensor")
-
-
-class Slip(NamedTuple):
-    """What some ranks bring to a meeting."""
-
-    # What they have come to read, 0 if they need all ranks, and None if they differ.
-    topic: int | None
-    # The same for the last of them alone.
-    last_topic: int
-    needs_all: bool
-    value: Any
 
 
 class Reader:
@@ -146,15 +136,16 @@ class Reader:
         """One meeting, or None if this rank or another has not stayed for it."""
         channel = self._channel
         with channel.reporting_failures(lambda: "read"):
-            group, decision = channel.message_group, threading.Lock()
+            line = Line(channel.message_group, channel.ranks, channel.index, _FOREVER)
+        decision = threading.Lock()
 
         def talk() -> Slip | None:
             try:
-                slip = channel.talk(group, own, merge, None, _FOREVER)
+                slip = line.talk(own, merge)
                 has_stayed = decision.acquire(blocking=False)
                 if slip.topic == own.topic:  # all must know whether any has left meanwhile
                     roll = Slip(0, 0, True, has_stayed)
-                    return slip if channel.talk(group, roll, min, None, _FOREVER).value else None
+                    return slip if line.talk(roll, min).value else None
                 return slip
             except RuntimeError:  # a rank has ended, and its deputy may still be there
                 self._is_broken = True

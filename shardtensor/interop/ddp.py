@@ -15,9 +15,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shardtensor import internals
-from shardtensor.comm import world
+from shardtensor.comm import joined, world
 from shardtensor.comm.agreement import agree
-from shardtensor.comm.channel import Channel
 from shardtensor.construct.arguments import require_module
 from shardtensor.construct.placements import shard_state
 from shardtensor.construct.shard import shard
@@ -157,7 +156,7 @@ class DistributedDataParallel(TorchsClass):
         stack, unit = contextlib.ExitStack(), vars(self.module).get(UNIT)
         if unit is not None:
             unit.syncs_buffers = self.require_forward_param_sync and self.forward_sync_buffers
-            if torch.is_grad_enabled() and (Channel.joined or internals.is_under_join(self)):
+            if torch.is_grad_enabled() and (joined.tellers or internals.is_under_join(self)):
                 self._tell_joined_ranks(unit)
         stack.callback(self._after_forward)
         if not self.require_backward_grad_sync:

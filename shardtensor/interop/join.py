@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from shardtensor import internals
-from shardtensor.comm import groups
+from shardtensor.comm import groups, joined
 from shardtensor.comm.agreement import agree
 from shardtensor.comm.channel import Channel
 from shardtensor.errors import ShardError, UnsupportedError
@@ -76,17 +76,17 @@ class Joining:
                 for key, unit in Schedule.units.items()
             }
         self._meet(_Order(call, kwargs, missing))
-        Channel.joined.pop(self._channel.ranks, None)
+        joined.tellers.pop(self._channel.ranks, None)
         if self.active < self._channel.size:
             self._require_followed(None)
             if function is not None:
-                Channel.joined[self._channel.ranks] = self.tell
+                joined.tellers[self._channel.ranks] = self.tell
 
     def follow(self, device: torch.device) -> None:
         """On a rank that has joined."""
         self._raise_any_error()
         if self._thread is None:
-            Channel.joined.pop(self._channel.ranks, None)
+            joined.tellers.pop(self._channel.ranks, None)
             self._thread = threading.Thread(target=self._follow, args=(device,), daemon=True)
             self._thread.start()
 
@@ -111,7 +111,7 @@ class Joining:
 
     def _require_followed(self, lacked: str | None) -> None:
         if lacked := agree(self._channel, _ACTION, (), lacked, merge=lambda a, b: a or b):
-            Channel.joined.pop(self._channel.ranks, None)
+            joined.tellers.pop(self._channel.ranks, None)
             raise UnsupportedError(
                 f"Under Join, the ranks that have run out of batches cannot follow a call that "
                 f"uses {lacked}, which they lack. Write in place, as in `ema.lerp_(weight, 0.01)`, "

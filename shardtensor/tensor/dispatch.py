@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shardtensor import internals
-from shardtensor.comm.channel import Channel
+from shardtensor.comm import joined
 from shardtensor.comm.reader import Reader
 from shardtensor.internals import Args, Kwargs, Op
 from shardtensor.tensor import alone, building, engine, scope, undecided
@@ -63,7 +63,7 @@ def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
     is_step = current is not None and isinstance(current.owner, torch.optim.Optimizer)
     if is_step and is_write:
         _meet_before_step(current, _first_target(op, args, kwargs))  # type: ignore[arg-type]
-    elif is_write and Channel.joined:
+    elif is_write and joined.tellers:
         _tell_joined_ranks(op, args, kwargs)
     for target in _targets(op, args, kwargs) if is_write and Reader.with_kept else ():
         alone.before_write(target._store)
@@ -84,7 +84,7 @@ def _meet_before_step(step: scope.Scope, target: Sharded | None) -> None:
     if step.met.get(channel) == channel.meetings or channel.before_meeting or channel.is_fake:
         return
     if not internals.in_backward():
-        if (tell := Channel.joined.get(channel.ranks)) is not None:
+        if (tell := joined.tellers.get(channel.ranks)) is not None:
             tell(step.owner)
         alone.meet_before_step(channel)
         step.met[channel] = channel.meetings
@@ -109,7 +109,7 @@ def _tell_joined_ranks(op: Op, args: Args, kwargs: Kwargs) -> None:
     if (target := _first_target(op, args, kwargs)) is None or not scope.is_idle():
         return
     store = target._store
-    if (tell := Channel.joined.get(store.sharding.ranks)) is not None and store.whole is None:
+    if (tell := joined.tellers.get(store.sharding.ranks)) is not None and store.whole is None:
         is_new = store.digest.serial > store.sharding.channel().reader.serial_at_meeting
         if not (is_new and store.origin is not None):
             tell(op, *args, **kwargs)

@@ -19,7 +19,7 @@ from shardtensor.comm.tree import Tally
 from shardtensor.deferred import evaluate
 from shardtensor.errors import PlacementError
 from shardtensor.layout import Cuts, Window
-from shardtensor.tensor import alone, building, digest, scope
+from shardtensor.tensor import alone, building, digest, pages, scope
 from shardtensor.tensor.storage import Storage
 
 # A buffer starts at a multiple of this many elements, so a window of any dtype lies evenly in it.
@@ -105,7 +105,7 @@ def fetch_whole(storage: Storage, op: object, *, explicit: bool = False) -> Tens
 def start_gather(storage: Storage) -> Callable[[], Tensor]:
     """Start to bring all of a storage, on which the ranks have agreed, into memory of its own."""
     plan = plan_for(storage, [storage.cuts], storage.dtype)
-    buffer = allocate_for(plan, storage)
+    buffer = allocate_for(plan)
     with internals.outside_user_modes():
         arrive = plan.gather(buffer, [storage.local], _to("gather", storage))
 
@@ -118,13 +118,16 @@ def start_gather(storage: Storage) -> Callable[[], Tensor]:
     return finish
 
 
-def plan_for(storage: Storage, cuts: Sequence[Cuts], dtype: torch.dtype) -> Plan:
-    """The plan for tensors that are on the ranks and the device of `storage`."""
-    return Plan(storage.sharding.row_channel(), cuts, dtype, storage.device)
+def plan_for(
+    storage: Storage, cuts: Sequence[Cuts], dtype: torch.dtype, device: torch.device | None = None
+) -> Plan:
+    """The plan for tensors that are on the ranks of `storage`, and by default on its device."""
+    return Plan(storage.sharding.row_channel(), cuts, dtype, device or storage.device)
 
 
-def allocate_for(plan: Plan, storage: Storage) -> Tensor:
-    return storage.allocate(plan.numel, plan.dtype, populate=True)
+def allocate_for(plan: Plan) -> Tensor:
+    with internals.outside_user_modes():
+        return pages.populate(torch.empty(plan.numel, dtype=plan.dtype, device=plan.device))
 
 
 def _gather_windows(storage: Storage, windows: list[Window], buffer: Tensor, start: int) -> None:
@@ -135,7 +138,7 @@ def _gather_windows(storage: Storage, windows: list[Window], buffer: Tensor, sta
     for window, result, part, (first, _) in zip(windows, packed, parts, plan.spans, strict=True):
         for box, piece in storage.pieces(window):
             layout.lay(result.select(box), part, first).copy_(storage.view(piece))
-    arrived = allocate_for(plan, storage)
+    arrived = allocate_for(plan)
     plan.gather(arrived, parts, _to("gather", storage))()
     for window, result, offset in zip(windows, packed, plan.offsets, strict=True):
         layout.lay(window, buffer, start).copy_(layout.lay(result, arrived, -offset))

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
 from shardtensor import internals
-from shardtensor.comm import world
+from shardtensor.comm import joined, world
 from shardtensor.comm.channel import Channel, channel_of
 from shardtensor.comm.collectives import Plan
 from shardtensor.errors import UsageError
@@ -41,7 +41,7 @@ def clip_grad_norm_(
         pairs = [(p, g) for p in listed if (g := p.grad) is not None]
     if any(isinstance(p, ShardedTensor) and is_deferred(p) for p, _ in pairs):
         return torch.nn.utils.clip_grad_norm_(listed, max_norm, order)
-    if (tell := Channel.joined.get(range(world.size()))) is not None:
+    if (tell := joined.tellers.get(range(world.size()))) is not None:
         tell(_total_norm, listed, order)
     total = _total_norm(listed, order)
     _scale([gradient for _, gradient in pairs], (float(max_norm) / (total + 1e-6)).clamp(max=1.0))

@@ -12,7 +12,6 @@ from shardtensor import internals
 from shardtensor.comm import trace
 from shardtensor.comm.agreement import ALONE, agree
 from shardtensor.comm.channel import Channel
-from shardtensor.comm.collectives import Plan
 from shardtensor.comm.transport import Finish
 from shardtensor.tensor import alone, digest, transfer
 from shardtensor.tensor.storage import Storage
@@ -71,7 +70,7 @@ class Section:
         self.device, self.plan = offload.device if offload else stores[0].device, None
         if not stores[0].is_resident:
             cuts = [store.cuts for store in stores]
-            self.plan = Plan(stores[0].sharding.row_channel(), cuts, dtype, self.device)
+            self.plan = transfer.plan_for(stores[0], cuts, dtype, self.device)
         # Whether its buffer is other memory than the storage's own.
         self.is_copy = bool(self.plan or offload) or dtype is not stores[0].dtype
         self.offsets = dict(zip(stores, self.plan.offsets if self.plan else [0], strict=True))
@@ -82,9 +81,7 @@ class Section:
 
     def allocate(self) -> Tensor:
         assert self.plan is not None
-        if self.offload is None:
-            return transfer.allocate_for(self.plan, self.stores[0])
-        return torch.empty(self.plan.numel, dtype=self.dtype, device=self.device)
+        return transfer.allocate_for(self.plan)
 
     def store_at(self, offset: int) -> Storage:
         return self._in_order[bisect.bisect_right(self._starts, offset) - 1]

@@ -16,9 +16,8 @@ import torch
 from torch import Tensor
 
 from shardtensor import internals
-from shardtensor.comm import callsite
+from shardtensor.comm import callsite, joined
 from shardtensor.comm.agreement import agree
-from shardtensor.comm.channel import Channel
 from shardtensor.errors import UnsupportedError
 from shardtensor.layout import Window
 from shardtensor.tensor import scope, transfer
@@ -64,7 +63,7 @@ class HeldGradient:
 
     def take(self, gradient: Storage, dtype: torch.dtype, device: torch.device) -> Tensor:
         whole, self.whole = self.whole, None
-        if Channel.joined and whole is not None:  # see [Note: joined ranks]
+        if joined.tellers and whole is not None:  # see [Note: joined ranks]
             channel = gradient.sharding.channel()
             whole = whole if channel.divides_by_all else whole / channel.active_share
         if whole is None:

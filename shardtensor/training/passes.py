@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from shardtensor import internals
-from shardtensor.comm import callsite
+from shardtensor.comm import callsite, joined
 from shardtensor.comm.agreement import ALONE
 from shardtensor.comm.channel import Channel, channel_of
 from shardtensor.comm.world import Ranks
@@ -56,7 +56,7 @@ def _begin_backward(channel: Channel) -> Pass:
         if not current.is_over:
             current.end()
 
-    if (tell := Channel.joined.get(channel.ranks)) is not None:
+    if (tell := joined.tellers.get(channel.ranks)) is not None:
         tell(_serve_backward, channel.ranks)
     backward = Backward.current()
     current = _meet_for_backward(channel, backward.is_running)

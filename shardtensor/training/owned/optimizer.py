@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from shardtensor import internals, layout
-from shardtensor.comm.channel import Channel
+from shardtensor.comm import joined
 from shardtensor.errors import UsageError
 from shardtensor.tensor.base import Sharded
 from shardtensor.training.owned import trial
@@ -73,7 +73,7 @@ class WholeTensorOptimizer(Optimizer):
         if self._stepped and not keys.items() <= self._stepped.items():
             self._try(is_late=True)
         self._stepped = keys
-        with Channel.repeated_by_joined(self):
+        with joined.repeating(self):
             self._run(lambda team, jobs: team.step(jobs, self._writes_gradients), Instance.step)
         return loss
 
