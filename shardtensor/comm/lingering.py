@@ -19,9 +19,8 @@ def plan_to_stay(channels: Iterable[Any]) -> None:
     global _stay
     if _stay is None:
         is_main = threading.current_thread() is threading.main_thread()
-        _stay = functools.partial(
-            _linger, channels, callsite.outermost_frame() if is_main else None
-        )
+        script = callsite.outermost_frame() if is_main else None
+        _stay = functools.partial(_linger, channels, script)
         if multiprocessing.parent_process() is not None:  # such a process runs no `atexit` handlers
             internals.before_threads_end(_stay)
 

@@ -9,6 +9,8 @@ before it existed, as one with a save's id. For any other name, a rank that know
 it exists tries again until the cache has expired.
 """
 
+import collections
+import contextlib
 import glob
 import logging
 import os
@@ -81,12 +83,25 @@ class Folder:
         )
         return not nearest.is_dir()
 
+    def is_broken_link(self, name: str) -> bool:
+        path = Path(self._of(name))
+        return self.is_local and path.is_symlink() and not path.exists()
+
     def sizes(self) -> dict[str, int]:
         """The size of each file, by name. This is only a hint; see [Note: cached names]."""
         return {name: entry["size"] for name, entry in self._listing().items()}
 
-    def subfolders(self) -> list[str]:
-        return sorted(name for name, entry in self._listing().items() if entry["type"] != "file")
+    def subfolders(self) -> Iterator[str]:
+        """Paths from here, by depth and then from the last name. Links are not looked into."""
+        waiting = collections.deque([""])
+        while waiting:
+            parent = waiting.popleft()
+            with contextlib.suppress(PermissionError):  # as for the `lost+found` of a new volume
+                for name, entry in sorted(self._listing(parent).items(), reverse=True):
+                    if entry["type"] != "file":
+                        yield posixpath.join(parent, name)
+                    if entry["type"] == "directory":
+                        waiting.append(posixpath.join(parent, name))
 
     def size(self, name: str) -> int | None:
         """What the storage itself says now, or None if there is no such file."""
@@ -189,10 +204,10 @@ class Folder:
     def _lacks_bucket(self) -> bool:
         return bool(self._bucket) and not self._system.exists(self._bucket)
 
-    def _listing(self) -> dict[str, Any]:
+    def _listing(self, inside: str = "") -> dict[str, Any]:
         self._system.invalidate_cache()
         try:
-            entries = self._system.ls(self._path, detail=True)
+            entries = self._system.ls(self._of(inside) if inside else self._path, detail=True)
         except FileNotFoundError:
             return {}
         return {posixpath.basename(entry["name"].rstrip("/")): entry for entry in entries}

@@ -96,20 +96,27 @@ def test_a_first_save_that_is_killed_while_it_clears_up_leaves_no_checkpoint(tmp
 
 @on_ranks(2)
 def test_what_may_be_a_checkpoint_is_never_taken_for_none(tmp_path):
-    for name in ("runs/step-5", "lost", "0/only"):
+    for name in ("runs/step-5", "jobs/7/checkpoints/last", "linked", "lost", "0/only"):
         save_seed(0, (str(tmp_path / name), {}))
     if dist.get_rank() == 0:
         next((tmp_path / "lost").glob("*.distcp")).unlink()
         (tmp_path / "latest").symlink_to(tmp_path / "unmounted")
+        (tmp_path / "linked" / ".metadata").unlink()
+        (tmp_path / "linked" / ".metadata").symlink_to(tmp_path / "unmounted")
         for name in ("hub/model.safetensors", "logs/events.txt", "1/notes.txt"):
             (tmp_path / name).parent.mkdir()
             (tmp_path / name).touch()
+        (tmp_path / "logs" / "loop").symlink_to(tmp_path / "logs")
+        (tmp_path / "logs" / "latest").symlink_to(tmp_path / "unmounted")
+        (tmp_path / "logs" / "workspace" / ".metadata").mkdir(parents=True)
     dist.barrier()
     assert kind_in((tmp_path / "logs", {})) is CheckpointNotFoundError
     with mock.patch.object(locations, "CACHE_SECONDS", 0), pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path / str(dist.get_rank()))
         for path, message in {
             tmp_path / "runs": "step-5 looks like",
+            tmp_path / "jobs": "7/checkpoints/last looks like",
+            tmp_path / "linked": "a link to a file that does not exist",
             tmp_path / "hub": "model.safetensors looks like",
             tmp_path / "hub" / "model.safetensors": "not a folder",
             tmp_path / "latest" / "run": "broken link",

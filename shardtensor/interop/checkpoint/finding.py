@@ -1,5 +1,7 @@
 """Whether a folder holds a checkpoint, none at all, or the remains of one."""
 
+import contextlib
+import itertools
 import re
 
 import xxhash
@@ -12,7 +14,7 @@ from shardtensor.interop.locations import Folder
 
 # What a checkpoint in another format looks like.
 _WEIGHTS = re.compile(r".*\.(?:safetensors|ckpt|pth?)|pytorch_model.*\.bin")
-_MOST_SUBFOLDERS = 64
+_MOST_SUBFOLDERS = 128
 _REMEDY = "Give a folder that shardtensor.save() or torch.distributed.checkpoint has written."
 
 
@@ -60,12 +62,13 @@ def _identity(contents: bytes | None) -> int | None:
     return None if contents is None else xxhash.xxh3_64_intdigest(contents)
 
 
-def _is_inside(folder: Folder, name: str) -> bool:
-    """Whether this subfolder is a checkpoint."""
-    try:
-        return folder.has(f"{name}/{metadata.FILE}")
-    except PermissionError:  # as for the `lost+found` of a new volume
-        return False
+def _checkpoint_below(folder: Folder) -> str | None:
+    """A checkpoint in the nearest subfolders, as in a run's folder that holds one for each step."""
+    for name in itertools.islice(folder.subfolders(), _MOST_SUBFOLDERS):
+        with contextlib.suppress(PermissionError, IsADirectoryError):
+            if folder.has(f"{name}/{metadata.FILE}"):
+                return name
+    return None
 
 
 def _after_missing(folder: Folder) -> bytes:
@@ -73,6 +76,8 @@ def _after_missing(folder: Folder) -> bytes:
     absent = f"there is no {metadata.FILE} file in it"
     if folder.is_something_else():
         raise CheckpointError(f"it is a file or a broken link, and not a folder. {_REMEDY}")
+    if folder.is_broken_link(metadata.FILE):
+        raise metadata.Damage(f"its {metadata.FILE} is a link to a file that does not exist.")
     names = folder.sizes()
     for _ in folder.attempts() if metadata.FILE in names else ():
         if (contents := _read(folder)) is not None:
@@ -82,8 +87,7 @@ def _after_missing(folder: Folder) -> bytes:
             f"{absent}, but it has the data files of a checkpoint. Use another checkpoint, or "
             "remove the folder to start afresh."
         )
-    inner = (name for name in folder.subfolders()[-_MOST_SUBFOLDERS:] if _is_inside(folder, name))
-    if other := next(filter(_WEIGHTS.fullmatch, names), None) or next(inner, None):
+    if other := next(filter(_WEIGHTS.fullmatch, names), None) or _checkpoint_below(folder):
         raise CheckpointError(f"{absent}, but its {other} looks like a checkpoint. {_REMEDY}")
     unfinished = ", since no save to it has finished" * commit.has_begun(names)
     raise CheckpointNotFoundError(f"{absent}{unfinished}. {_REMEDY}")
