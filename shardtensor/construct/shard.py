@@ -51,13 +51,15 @@ def shard(
             _move(tensor, sharding)
 
     if isinstance(module_or_tensor, nn.Module):
-        adopt_parameters(plain, sharding)
+        aliases = adopt.held_aliases(module_or_tensor, [tensor for _, tensor in plain])
+        adopt_parameters(plain, sharding, aliases)
         if plain and not placed:
-            _share_buffers(module_or_tensor, sharding)
+            buffers = adopt.shared_buffers(module_or_tensor, sharding, or_meta=True)
+            _take_first_ranks_values(buffers, sharding)
         name_parameters(module_or_tensor)
         conventions.announce(module_or_tensor)
     elif isinstance(module_or_tensor, nn.Parameter):
-        adopt_parameters(plain, sharding)
+        adopt_parameters(plain, sharding, [])
     elif plain:
         (result,) = _cut_first_ranks(plain, sharding)
         store = result._store
@@ -74,25 +76,63 @@ def name_parameters(module: nn.Module) -> None:
             parameter._store.label = name
 
 
-def adopt_parameters(named: Named, sharding: Sharding) -> None:
-    """Turn plain parameters into sharded ones in place, one at a time."""
-    names = {id(parameter): name for name, parameter in named}
-    ties = []
-    for group in adopt.by_memory(parameter for _, parameter in named):
-        split = adopt.split_ties(group)
-        if split is None:
+def adopt_parameters(named: Named, sharding: Sharding, aliases: Named) -> None:
+    """Turn plain parameters into sharded ones in place, one at a time.
+
+    As inside `init()`, `aliases` that lie within a parameter become its views. Parameters that
+    share memory with any other of them stay whole.
+    """
+    names = {id(tensor): name for name, tensor in named + aliases}
+    is_alias = {id(alias) for _, alias in aliases}.__contains__
+    to_cut, to_keep, views = [], [], []
+    for group in adopt.by_memory(tensor for _, tensor in named + aliases):
+        parameters = [tensor for tensor in group if not is_alias(id(tensor))]
+        ties = adopt.split_ties(parameters)
+        if ties is None:
             raise UnsupportedError(
-                f"{' and '.join(names[id(p)] for p in group)} overlap in memory without being the "
-                "same tensor, and would stop sharing it. Make them views of one sharded parameter."
+                f"{' and '.join(names[id(p)] for p in parameters)} overlap in memory without being "
+                "the same tensor, and would stop sharing it. Make them views of one sharded "
+                "parameter."
             )
-        ties += split
-    parts = _cut_first_ranks([(names[id(tied[0])], tied[0].data) for tied in ties], sharding)
-    for tied, part in zip(ties, parts, strict=True):
+        found = [_as_view(alias, ties, names) for alias in group[len(parameters) :]]
+        if all(found):
+            to_cut += ties
+            views += filter(None, found)
+        else:
+            to_keep.append((parameters, group))
+    parts = _cut_first_ranks([(names[id(tied[0])], tied[0].data) for tied in to_cut], sharding)
+    for tied, part in zip(to_cut, parts, strict=True):
         for parameter in tied:
             former = turn_sharded(parameter, part._store, part._window)
         part._store.role = Role.PARAMETER
         if not former.is_meta:
             part._store.watch_former_alias(former)
+    for alias, parameter, window in views:
+        turn_sharded(alias, parameter._store, window)
+    for parameters, group in to_keep:
+        _take_first_ranks_values([(names[id(tensor)], tensor) for tensor in group], sharding)
+        adopt.keep_whole(parameters, sharding, _identity(names[id(group[0])], sharding))
+
+
+def _as_view(
+    alias: Tensor, ties: list[list[Any]], names: dict[int, str]
+) -> tuple[Tensor, Any, Window] | None:
+    """The alias, the parameter that it lies within, and where."""
+    if not alias.is_leaf:
+        raise UnsupportedError(
+            f"{names[id(alias)]} is a view of {names[id(ties[0][0])]} in an autograd graph, and "
+            "would not follow the sharded parameter. Take that view in forward, or build the "
+            "model inside shardtensor.init()."
+        )
+    for parameter, *_ in ties:
+        if window := adopt.window_within(Window.of(alias), Window.of(parameter)):
+            return alias, parameter, window
+    return None
+
+
+def _identity(name: str, sharding: Sharding) -> int:
+    serial = 0 if sharding.index is None else sharding.channel().meetings
+    return hash((serial, digest.of_text(name)))
 
 
 def _named_tensors(subject: object) -> Named:
@@ -132,17 +172,16 @@ def _move(tensor: ShardedTensor, sharding: Sharding) -> None:
 
 def _cut_first_ranks(named: Named, sharding: Sharding) -> Any:
     """Yield this rank's part of each of the first rank's tensors. Equal ones are not sent."""
-    facts, serial = _compare(named, sharding), 0
+    facts = _compare(named, sharding)
     for (name, _), (_, device_type, _) in zip(named, facts, strict=True):
         if device_type == "meta":
             raise UsageError(
                 f"{name} is on the meta device, and has no values to shard. Build the model under "
                 "shardtensor.init(lazy=True), or give it values on the first rank."
             )
-    if sharding.index is not None:
-        serial = sharding.channel().meetings
-    for (name, plain), (window, device_type, is_same) in zip(named, facts, strict=True):
-        identity = hash((serial, digest.of_text(name)))
+    identities = [_identity(name, sharding) for name, _ in named]
+    for (name, plain), fact, identity in zip(named, facts, identities, strict=True):
+        window, device_type, is_same = fact
         device = local_device(device_type) if plain.is_meta else plain.device
         if is_same:
             part = cut(plain, sharding, device, identity)
@@ -200,9 +239,8 @@ def _compare(named: Named, sharding: Sharding) -> list[tuple[Window, str, bool]]
     return [(window, device, summary is not None) for (_, window, device, _), summary in pairs]
 
 
-def _share_buffers(module: nn.Module, sharding: Sharding) -> None:
-    """Buffers stay plain, and take the first rank's values."""
-    named = adopt.shared_buffers(module, sharding, or_meta=True)
+def _take_first_ranks_values(named: Named, sharding: Sharding) -> None:
+    """For tensors that stay plain, as buffers do."""
     if sharding.index is None:
         return
     adopt.require_plain(buffer for _, buffer in named)
@@ -221,4 +259,4 @@ def _share_buffers(module: nn.Module, sharding: Sharding) -> None:
             _scatter(buffer, window, store, name)
             # An expanded buffer takes each of its values once.
             once = tuple(slice(None if step else 1) for step in buffer.stride())
-            buffer[once] = store.view(window)[once]
+            buffer.data[once] = store.view(window)[once]

@@ -11,9 +11,12 @@ import torch.distributed as dist
 from ranks import on_every_device, on_ranks
 from torch import nn
 from twins import (
+    assert_close,
     assert_cut,
     assert_same_bits,
     assert_same_state,
+    backward_twins,
+    batch,
     build_twins,
     mlp,
     no_gather,
@@ -297,6 +300,55 @@ def test_shard_takes_the_first_ranks_values_and_keeps_the_objects():
     assert_same_state(model, build(0))
     model[1](torch.ones(5)).sum().backward()
     assert calls == [torch.Tensor]
+
+
+class Aliased(nn.Module):
+    """Holds views of its parameters. `flat` is the memory of two, and `apart` overlaps none."""
+
+    def __init__(self):
+        super().__init__()
+        self.normed = nn.utils.spectral_norm(nn.Linear(5, 5))
+        flat, packed = torch.randn(10), torch.randn(31)
+        self.weight = nn.Parameter(packed[3:28].view(5, 5))
+        self.scale, self.shift = nn.Parameter(flat[:5]), nn.Parameter(flat[5:])
+        self.register_buffer("column", self.weight.detach()[:, 1])
+        self.register_buffer("apart", packed[28:])
+        self.flipped, self.flat = self.weight.data.t(), flat
+
+    def forward(self, x):
+        x = self.normed(x) @ self.weight @ self.flipped + self.column
+        return (x * self.scale + self.shift).tanh() * self.flat.sum()
+
+
+@pytest.mark.parametrize("others", ["own seed", "meta"])
+@pytest.mark.parametrize("adopt", [shardtensor.shard, shardtensor.wrap])
+@on_ranks(2)
+def test_views_that_a_module_holds_go_on_following_their_parameter(adopt, others):
+    torch.manual_seed(0)
+    dense = Aliased()
+    torch.manual_seed(dist.get_rank())
+    with torch.device("meta" if others == "meta" and dist.get_rank() else "cpu"):
+        model = Aliased()
+    adopt(model)
+    assert model.weight.to_local().numel() < 25 and type(model.apart) is torch.Tensor
+    assert shardtensor.summary(model).count("a plain tensor shares its memory") == 2
+    for _ in range(3):
+        backward_twins(model.eval(), dense.eval(), lambda m, rank: m(batch(rank)).sum())
+        for twin in (model, dense):
+            torch.optim.SGD(twin.parameters(), 0.01).step()
+            twin.zero_grad()
+    assert_same_state(model, dense, assert_close)
+    assert_close(model.flipped, dense.flipped)
+    assert_close(model.flat, dense.flat)
+
+
+@on_ranks(2)
+def test_a_held_view_with_a_graph_is_refused():
+    model = mlp()
+    model.transposed = next(model.parameters()).t()
+    with pytest.raises(shardtensor.UnsupportedError, match=r"transposed is a view of .* forward"):
+        shardtensor.shard(model)
+    assert not any(isinstance(parameter, ShardedTensor) for parameter in model.parameters())
 
 
 @on_ranks(2)
