@@ -363,6 +363,12 @@ def test_a_class_that_couples_tensors_is_refused():
         optimizer.add_param_group({"params": model[1]})
     assert len(optimizer.param_groups) == 1
 
+    # In one process, the first assignment to `.data` would untie these.
+    sharing = [model[0], nn.Parameter(model[0].data)]
+    WholeTensorOptimizer(sharing, Whitening)
+    with pytest.raises(shardtensor.UnsupportedError, match="share memory"):
+        WholeTensorOptimizer(sharing, Counting)
+
 
 @on_ranks(2)
 def test_an_error_on_an_owner_reaches_all_ranks():

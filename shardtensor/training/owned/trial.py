@@ -14,8 +14,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from shardtensor import internals
+from shardtensor.construct import adopt
 from shardtensor.errors import UnsupportedError
 from shardtensor.layout import Window
+from shardtensor.tensor.base import Sharded
 from shardtensor.training.owned.instance import (
     Group,
     Instance,
@@ -71,6 +73,8 @@ def check(make: Make, name: str, given: list[Group], groups: list[Group], is_lat
                 if is_late and number == 2:
                     trial.add_group(*pairs[-1])
                 trial.step(number)
+            if trial.replaces_memory and _share_memory(groups):
+                raise _Refusal("assigns `.data`, and so would part parameters that share memory")
             return trial.writes_gradients
     except _Refusal as reason:
         raise refusal(name, reason) from None
@@ -96,6 +100,7 @@ class _Twin:
         self.instance = Instance(make, given, blank(parameter, Window.of(parameter)), name)
         self.instance.drop_values()
         self.state: State = {}
+        self.has_other_memory = False
         self.gradient = self.original_gradient = parameter.grad
 
     def give(self, gradient: Tensor | None) -> None:
@@ -106,8 +111,11 @@ class _Twin:
         if self.gradient is None:
             changes, state = self.instance.step(settings, self.state)
         else:
-            arguments = self.weights.clone(), self.gradient, settings, self.state
-            self.weights, changes, state = self.instance.step_on(*arguments)
+            given = self.weights.clone()
+            self.weights, changes, state = self.instance.step_on(
+                given, self.gradient, settings, self.state
+            )
+            self.has_other_memory |= self.weights.untyped_storage() is not given.untyped_storage()
         self.state = pack(state).unpack()
         return changes
 
@@ -120,7 +128,7 @@ class _Trial:
             raise _Refusal("rearranges its parameter groups")
         # For each group of the joint instance: the settings that its twins share, and the twins.
         self._apart: list[tuple[Group, list[_Twin]]] = []
-        self.writes_gradients = False
+        self.writes_gradients = self.replaces_memory = False
         for given, _ in pairs:
             self._add_twins(given)
 
@@ -146,6 +154,7 @@ class _Trial:
             if not _are_same(want, (twin.weights, twin.gradient, twin.state)):
                 raise _Refusal(_COUPLED)
             self.writes_gradients |= not _are_same(twin.original_gradient, twin.gradient)
+            self.replaces_memory |= twin.has_other_memory
         if not _are_same([*map(settings_of, joint.param_groups)], [s for s, _ in self._apart]):
             raise _Refusal("keeps values from several tensors in its parameter groups")
         saved = joint.state_dict()
@@ -164,6 +173,12 @@ class _Trial:
 
     def _noise(self, like: Tensor, scale: float) -> Tensor:
         return (torch.randn(like.shape, generator=self._generator, device="cpu") * scale).to(like)
+
+
+def _share_memory(groups: list[Group]) -> bool:
+    parameters = (p for group in groups for p in group["params"])
+    on_one = adopt.by_memory(p for p in parameters if isinstance(p, Sharded) or adopt.can_adopt(p))
+    return any(len(adopt.split_ties(sharers) or ()) < len(sharers) for sharers in on_one)
 
 
 def _samples(group: Group) -> dict[Any, tuple[Tensor, str | None]]:
