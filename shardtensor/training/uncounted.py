@@ -170,7 +170,8 @@ class OwnParts:
 class _PutOff:
     """A comparison that is made when someone asks for its result, as for a `Readback`."""
 
-    has_arrived = False
+    # It waits for no device, so an optimizer's step asks too, before it changes the shards.
+    has_arrived = True
 
     def __init__(self, parts: OwnParts) -> None:
         self._parts: OwnParts | None = parts
@@ -182,7 +183,6 @@ class _PutOff:
         if self._parts is not None:
             with internals.outside_user_modes():
                 self._flags, self._parts, self.buffer = self._parts.flags(), None, None
-            self.has_arrived = True
         return self._flags
 
     def withdraw(self) -> OwnParts | None:

@@ -9,6 +9,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from twins import (
     assert_close,
     assert_same_gradients,
+    assert_same_state,
     backward_twins,
     batch,
     build_twins,
@@ -55,6 +56,30 @@ def test_units_travel_once_between_steps_however_many_batches_there_are():
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
+
+
+OPTIMIZERS = {
+    "fused": lambda parameters: torch.optim.AdamW(parameters, 0.01, eps=1e-3, fused=True),
+    "foreach": lambda parameters: torch.optim.SGD(parameters, 0.1, 0.9, foreach=True),
+    "owners": lambda parameters: shardtensor.WholeTensorOptimizer(parameters, torch.optim.SGD),
+}
+
+
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+@on_ranks(2)
+def test_an_optimizers_step_is_not_taken_for_a_write_to_kept_memory(kind):
+    def build():  # too large to be packed
+        return nn.Sequential(nn.Linear(64, 640), nn.Linear(640, 64))
+
+    model, dense = build_twins(build)
+    shardtensor.wrap(model, keep_gathered="1GiB")
+    optimizers = [OPTIMIZERS[kind](twin.parameters()) for twin in (model, dense)]
+    for _ in range(4):
+        backward_twins(model, dense, loss_of)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_same_state(model, dense, assert_close)
 
 
 @on_ranks(2)
