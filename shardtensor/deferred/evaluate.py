@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shardtensor import internals, layout
 from shardtensor.deferred import elementwise, writes
-from shardtensor.deferred.plan import Graph, Node, Plan, Span, run_in, span_of
+from shardtensor.deferred.plan import Graph, Node, Plan, Span, Step, run_in, span_of
 from shardtensor.deferred.writes import TARGET, Contents, Part, View
 from shardtensor.errors import CheckpointError
 from shardtensor.layout import Window
@@ -87,6 +87,9 @@ class _Held:
         first, values = ranges[bisect.bisect_right(ranges, start, key=lambda r: r[0]) - 1]
         return values.narrow(0, start - first, stop - start)
 
+    def hand_over(self, earlier: Contents, later: Contents) -> None:
+        self._ranges[later] = self._ranges.pop(earlier)
+
     def drop(self, contents: Contents) -> None:
         for _, values in self._ranges.pop(contents):
             if values.numel() == self._block:
@@ -109,15 +112,26 @@ def _in_blocks(graph: Graph, buffer: Tensor, start: int) -> None:
         # A block of a transposed copy reads nearly all of its source, and so would the next.
         if plan.span[1] < end and plan.longest > 2 * size:
             plan = plan_for(-(-plan.longest // size) * size)
-        for contents, node, spans, done in plan.steps:
-            for span in spans:
-                _evaluate(node, held.add(contents, span), span[0], held)
-            for source in done:
-                held.drop(source)
+        for step in plan.steps:
+            _take_step(step, held)
         _evaluate(graph.root, buffer.narrow(0, at - start, plan.span[1] - at), at, held)
         for source in plan.done:
             held.drop(source)
         at = plan.span[1]
+
+
+def _take_step(step: Step, held: _Held) -> None:
+    contents, node, spans, done = step
+    if node.base is not None and step.may_overwrite_base:
+        held.hand_over(node.base, contents)
+        for start, stop in spans:
+            _evaluate(Node(None, node.writes), held.get(contents, start, stop), start, held)
+        done = [source for source in done if source is not node.base]
+    else:
+        for span in spans:
+            _evaluate(node, held.add(contents, span), span[0], held)
+    for source in done:
+        held.drop(source)
 
 
 def _evaluate(node: Node, buffer: Tensor, start: int, held: _Held) -> None:

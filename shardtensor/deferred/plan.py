@@ -6,6 +6,9 @@ read would cost 2 ** rounds, and a frame of Python's stack for each. So a block 
 from the newest contents to the oldest, the ranges that readers want are merged. Those are then
 computed in the order in which they were recorded, and each is held until its last reader is done.
 
+A later moment of a storage takes over the memory of an earlier one that nothing else still reads.
+So a loop that writes a row and then copies it holds its table once, and not once for each row.
+
 The exception is a source that one copy alone reads. It can be streamed into its target, which
 keeps a transposed copy from holding all of it.
 """
@@ -41,6 +44,12 @@ class Step(NamedTuple):
     # What no later step reads.
     done: list[Contents]
 
+    @property
+    def may_overwrite_base(self) -> bool:
+        base, writes = self.node
+        operands = (view.contents for write in writes for view in views_in(write))
+        return base in self.done and base not in operands
+
 
 class Plan(NamedTuple):
     span: Span
@@ -59,7 +68,12 @@ class Graph:
     ) -> None:
         """The root is what `writes` make of `latest`, or of a buffer's present values."""
         self._dtype = dtype
-        self._readers = _read_contents(latest, writes)
+        self._readers, computed = _read_contents(latest, writes)
+        # What reads a moment that is written to later gets a step of its own, ahead of that write.
+        overwritten = {self._node(moment).base for moment in filter(None, [latest, *self._readers])}
+        for contents, sources in computed.items():
+            if contents is not latest and not overwritten.isdisjoint(sources):
+                self._readers.setdefault(contents, 0)
         self.root = self._node(latest) if latest is not None else Node(None, writes)
         newest_first = sorted(self._readers, key=lambda contents: -contents.serial)
         self._nodes = {contents: self._node(contents) for contents in newest_first}
@@ -132,19 +146,20 @@ def span_of(contents: Contents, window: Window) -> Span:
     return cover.offset // 16 * 16, cover.end
 
 
-def _read_contents(latest: Contents | None, writes: Sequence[Write]) -> Counter[Contents]:
-    """How many operands are views of each contents."""
+def _read_contents(
+    latest: Contents | None, writes: Sequence[Write]
+) -> tuple[Counter[Contents], dict[Contents, list[Contents]]]:
+    """How many operands are views of each contents, and those that each one's last write reads."""
     readers = Counter(view.contents for write in writes for view in views_in(write))
-    pending, seen = [*readers, *filter(None, [latest])], set()
+    pending, sources = [*readers, *filter(None, [latest])], {}
     while pending:
         contents = pending.pop()
-        if contents.depth and contents.last is not None and contents not in seen:
-            seen.add(contents)
+        if contents.depth and contents.last is not None and contents not in sources:
             earlier, write = contents.last
-            sources = [view.contents for view in views_in(write)]
-            readers.update(sources)
-            pending += earlier, *sources
-    return readers
+            sources[contents] = [view.contents for view in views_in(write)]
+            readers.update(sources[contents])
+            pending += earlier, *sources[contents]
+    return readers, sources
 
 
 def _reads(node: Node, span: Span, dtype: torch.dtype) -> Iterator[tuple[Contents, Span]]:

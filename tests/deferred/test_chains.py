@@ -13,7 +13,7 @@ from twins import assert_same_bits, assert_same_state, build_twins
 
 from shardtensor.deferred import evaluate, writes
 from shardtensor.deferred.writes import TARGET, Contents, View
-from shardtensor.layout import Window
+from shardtensor.layout import Window, lay
 
 aten, CPU, SIDE = torch.ops.aten, torch.device("cpu"), 24
 ALL = Window.row_major((SIDE, SIDE), torch.float32)
@@ -63,7 +63,25 @@ def add_in_place(x, dense):
     return x.after(write), dense.lerp(twin, 0.5)
 
 
-STEPS = [roll, turn, smooth, symmetrize, shift, add_in_place]
+def copy_while_writing(x, dense, parts=None):
+    """Each part of `x` is written to and then copied, so the copy reads a moment for each."""
+    copy, twin, dense = BLANK.after(writes.Fill(ALL, 1.0)), torch.ones_like(dense), dense.clone()
+    for part in parts or (rows(0, 5), rows(5, 6), rows(9, SIDE)):
+        x = x.after(writes.Elementwise(part, aten.neg_.default, (TARGET,), {}))
+        copy = copy.after(writes.Copy(part, View(x, part)))
+        lay(part, twin.view(-1)).copy_(lay(part, dense.view(-1)).neg_())
+    return copy, twin
+
+
+def branch(x, dense):
+    """Two later moments of `x`, as of a tensor and its deep copy. One reads `x` itself too."""
+    one = x.after(writes.Fill(rows(0, 3), 2.0)).after(writes.Copy(rows(2, 6), View(x, rows(0, 4))))
+    other, twins = x.after(writes.Fill(rows(4, 9), 3.0)), (dense.clone(), dense.clone())
+    twins[0][:3], twins[0][2:6], twins[1][4:9] = 2, dense[:4], 3
+    return BLANK.after(mean(View(one, ALL), View(other, ALL))), torch.lerp(*twins, 0.5)
+
+
+STEPS = [roll, turn, smooth, symmetrize, shift, add_in_place, copy_while_writing, branch]
 
 
 def chain(steps):
@@ -103,7 +121,7 @@ def test_any_range_of_any_chain_has_the_dense_values(steps, start, length):
 def test_twice_the_rounds_cost_about_twice_the_work(step):
     few, many = (chain([step] * rounds)[0] for rounds in (24, 48))
     with mock.patch.multiple(evaluate, **SMALL_BLOCKS):
-        cost = calls_of(lambda: evaluate.whole(few), most=300_000)
+        cost = calls_of(lambda: evaluate.whole(few), most=600_000)
         calls_of(lambda: evaluate.whole(many), most=2.5 * cost)
 
 
@@ -120,6 +138,15 @@ def test_a_long_chain_needs_no_deep_stack_and_little_memory(step):
     with mock.patch.object(evaluate._Held, "add", counted):
         assert_same_bits(evaluate.whole(contents), dense.view(-1))
     assert most <= 2
+
+
+@pytest.mark.parametrize("whole", [ALL, TURNED], ids=["rows", "columns"])
+def test_a_loop_that_writes_and_copies_holds_each_table_once(whole):
+    lines = [whole.select((slice(at, at + 1), slice(0, SIDE))) for at in range(SIDE)]
+    contents, dense = copy_while_writing(*chain([]), lines)
+    with mock.patch.object(evaluate, "_empty", wraps=evaluate._empty) as empty:
+        assert_same_bits(evaluate.whole(contents), dense.view(-1))
+    assert sum(call.args[1] for call in empty.call_args_list) <= 3 * ALL.numel
 
 
 def test_a_transposed_copy_does_not_hold_its_source():
