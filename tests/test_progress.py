@@ -9,6 +9,7 @@ from unittest import mock
 
 import torch.distributed as dist
 from ranks import on_ranks
+from torch import nn
 from twins import build_twins, mlp
 
 import shardtensor
@@ -43,6 +44,13 @@ def test_saves_and_loads_show_progress_only_where_someone_waits(tmp_path):
                 assert f"{title} {tmp_path}/[bold]" in stream.getvalue()
             else:
                 assert stream.getvalue() == ""
+
+
+@on_ranks(2)
+def test_a_build_shows_progress_while_its_constructor_fills_weights():
+    with watching(Terminal()) as stream, shardtensor.init():
+        nn.init.trunc_normal_(nn.Linear(64, 8).weight)
+    assert ("/? " in stream.getvalue()) == (dist.get_rank() == 0)  # the last bar has a total
 
 
 def test_the_outermost_bar_counts_and_leaves_the_streams_alone():

@@ -1,14 +1,28 @@
 """Giving deferred storages their values, which is the long part of building or loading."""
 
-from collections.abc import Sequence
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
 
 from shardtensor.progress import progress
+from shardtensor.tensor import building
 from shardtensor.tensor.storage import Storage
+
+_TITLE = "Filling this rank's shards"
+
+
+@contextlib.contextmanager
+def counting_early_fills() -> Iterator[None]:
+    """An initialiser that reads, as `trunc_normal_` does, fills its weight while it is built."""
+    with contextlib.ExitStack() as stack:
+        bar = functools.cache(lambda: stack.enter_context(progress(_TITLE)))
+        with building.entered(on_fill=lambda nbytes: bar()(nbytes)):
+            yield
 
 
 def fill(stores: Sequence[Storage]) -> None:
     sizes = [(store.stop - store.start) * store.dtype.itemsize for store in stores]
-    with progress("Filling this rank's shards", sum(sizes)) as advance:
+    with progress(_TITLE, sum(sizes)) as advance:
         for store, size in zip(stores, sizes, strict=True):
             store.materialize()
             advance(size)

@@ -14,7 +14,7 @@ from shardtensor.comm.groups import local_device
 from shardtensor.comm.sharding import Mesh, resolve
 from shardtensor.construct import conventions, quantised
 from shardtensor.construct.arguments import require_floating
-from shardtensor.construct.filling import fill
+from shardtensor.construct.filling import counting_early_fills, fill
 from shardtensor.construct.placeholders import PlaceholderMode, turn_all_plain
 from shardtensor.construct.session import Session
 from shardtensor.tensor import building, rng_sync
@@ -69,6 +69,8 @@ def init(
             stack.enter_context(device)
         facts = {"ranks": sharding.ranks, "is_lazy": session.lazy, "is_enabled": True}
         stack.enter_context(building.entered(**facts, streams=shared, session=session))
+        if outer is None and not session.lazy:
+            stack.enter_context(counting_early_fills())
         if outer is None:
             stack.enter_context(_hooked())
         yield

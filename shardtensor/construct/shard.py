@@ -84,7 +84,8 @@ def adopt_parameters(named: Named, sharding: Sharding, aliases: Named) -> None:
     """
     names = {id(tensor): name for name, tensor in named + aliases}
     is_alias = {id(alias) for _, alias in aliases}.__contains__
-    to_cut, to_keep, views = [], [], []
+    to_cut, to_keep = [], []
+    views: list[tuple[Tensor, Any, Window]] = []
     for group in adopt.by_memory(tensor for _, tensor in named + aliases):
         parameters = [tensor for tensor in group if not is_alias(id(tensor))]
         ties = adopt.split_ties(parameters)

@@ -1,6 +1,7 @@
 """The kinds of write, and the log of them. A `window` is where a write lands in the storage."""
 
 import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,9 +30,12 @@ class Contents:
     depth: int = 0
     # The most copies from other contents that any such chain has.
     copies: int = 0
-    # How many writes there are, and the bytes of the plain tensors that they keep alive.
+    # How many writes there are.
     length: int = 0
-    kept_bytes: int = 0
+    # The bytes of plain tensors that this log and those that it reads keep alive, by `log`.
+    kept: Mapping[object, int] = field(default_factory=dict, repr=False)
+    # The same for all moments of one storage.
+    log: object = field(default_factory=object, repr=False)
     # Larger than that of any contents which these depend on.
     serial: int = field(default_factory=itertools.count().__next__)
 
@@ -43,13 +47,21 @@ class Contents:
             found.append(write)
         return tuple(reversed(found))
 
+    @property
+    def kept_bytes(self) -> int:
+        return sum(self.kept.values())
+
     def after(self, write: "Write") -> "Contents":
-        depth, copies = self.depth, self.copies
+        depth, copies, kept = self.depth, self.copies, self.kept
         for view in views_in(write):
             depth = max(depth, view.contents.depth + 1)
             copies = max(copies, view.contents.copies + isinstance(write, Copy))
-        sizes = depth, copies, self.length + 1, self.kept_bytes + _bytes_kept_by(write)
-        return Contents(self.numel, self.dtype, self.device, (self, write), *sizes)
+            if more := {log: n for log, n in view.contents.kept.items() if n > kept.get(log, 0)}:
+                kept = {**kept, **more}
+        if own := _bytes_kept_by(write):
+            kept = {**kept, self.log: kept.get(self.log, 0) + own}
+        facts = depth, copies, self.length + 1, kept, self.log
+        return Contents(self.numel, self.dtype, self.device, (self, write), *facts)
 
 
 @dataclass(frozen=True)

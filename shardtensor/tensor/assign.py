@@ -38,6 +38,7 @@ def cut(source: Tensor, sharding: Sharding, device: torch.device, identity: int)
             )
             if not is_all:
                 store.write(Copy(window, View(origin.contents, view)))
+            store.limit_kept()
         else:
             store.fill_from(source, window)
         return sharded(store, window)

@@ -2,9 +2,10 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from shardtensor import progress
 from shardtensor.comm.world import Ranks
 
 
@@ -18,6 +19,8 @@ class _Building(threading.local):
     # Its `SharedStreams` and its `Session`, which the layers above define.
     streams: Any = None
     session: Any = None
+    # Is told the bytes of each storage that gets its values.
+    on_fill: Callable[[int], None] = staticmethod(progress.ignore)
 
 
 now = _Building()

@@ -224,6 +224,7 @@ class Storage:
             self._local = evaluate.fill_range(self.contents, memory, self.start)
             self._contents = None
             self.set_pending_work(self.pending_work)
+            building.now.on_fill(memory.nbytes)
         return self._local
 
     @property
@@ -298,8 +299,14 @@ class Storage:
             contents = self.contents
             if self.is_deferred or contents.length < _LONGEST_LOG:
                 self._contents = contents.after(write)
+                self.limit_kept()
                 return
         evaluate.apply(write, self.local, self.start)
+
+    def limit_kept(self) -> None:
+        """Fill this rank's part if the temporaries that it is made from keep too much alive."""
+        if self._contents and self._contents.kept_bytes > _LARGEST_KEPT and not self.is_unplaced:
+            self.materialize()
 
     def add(self, part: Tensor) -> None:
         """Add to this rank's range of a sum. The first term becomes its memory."""
@@ -333,7 +340,11 @@ class Storage:
         if can_share and (share or not building.now.is_lazy):
             self.recut(self.sharding, self.cuts, plain.detach().as_strided((self.numel,), (1,)))
         else:
-            self.write(writes.Copy(window, plain.detach()), can_wait=self.can_keep(plain))
+            can_wait, source = self.can_keep(plain), plain.detach()
+            is_part = can_wait and not is_whole_memory(plain)  # which would keep the rest alive
+            self.write(
+                writes.Copy(window, source.clone() if is_part else source), can_wait=can_wait
+            )
 
     def watch_former_alias(self, plain: Tensor) -> None:
         """Raise on later reads if `plain` is written to, as one process would see that write."""

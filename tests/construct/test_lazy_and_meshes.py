@@ -7,6 +7,7 @@ from ranks import on_every_device, on_ranks
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 from twins import assert_same_bits, assert_same_state, build_twins, mlp, tensor_twins, tiny_config
 
 import shardtensor
@@ -170,3 +171,32 @@ def test_a_lazy_table_that_is_copied_in_by_rows_keeps_few_of_them():
             rows.append(table.weight._store._contents)
     assert max(contents.kept_bytes for contents in rows if contents) == 1 << 20
     assert table.weight.is_materialized and table.weight[:, 0].tolist() == list(range(64))
+
+
+@pytest.mark.parametrize("how", ["assigned", "joined"])
+@on_ranks(2)
+def test_plain_values_that_come_through_temporaries_count_as_kept(how):
+    def build():
+        blocks = [torch.zeros(2, 65536) for _ in range(4)]
+        for at, block in enumerate(blocks):
+            block[0], block[1] = torch.tensor([[float(at)] * 65536] * 2)
+        table = nn.Parameter(torch.cat(blocks) if how == "joined" else torch.empty(8, 65536))
+        model = nn.ParameterList([table])
+        for at, block in enumerate(blocks if how == "assigned" else ()):
+            table.data[2 * at : 2 * at + 2] = block
+        return model
+
+    model, dense = build_twins(build, lazy=True)
+    assert model[0].is_materialized
+    assert_same_state(model, dense)
+
+
+@on_ranks(2)
+def test_a_lazy_parameter_from_a_slice_does_not_keep_the_rest():
+    base = torch.randn(1000, 100)
+    want, memory = base[:4].clone(), StorageWeakRef(base.untyped_storage())
+    with shardtensor.init(lazy=True):
+        model = nn.ParameterList([base[:4]])
+        del base
+    assert memory.expired() and not model[0].is_materialized
+    assert_same_bits(model[0], want)
