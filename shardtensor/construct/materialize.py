@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardtensor import internals, layout
+from shardtensor.construct.adopt import kept_whole
 from shardtensor.construct.arguments import stages_of
 from shardtensor.construct.filling import fill
 from shardtensor.construct.names import named_tensors
@@ -72,9 +73,14 @@ def _fill_stages(source: nn.Module, stages: list[nn.Module]) -> None:
     values = {name: behind(tensor) for name, tensor in named_tensors(source)}
     with torch.no_grad():
         targets = _pair(values, stages)
-        memories = _shared_memories(values, [t for group in targets.values() for t in group])
-    listed = [target.tensor for group in targets.values() for target in group]
-    mesh = next((t.device_mesh for t in listed if isinstance(t, DTensor)), None)
+        every = [target for group in targets.values() for target in group]
+        own = {target.name: target.tensor for target in every if _place(target.tensor).window.numel}
+        # Also on a rank whose part is empty, so that all ranks raise.
+        _refuse_parted(values, {t.name: t.tensor for t in every if t.tensor.numel()})
+        _check_ties(values, own)
+        _tie_buffers(values, own)
+        memories = _shared_memories(own)
+    mesh = next((t.tensor.device_mesh for t in every if isinstance(t.tensor, DTensor)), None)
     offloaded = {id(p) for module in sharded_by_fsdp for p in internals.offloaded_by_fsdp(module)}
 
     # In the source's order, which is the same on ranks that hold different stages.
@@ -158,11 +164,10 @@ class _SharedMemory:
         return layout.lay(Window.of(local), self._values, self._start)
 
 
-def _shared_memories(values: dict[str, Tensor], targets: list[_Target]) -> dict[int, _SharedMemory]:
-    """By the `id` of each target that overlaps another. A tie that cannot be kept raises here."""
-    own = {target.name: target.tensor for target in targets if _place(target.tensor).window.numel}
+def _refuse_parted(values: dict[str, Tensor], own: dict[str, Tensor]) -> None:
+    """Raise if the model's `own` parameters lack a tie that the source's `values` have."""
     for first, second in _overlapping({name: values[name] for name in own}):
-        # One object in the source may be two by intent, as in two stages; and buffers may be cast.
+        # One object in the source may be two by intent, as in two stages. Buffers can be tied anew.
         is_trained = any(isinstance(own[name], nn.Parameter) for name in (first, second))
         is_apart = _place(own[first]).memory is not _place(own[second]).memory
         if is_apart and is_trained and values[first] is not values[second]:
@@ -172,9 +177,11 @@ def _shared_memories(values: dict[str, Tensor], targets: list[_Target]) -> dict[
                 "that are one Parameter: use one, and take views of it in forward. "
                 f"{_UNCHANGED}"
             )
-    tied: set[str] = set()
+
+
+def _check_ties(values: dict[str, Tensor], own: dict[str, Tensor]) -> None:
+    """Raise if the model has a tie that the source lacks, or that cannot be kept."""
     for first, second in _overlapping(own):
-        tied |= {first, second}
         if not _can_share(own[first], own[second], values[first], values[second]):
             raise UnsupportedError(
                 f"{second} shares memory with {first} in another dtype or placement, or as an "
@@ -183,6 +190,29 @@ def _shared_memories(values: dict[str, Tensor], targets: list[_Target]) -> dict[
             )
         if _relation(own[first], own[second]) != _relation(values[first], values[second]):
             raise _other_ties(second, first)
+
+
+def _tie_buffers(values: dict[str, Tensor], own: dict[str, Tensor]) -> None:
+    """Put the buffers that `to_empty()` has parted back on one memory, unless they are cast."""
+    buffers = {
+        name: values[name]
+        for name, tensor in own.items()
+        if type(tensor) is Tensor and tensor.dtype is values[name].dtype
+    }
+    for names in _clusters(buffers):
+        tensors, windows = [own[name] for name in names], [_place(values[n]).window for n in names]
+        is_parted = len({tensor.untyped_storage() for tensor in tensors}) > 1
+        is_alike = len({(tensor.device, tensor.dtype) for tensor in tensors}) == 1
+        if is_parted and is_alike and all(window.nested for window in windows):
+            start = min(window.offset for window in windows)
+            memory = tensors[0].new_empty(max(window.end for window in windows) - start)
+            for tensor, window in zip(tensors, windows, strict=True):
+                internals.give_memory(tensor, layout.lay(window, memory, start))
+
+
+def _shared_memories(own: dict[str, Tensor]) -> dict[int, _SharedMemory]:
+    """By the `id` of each tensor that overlaps another."""
+    tied = {name for pair in _overlapping(own) for name in pair}
     memories: dict[int, _SharedMemory] = {}
     for names in _clusters({name: tensor for name, tensor in own.items() if name in tied}):
         shared = _SharedMemory([_place(own[name]).window for name in names])
@@ -192,7 +222,10 @@ def _shared_memories(values: dict[str, Tensor], targets: list[_Target]) -> dict[
 
 def _place(tensor: Tensor) -> _Place:
     if isinstance(tensor, ShardedTensor):
-        return _Place(tensor._store, tensor._window)
+        store = tensor._store
+        return _Place(
+            store.local.untyped_storage() if store in kept_whole else store, tensor._window
+        )
     local = tensor.to_local() if isinstance(tensor, DTensor) else tensor
     return _Place(local.untyped_storage(), Window.of(local))
 

@@ -294,6 +294,26 @@ def test_a_tie_through_memory_that_cannot_be_kept_is_refused():
     assert_filled(shardtensor.materialize(source, into=model), dense)
 
 
+def with_table(is_trained):
+    model = nn.Module()
+    model.register_buffer("table", torch.randn(4, 4))
+    model.rows = nn.Parameter(model.table[1:]) if is_trained else nn.Buffer(model.table[1:])
+    return model
+
+
+@pytest.mark.parametrize(("is_trained", "is_parted"), [(True, False), (False, True)])
+@on_ranks(4)
+def test_ties_with_buffers_are_kept(is_trained, is_parted):
+    build = functools.partial(with_table, is_trained)
+    (source, dense), model = build_twins(build, lazy=True), on_meta(build)
+    shardtensor.materialize(source, into=model.to_empty(device="cpu") if is_parted else model)
+    model.rows.data.add_(1), dense.rows.data.add_(1)
+    assert_filled(model, dense)
+    if is_trained:
+        with pytest.raises(shardtensor.MismatchError, match="but not in the model"):
+            shardtensor.materialize(source, into=fully_shard(on_meta(build), mesh=mesh_of(4)))
+
+
 def fill_columns():
     dist.destroy_process_group()
     internals.start_fake_process_group(64)
