@@ -50,7 +50,7 @@ class Folder:
 
         self._shown = text = _text_of(path)
         if not (url := _URL.match(text)):
-            self._system, self._path = LocalFileSystem(), os.path.abspath(os.path.expanduser(text))
+            self._system, self._path = LocalFileSystem(), _absolute(os.path.expanduser(text))
         elif not url["second"] or glob.has_magic(text):
             raise UsageError(
                 f"{text} is not a folder's URL. Give one such as 's3://bucket/run', as a string "
@@ -63,6 +63,8 @@ class Folder:
                 raise UsageError(f"fsspec cannot open {text}: {error}") from error
         self.is_local = isinstance(self._system, LocalFileSystem)
         # An object store's paths begin with a bucket, and those of other systems with a slash.
+        if not self._system.root_marker:
+            self._path = self._path.lstrip("/")
         self._bucket = "" if self.is_local else self._path.partition("/")[0]
 
     def __str__(self) -> str:
@@ -164,13 +166,20 @@ class Folder:
         try:
             with self.create(name) as stream:
                 stream.write(contents)
-        except (FileNotFoundError, CheckpointError) as error:
-            # Asked only now, since a role may have the right to write and not to see the bucket.
-            if self._lacks_bucket():
-                raise CheckpointError(
-                    f"the bucket {self._bucket} does not exist. Check its name, or create it first."
-                ) from error
+        except (FileNotFoundError, CheckpointError):
+            self.require_bucket()
             raise
+
+    def require_bucket(self) -> None:
+        try:
+            if self._bucket:
+                self._system.info(self._bucket)
+        except PermissionError:  # a role may have the right to write, and not to see the bucket
+            pass
+        except FileNotFoundError as error:
+            raise CheckpointError(
+                f"the bucket {self._bucket} does not exist. Check its name, or create it first."
+            ) from error
 
     def start_flushing(self, stream: Any, offset: int, length: int) -> None:
         """Let the disk work on these bytes while the next are made, and not only at the end."""
@@ -226,6 +235,16 @@ def sync_folder(folder: PathLike) -> None:
             os.close(descriptor)
     except OSError:
         pass
+
+
+def _absolute(path: str) -> str:
+    """Resolves `link/..` as the system does, unless an earlier release has saved beside `link`."""
+    beside_link, parts = os.path.abspath(path), Path(path).absolute().parts
+    if ".." not in parts:
+        return beside_link
+    rest = len(parts) - parts[::-1].index("..")
+    resolved = os.path.join(os.path.realpath(Path(*parts[:rest])), *parts[rest:])
+    return beside_link if os.path.exists(beside_link) and not os.path.exists(resolved) else resolved
 
 
 def _uncached(url: str) -> tuple[Any, str]:

@@ -45,9 +45,13 @@ def test_a_name_that_is_written_again_is_not_read_from_a_cache(place):
 def save_to_no_bucket(url, variables):
     with pytest.raises(CheckpointError, match=r"the bucket \w+ does not exist.*create it"):
         save_seed(0, (url, variables))
+    error = error_in((url, variables))  # starting afresh would only put that off
+    assert type(error) is CheckpointError and "does not exist" in str(error)
 
 
-@pytest.mark.parametrize("url", ["s3://{}/run", "s3://{}", "simplecache::s3://{}/a/b"])
+@pytest.mark.parametrize(
+    "url", ["s3://{}/run", "s3://{}", "s3:///{}/run", "simplecache::s3://{}/a/b"]
+)
 def test_a_save_creates_no_bucket(url, server):
     bucket = uuid.uuid4().hex
     ranks.run(2, save_to_no_bucket, url.format(bucket), server)
@@ -127,6 +131,17 @@ def test_what_may_be_a_checkpoint_is_never_taken_for_none(tmp_path):
             assert type(error) is CheckpointError and message in str(error)
     copy = pickle.loads(pickle.dumps(error_in((tmp_path / "none", {}))))
     assert "there is no .metadata" in str(copy)
+
+
+@on_ranks(2)
+def test_a_path_may_lead_up_from_a_link(tmp_path):
+    for seed, name in enumerate(["volume/run", "earlier"]):  # a release took `link/..` for `.`
+        save_seed(seed, (tmp_path / name, {}))
+    if dist.get_rank() == 0:
+        (tmp_path / "volume" / "code").mkdir()
+        (tmp_path / "link").symlink_to(tmp_path / "volume" / "code")
+    dist.barrier()
+    assert [seed_in((tmp_path / "link/.." / name, {})) for name in ("run", "earlier")] == [0, 1]
 
 
 @on_ranks(2)

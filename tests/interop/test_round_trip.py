@@ -274,3 +274,18 @@ def test_loading_inside_gathered_fills_the_whole(tmp_path):
         assert_same_state(model, layers(0))
     assert isinstance(model["a"].weight, ShardedTensor)
     assert_same_state(model, layers(0))
+
+
+@on_ranks(2)
+def test_a_tensor_that_several_states_share_comes_back_as_one(tmp_path):
+    with shardtensor.init():
+        model = nn.Sequential(nn.Linear(4, 4, bias=False), nn.Linear(4, 4, bias=False))
+    optimizers = [torch.optim.SGD(model.parameters()) for _ in range(2)]
+    shared = {"count": torch.tensor(3.0), "mean": torch.ones_like(model[0].weight)}
+    for parameter in model.parameters():
+        optimizers[0].state[parameter].update(shared, own=torch.tensor(3.0))
+    shardtensor.save(model, tmp_path, optimizer=optimizers[0])
+    shardtensor.load(model, tmp_path, optimizer=optimizers[1])
+    first, second = optimizers[1].state.values()
+    assert {key for key in first if first[key] is second[key]} == set(shared)
+    assert isinstance(first["mean"], ShardedTensor) and first["mean"].sum() + first["count"] == 19

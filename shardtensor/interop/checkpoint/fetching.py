@@ -50,7 +50,7 @@ class Fetcher:
         tensors: dict[str, Tensor] = {}
         for path, outline in outlines.items():
             likeness = wanted[path]
-            for key in filter(None, values.leaves(outline)):
+            for key in (key for key in values.leaves(outline) if key and key not in sources):
                 like = likeness(key) if likeness else None
                 if like is not None and self._own_key(key, like) is None:
                     like = None if self._own_key(key, None) else like

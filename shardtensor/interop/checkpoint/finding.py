@@ -13,7 +13,7 @@ from shardtensor.interop.checkpoint import commit, metadata
 from shardtensor.interop.locations import Folder
 
 # What a checkpoint in another format looks like.
-_WEIGHTS = re.compile(r".*\.(?:safetensors|ckpt|pth?)|pytorch_model.*\.bin")
+_WEIGHTS = re.compile(r".*\.(?:safetensors|ckpt|pth?(?:\.tar)?)|.*model.*\.bin")
 _MOST_SUBFOLDERS = 128
 _REMEDY = "Give a folder that shardtensor.save() or torch.distributed.checkpoint has written."
 
@@ -87,7 +87,8 @@ def _after_missing(folder: Folder) -> bytes:
             f"{absent}, but it has the data files of a checkpoint. Use another checkpoint, or "
             "remove the folder to start afresh."
         )
-    if other := next(filter(_WEIGHTS.fullmatch, names), None) or _checkpoint_below(folder):
+    if other := _checkpoint_below(folder) or next(filter(_WEIGHTS.fullmatch, names), None):
         raise CheckpointError(f"{absent}, but its {other} looks like a checkpoint. {_REMEDY}")
+    folder.require_bucket()
     unfinished = ", since no save to it has finished" * commit.has_begun(names)
     raise CheckpointNotFoundError(f"{absent}{unfinished}. {_REMEDY}")

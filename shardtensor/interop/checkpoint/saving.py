@@ -251,6 +251,8 @@ class _Failure(Exception):
 class _Leaves:
     def __init__(self) -> None:
         self._found: dict[str, tuple[KeyPath, Any]] = {}
+        # The first key of each of the optimizers' tensors, by its `id`.
+        self._first_keys: dict[int, str] = {}
 
     def add_nested(self, path: KeyPath, value: Any, *, is_bare: bool = False) -> None:
         """A value that `is_bare`, as a weight is, needs no outline. See [Note: outlines]."""
@@ -284,4 +286,6 @@ class _Leaves:
         if isinstance(leaf, Tensor) and leaf.is_meta:
             raise CheckpointError(f"{key} is on the meta device, and has no values.")
         self._found[key] = path, leaf
-        return key
+        # Outlines give a tensor that several states share one key, so that it loads as one.
+        is_state = path[0] == "optimizer" and isinstance(leaf, Tensor) and path[1] != "param_groups"
+        return self._first_keys.setdefault(id(leaf), key) if is_state else key
