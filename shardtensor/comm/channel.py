@@ -9,6 +9,7 @@ import atexit
 import collections
 import contextlib
 import logging
+import os
 import queue
 import secrets
 import threading
@@ -30,7 +31,13 @@ from shardtensor.comm.reader import Purpose as Purpose
 from shardtensor.comm.reader import Reader
 from shardtensor.comm.tree import Merge, Tally
 from shardtensor.comm.world import Ranks
-from shardtensor.errors import RankLostError, RankTimeoutError, ShardError, UsageError
+from shardtensor.errors import (
+    RankLostError,
+    RankTimeoutError,
+    ShardError,
+    UnsupportedError,
+    UsageError,
+)
 
 T = TypeVar("T")
 H = TypeVar("H", bound=Hashable)
@@ -56,6 +63,8 @@ _CONNECTION_REMEDY = (
 
 _log = logging.getLogger("shardtensor")
 _channels: dict[tuple[Ranks, bool], "Channel"] = {}
+# In a forked process: the default group of the rank that it came from.
+_inherited_world: object = object()
 
 
 def channel_of(
@@ -190,6 +199,12 @@ class Channel:
         The block also has its purpose as a name in torch's profiler.
         """
         rank = self.ranks[self.index]
+        if self.world is _inherited_world:
+            raise UnsupportedError(
+                f"A process that was forked from rank {rank} cannot {purpose()}: only the rank "
+                "itself can reach the others. If this is a DataLoader's worker, use the model in "
+                "the training loop, or give the worker a plain model."
+            )
         if self._failure:
             raise RankLostError(
                 f"Rank {rank} cannot {purpose()}: it lost touch with the other ranks earlier, so "
@@ -317,6 +332,15 @@ def _work(jobs: "queue.SimpleQueue[Any]") -> None:
         del entry, job, future  # the caller is to hold the last reference to any buffer
         finish(result)
         del result, finish
+
+
+def _after_fork() -> None:
+    global _inherited_world
+    _inherited_world = dist.group.WORLD or _inherited_world
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 @atexit.register

@@ -29,11 +29,13 @@ class Traffic:
     """The bytes that this rank sends, as a ring would: since the last step, and for that one."""
 
     since_step = last_step = 0
+    # Whether a module has run since the last optimizer. If not, the next one shares its step.
+    has_computed = False
 
     @staticmethod
     def note_step() -> None:
-        if Traffic.since_step:  # a second optimizer's step belongs to the first's
-            Traffic.since_step, Traffic.last_step = 0, Traffic.since_step
+        Traffic.last_step = Traffic.since_step + (0 if Traffic.has_computed else Traffic.last_step)
+        Traffic.since_step, Traffic.has_computed = 0, False
 
 
 def prefers_sends(channel: Channel, device: torch.device) -> bool:

@@ -152,6 +152,6 @@ def refuse_other_process(tensor: Sharded) -> NoReturn:
         f"Sending a tensor to another process needs the memory of {tensor._store.name}, and no "
         "rank has all of it. If that is a DataLoader's worker, and its dataset or collator holds a "
         "model, as DataCollatorForSeq2Seq(model=...) does, give that a copy that was built under "
-        '`torch.device("meta")`, or pass multiprocessing_context="fork". Otherwise send '
-        "`.full_tensor()`."
+        '`torch.device("meta")`, or pass multiprocessing_context="fork" if the worker reads '
+        "no weights. Otherwise send `.full_tensor()`."
     )

@@ -130,6 +130,7 @@ def install_hooks() -> None:
 def _enter_module(module: torch.nn.Module, args: object) -> None:
     if not torch.compiler.is_compiling():
         recover()
+        Traffic.has_computed = True
         Scope(module, callsite.frame(internals.MODULE_HOOK_DEPTH))
 
 

@@ -1,6 +1,8 @@
 """`summary()`: where a model's parameters are."""
 
 import io
+from collections.abc import Iterable
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -18,7 +20,7 @@ from shardtensor.tensor import quantised
 from shardtensor.tensor.gradients import is_ranks_own
 from shardtensor.tensor.sharded_tensor import ShardedTensor
 from shardtensor.tensor.storage import Role
-from shardtensor.training.unit import UNIT
+from shardtensor.training.unit import UNIT, Unit
 
 # A larger world shows its first and last ranks.
 _MOST_COLUMNS = 8
@@ -61,18 +63,20 @@ def _overview(module: nn.Module, named: list[tuple[str, Tensor]]) -> list[str]:
     units = [unit for unit in found if unit is not None and unit.refresh()]
     if not units:
         return []
-    largest, rank = max(units, key=lambda unit: unit.layout.nbytes), world.rank()
+    largest, rank = max(units, key=_gathered_bytes), world.rank()
     tensors = [tensor for _, tensor in named if not nn.parameter.is_lazy(tensor)]
     gradients = [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
-    held = [sum(bytes_on_rank(tensor, rank) for tensor in kind) for kind in (tensors, gradients)]
+    held = _held_bytes(tensors), _held_bytes(gradients)
     kept = [unit for unit in units if unit.holding.kept and unit.holding.kept.gathered]
     whole: dict[str, list[str]] = {}
     for name, tensor in named:
         if reason := _why_whole(tensor):
             whole.setdefault(reason, []).append(name)
+    if buffers := {name: b for name, b in module.named_buffers() if type(b) is Tensor}:
+        whole[f"they are buffers, of {format_bytes(_held_bytes(buffers.values()))}"] = [*buffers]
     return [
         f"Units: {len(units)}. The largest is {largest.name}, with "
-        f"{format_bytes(largest.layout.nbytes)} when gathered.",
+        f"{format_bytes(_gathered_bytes(largest))} when gathered.",
         f"Rank {rank} holds {format_bytes(held[0])} of parameters and {format_bytes(held[1])} of "
         f"gradients{' in host memory' * any(unit.offload for unit in units)}, and "
         f"{format_bytes(sum(unit.layout.nbytes for unit in kept))} in {len(kept)} kept units.",
@@ -82,9 +86,26 @@ def _overview(module: nn.Module, named: list[tuple[str, Tensor]]) -> list[str]:
             for reason, names in whole.items()
         ),
         *["Nothing has stayed whole."] * (not whole),
-        f"It sent {format_bytes(Traffic.last_step)} in the last step, for all its models.",
+        f"It sent {format_bytes(Traffic.last_step)} in the last step, and "
+        f"{format_bytes(Traffic.since_step)} since, for all its models.",
         "",
     ]
+
+
+def _gathered_bytes(unit: Unit) -> int:
+    return sum(store.numel * copy.dtype.itemsize for store, copy in unit.copies.items())
+
+
+def _held_bytes(tensors: Iterable[Tensor]) -> int:
+    """The memory that these have on this rank now. What several share counts once."""
+    sizes: dict[Any, int] = {}
+    for tensor in tensors:
+        if isinstance(tensor, ShardedTensor):
+            parts = tensor._store.own_buffer, tensor._store.whole
+            sizes[tensor._store] = sum(part.nbytes for part in parts if part is not None)
+        else:
+            sizes[id(tensor)] = tensor.nbytes
+    return sum(sizes.values())
 
 
 def _why_whole(tensor: Tensor) -> str | None:

@@ -1,5 +1,7 @@
 """What a person sees of a job: in `summary()`, in torch's profiler, and from a worker's start."""
 
+import re
+
 import pytest
 import torch
 import transformers
@@ -28,6 +30,37 @@ def test_a_summary_begins_with_units_memory_and_traffic():
     assert whole == "Whole on each rank, since they are scalars: gain"
     # Half of each unit for 3 gathers in forward, 2 in backward and 3 reductions.
     assert sent.startswith("It sent 4 KiB in the last step") and "parameter" in heading
+
+
+@on_ranks(2)
+def test_a_summary_counts_memory_that_exists_and_every_optimizer_of_a_step():
+    with shardtensor.init(lazy=True):
+        model = nn.Sequential(*(nn.Linear(16, 16, bias=False) for _ in range(2)))
+        model[1].weight = nn.Parameter(model[0].weight.data)
+        model.register_buffer("table", torch.zeros(512))
+    assert "holds 0 B of parameters" in shardtensor.summary(shardtensor.wrap(model))
+    with shardtensor.gathered(model):
+        assert "1 KiB when gathered" in shardtensor.summary(model)
+    for _ in range(2):
+        model(batch(0, width=16)).sum().backward()
+        torch.optim.SGD(model.parameters()).step()
+    before = shardtensor.summary(model)
+    assert "holds 512 B of parameters" in before and "buffers, of 2 KiB: table" in before
+    torch.optim.Muon(model[0].parameters()).step()
+    sent = [float(re.search(r"sent (\S+) KiB", s)[1]) for s in (before, shardtensor.summary(model))]
+    assert sent[0] < sent[1]
+    model[0].weight.full_tensor()
+    assert "and 512 B since" in shardtensor.summary(model)
+
+
+@on_ranks(2)
+def test_a_forked_worker_that_reads_a_weight_is_told_why_it_cannot():
+    table, _ = build_twins(lambda: nn.Embedding(4, 4).requires_grad_(False))
+    options = {"num_workers": 1, "multiprocessing_context": "fork", "timeout": 60}
+    loader = torch.utils.data.DataLoader([0], collate_fn=lambda _: table.weight.sum(), **options)
+    with pytest.raises(shardtensor.UnsupportedError, match=r"forked from rank .* DataLoader"):
+        next(iter(loader))
+    assert table.weight.isfinite().all()
 
 
 @on_ranks(2)
