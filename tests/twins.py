@@ -185,8 +185,12 @@ def peak_memory():
     libc.mallopt(mmap_threshold, 16 << 10)
     gc.collect()
     libc.malloc_trim(0)
-    with measured() as cost:
-        yield cost
+    gc.disable()  # a large process seldom collects, so what a cycle holds must count
+    try:
+        with measured() as cost:
+            yield cost
+    finally:
+        gc.enable()
 
 
 def letter_tokenizer():

@@ -96,9 +96,9 @@ class SharedQuantising(ConversionOps):
         (module, name), channel = _place_of(job), self._sharding.channel()
         with internals.outside_user_modes():
             memories: list[Tensor] = []
-            outline = None if own is None else _outline(own, module, memories)
+            outline = None if own is None else _Outliner(module, memories).outline(own)
             outline = agree(channel, _ACTION, (), outline, merge=tree.first_given)
-            weight, attributes = _from_outline(outline, module, memories, self._device)
+            weight, attributes = _Builder(outline, module, memories, self._device).load()
             for memory in memories:
                 transfer.broadcast(channel, rank, memory, job.name)
         vars(module).update(attributes)
@@ -112,51 +112,51 @@ def _place_of(job: _Job) -> tuple[Any, str]:
     return job.options["model"].get_submodule(path), name
 
 
-def _outline(value: Any, module: nn.Module, memories: list[Tensor]) -> bytes:
-    """A pickle without its tensors' memory, which is added to `memories` as bytes."""
-    known: dict[Any, int] = {}
+class _Outliner(pickle.Pickler):
+    """Pickles without the tensors' memory, which is added to `memories` as bytes."""
 
-    class Outliner(pickle.Pickler):
-        def persistent_id(self, part: Any) -> Any:
-            if type(part) is not Tensor:
-                return "module" if part is module else None
-            if (memory := part.untyped_storage()) not in known:
-                known[memory] = len(memories)
-                memories.append(part.new_empty(0, dtype=torch.uint8).set_(memory))
-            return known[memory], memory.nbytes(), part.is_cpu, Window.of(part)
+    def __init__(self, module: nn.Module, memories: list[Tensor]) -> None:
+        self._file, self._module, self._memories = io.BytesIO(), module, memories
+        self._numbers: dict[Any, int] = {}
+        super().__init__(self._file)
 
-        def reducer_override(self, part: Any) -> Any:
-            if isinstance(part, types.MethodType) and part.__self__ is module:
-                return _bind, (part.__func__, module)
-            if isinstance(part, Tensor) and not quantised.is_wrapper(part):
-                return (
-                    internals.make_subclass,
-                    (type(part), part.data),
-                    vars(part),
-                    None,
-                    None,
-                    _set,
-                )
-            return NotImplemented
+    def outline(self, value: Any) -> bytes:
+        self.dump(value)
+        return self._file.getvalue()
 
-    Outliner(file := io.BytesIO()).dump(value)
-    return file.getvalue()
+    def persistent_id(self, part: Any) -> Any:
+        if type(part) is not Tensor:
+            return "module" if part is self._module else None
+        if (memory := part.untyped_storage()) not in self._numbers:
+            self._numbers[memory] = len(self._memories)
+            self._memories.append(part.new_empty(0, dtype=torch.uint8).set_(memory))
+        return self._numbers[memory], memory.nbytes(), part.is_cpu, Window.of(part)
+
+    def reducer_override(self, part: Any) -> Any:
+        if isinstance(part, types.MethodType) and part.__self__ is self._module:
+            return _bind, (part.__func__, self._module)
+        if isinstance(part, Tensor) and not quantised.is_wrapper(part):
+            return internals.make_subclass, (type(part), part.data), vars(part), None, None, _set
+        return NotImplemented
 
 
-def _from_outline(
-    outline: bytes, module: nn.Module, memories: list[Tensor], device: torch.device
-) -> Any:
-    class Builder(pickle.Unpickler):
-        def persistent_load(self, key: Any) -> Any:
-            if key == "module":
-                return module
-            number, nbytes, is_cpu, window = key
-            if number == len(memories):
-                place = "cpu" if is_cpu else device
-                memories.append(torch.empty(nbytes, dtype=torch.uint8, device=place))
-            return lay(window, memories[number]).data
+class _Builder(pickle.Unpickler):
+    """Loads an outline on `memories`, and allocates those that this rank lacks."""
 
-    return Builder(io.BytesIO(outline)).load()
+    def __init__(
+        self, outline: bytes, module: nn.Module, memories: list[Tensor], device: torch.device
+    ) -> None:
+        self._module, self._memories, self._device = module, memories, device
+        super().__init__(io.BytesIO(outline))
+
+    def persistent_load(self, key: Any) -> Any:
+        if key == "module":
+            return self._module
+        number, nbytes, is_cpu, window = key
+        if number == len(self._memories):
+            place = "cpu" if is_cpu else self._device
+            self._memories.append(torch.empty(nbytes, dtype=torch.uint8, device=place))
+        return lay(window, self._memories[number]).data
 
 
 def _bind(function: Any, module: nn.Module) -> Any:
