@@ -87,6 +87,13 @@ def held_aliases(model: Module, parameters: list[Any]) -> list[tuple[str, Tensor
     return list(found.values())
 
 
+def with_unknown_aliases(tensors: Iterable[Any]) -> list[Tensor]:
+    """One of these plain tensors for each memory that has users beside them."""
+    groups = by_memory(t for t in tensors if t.layout is torch.strided and not t.is_meta)
+    with internals.without_torch_functions():
+        return [g[0] for g in groups if internals.tensors_on_memory_of(g[0]) > len(g)]
+
+
 def window_within(view: Window, whole: Window) -> Window | None:
     """Where `view` lies in a copy of `whole` alone, if all of it does."""
     if whole.conj or whole.neg or not whole.dense or view.dtype is not whole.dtype:
@@ -128,6 +135,7 @@ def keep_whole(group: list[Parameter], sharding: Sharding, identity: int) -> Non
         everything, copies = Window.of(flat), sharding.replicated
         store = Storage(copies, layout.row_cuts(everything, 1), flat.dtype, flat.device, identity)
         store.fill_from(flat, everything, share=True)
+        store.is_exposed = True
         kept_whole.add(store)
         for parameter in group:
             turn_sharded(parameter, store, Window.of(parameter))

@@ -150,6 +150,14 @@ def _other_ties(name: str, other: str) -> MismatchError:
     )
 
 
+def _cannot_keep(first: str, second: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{second} shares memory with {first}, and in another dtype or placement, or with an "
+        "expanded view, that tie cannot be kept. Use one tensor, and take views of it in forward. "
+        f"{_UNCHANGED}"
+    )
+
+
 class _SharedMemory:
     """What takes the place of the meta memory under tensors that overlap."""
 
@@ -183,11 +191,7 @@ def _check_ties(values: dict[str, Tensor], own: dict[str, Tensor]) -> None:
     """Raise if the model has a tie that the source lacks, or that cannot be kept."""
     for first, second in _overlapping(own):
         if not _can_share(own[first], own[second], values[first], values[second]):
-            raise UnsupportedError(
-                f"{second} shares memory with {first} in another dtype or placement, or as an "
-                "expanded view, and that tie cannot be kept. Use one tensor, and take views of it "
-                f"in forward. {_UNCHANGED}"
-            )
+            raise _cannot_keep(first, second)
         if _relation(own[first], own[second]) != _relation(values[first], values[second]):
             raise _other_ties(second, first)
 
@@ -199,15 +203,28 @@ def _tie_buffers(values: dict[str, Tensor], own: dict[str, Tensor]) -> None:
         for name, tensor in own.items()
         if type(tensor) is Tensor and tensor.dtype is values[name].dtype
     }
-    for names in _clusters(buffers):
-        tensors, windows = [own[name] for name in names], [_place(values[n]).window for n in names]
-        is_parted = len({tensor.untyped_storage() for tensor in tensors}) > 1
-        is_alike = len({(tensor.device, tensor.dtype) for tensor in tensors}) == 1
-        if is_parted and is_alike and all(window.nested for window in windows):
-            start = min(window.offset for window in windows)
-            memory = tensors[0].new_empty(max(window.end for window in windows) - start)
-            for tensor, window in zip(tensors, windows, strict=True):
-                internals.give_memory(tensor, layout.lay(window, memory, start))
+    parted = [
+        [(own[name], _place(values[name]).window) for name in names]
+        for names in _clusters(buffers)
+        if _are_parted(names, values, own)
+    ]
+    for pairs in parted:
+        start = min(window.offset for _, window in pairs)
+        memory = pairs[0][0].new_empty(max(window.end for _, window in pairs) - start)
+        for tensor, window in pairs:
+            internals.give_memory(tensor, layout.lay(window, memory, start))
+
+
+def _are_parted(names: list[str], values: dict[str, Tensor], own: dict[str, Tensor]) -> bool:
+    """Whether buffers that share memory in the source do not here. Raises if they cannot."""
+    if len({own[name].untyped_storage() for name in names}) == 1:
+        return False
+    if len({id(values[name]) for name in names}) == 1:  # may be two by intent, as in two stages
+        return False
+    is_alike = len({(own[name].device, own[name].dtype) for name in names}) == 1
+    if not is_alike or not all(_place(values[name]).window.nested for name in names):
+        raise _cannot_keep(*names[:2])
+    return True
 
 
 def _shared_memories(own: dict[str, Tensor]) -> dict[int, _SharedMemory]:

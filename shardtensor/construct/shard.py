@@ -1,5 +1,6 @@
 """`shard()`: placing what exists already."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -101,6 +102,8 @@ def adopt_parameters(named: Named, sharding: Sharding, aliases: Named) -> None:
             views += filter(None, found)
         else:
             to_keep.append((parameters, group))
+    cut_ones = [parameter for tied in to_cut for parameter in tied]
+    _warn_of_other_aliases(cut_ones, [alias for alias, *_ in views], names)
     parts = _cut_first_ranks([(names[id(tied[0])], tied[0].data) for tied in to_cut], sharding)
     for tied, part in zip(to_cut, parts, strict=True):
         for parameter in tied:
@@ -125,10 +128,25 @@ def _as_view(
             "would not follow the sharded parameter. Take that view in forward, or build the "
             "model inside shardtensor.init()."
         )
+    if alias.requires_grad or gradients.is_ranks_own(alias):  # it must stay plain
+        return None
     for parameter, *_ in ties:
         if window := adopt.window_within(Window.of(alias), Window.of(parameter)):
             return alias, parameter, window
     return None
+
+
+def _warn_of_other_aliases(parameters: list[Any], views: list[Any], names: dict[int, str]) -> None:
+    trained = [parameter for parameter in parameters if parameter.grad is not None]
+    names = names | {id(p.grad): f"the gradient of {names[id(p)]}" for p in trained}
+    known = [*parameters, *views, *map(internals.base_of, views), *(p.grad for p in trained)]
+    if shared := adopt.with_unknown_aliases({id(tensor): tensor for tensor in known}.values()):
+        warnings.warn(
+            f"Another tensor uses the memory of {names[id(shared[0])]} ({len(shared)} in all), as "
+            "a view, a flat buffer or an earlier state dict does. It keeps that memory, and will "
+            "not follow the sharded one. Drop it first, and take any view afterwards.",
+            stacklevel=4,
+        )
 
 
 def _identity(name: str, sharding: Sharding) -> int:

@@ -3,6 +3,7 @@ import gc
 import subprocess
 import sys
 import threading
+import warnings
 import weakref
 
 import pytest
@@ -340,6 +341,22 @@ def test_views_that_a_module_holds_go_on_following_their_parameter(adopt, others
     assert_same_state(model, dense, assert_close)
     assert_close(model.flipped, dense.flipped)
     assert_close(model.flat, dense.flat)
+
+
+@on_ranks(2)
+def test_an_alias_that_cannot_follow_is_warned_of():
+    first, second, third = (nn.Linear(4, 4) for _ in range(3))
+    _row, flat = first.weight.data[0], torch.zeros(20)
+    second.weight.grad, second.bias.grad = flat[:16].view(4, 4), flat[16:]
+    with pytest.warns(match="the memory of weight .* will not follow"):
+        shardtensor.shard(first)
+    with pytest.warns(match="the memory of the gradient of weight"):
+        shardtensor.shard(second)
+    third(torch.ones(4)).sum().backward()
+    third.row = third.weight.data[0]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        shardtensor.shard(third)
 
 
 @on_ranks(2)

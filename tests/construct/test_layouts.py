@@ -312,6 +312,11 @@ def test_ties_with_buffers_are_kept(is_trained, is_parted):
     if is_trained:
         with pytest.raises(shardtensor.MismatchError, match="but not in the model"):
             shardtensor.materialize(source, into=fully_shard(on_meta(build), mesh=mesh_of(4)))
+    else:
+        source.register_buffer("bits", source.table.view(torch.int32))
+        model.register_buffer("bits", torch.empty_like(source.bits))
+        with pytest.raises(shardtensor.UnsupportedError, match="cannot be kept"):
+            shardtensor.materialize(source, into=model)
 
 
 def fill_columns():

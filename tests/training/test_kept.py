@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 from ranks import on_every_device, on_ranks
 from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.multiprocessing.reductions import StorageWeakRef
 from twins import (
     assert_close,
@@ -122,6 +123,18 @@ def test_every_write_drops_what_it_outdates(tmp_path):
         assert_close(loss_of(model, 0), loss_of(dense, 0))
     shardtensor.load(model, tmp_path)
     assert_close(loss_of(model, 0), first)
+
+
+@on_ranks(2)
+def test_a_write_through_a_flat_buffer_outdates_the_kept_cast():
+    model = nn.Linear(4, 4, bias=False)
+    model.flat = torch.ones(20)
+    model.weight.data = model.flat[:16].view(4, 4)
+    shardtensor.wrap(model, precision=MixedPrecisionPolicy(torch.bfloat16), keep_gathered="1MB")
+    with torch.no_grad():
+        for value in (2, 3):
+            model.flat.fill_(value)
+            assert model(torch.ones(4)).tolist() == [4 * value] * 4
 
 
 @on_ranks(2)
