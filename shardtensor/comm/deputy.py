@@ -25,6 +25,7 @@ from shardtensor.comm import groups, handshake, leaving
 
 _FOREVER = timedelta(days=3650)
 _STOP = b"null"
+_RECEIVING, _SENDING = range(2)
 
 # Is told for how long a reader has waited in all, and for how long for one answer.
 Waiting = Callable[[float, float], None]
@@ -62,7 +63,7 @@ class Deputy:
         store = dist.PrefixStore(f"shardtensor/{token}", internals.default_store())
         # A store that waits holds its connection, so the thread has one of its own.
         self._store, inbox = internals.connect_again(store), internals.connect_again(store)
-        self._group: Any = None
+        self._ends: dict[int, Any] = {}
         self._lock, self._asking = threading.Lock(), threading.Lock()
         self._asked, self._has_left, self._last_request = 0, False, 0.0
         self._thread = threading.Thread(target=self._serve, args=(inbox,), daemon=True)
@@ -94,7 +95,8 @@ class Deputy:
                 answer = self._store.get(key).decode()
                 self._store.delete_key(key)
                 if answer == "sent":
-                    self._data().recv([part[2].view(torch.uint8)], part[0], 0).wait()
+                    sender = 2 * part[0] + _SENDING
+                    self._end(_RECEIVING).recv([part[2].view(torch.uint8)], sender, 0).wait()
                 elif answer == "later":
                     later.append(part)
                 else:
@@ -128,7 +130,7 @@ class Deputy:
             self._store.set(f"left/{self._index}", "")
             self._post(self._index, None)
             self._thread.join(leaving.GRACE_SECONDS)
-        self._group = None
+        self._ends = {}
 
     def _pause(self, start: float, wait: Waiting, unanswered: float) -> None:
         wait(waited := time.monotonic() - start, unanswered)
@@ -138,15 +140,20 @@ class Deputy:
         number = self._store.add(f"requests/{peer}", 1)
         self._store.set(f"request/{peer}/{number}", json.dumps(request))
 
-    def _data(self) -> Any:
-        """No socket is opened until the first read, and then only to the ranks that it needs."""
+    def _end(self, side: int) -> Any:
+        """This rank's end for receiving or for sending. Each is a member of its own in one group.
+
+        No socket is opened until the first read, and then only to the ranks that it needs. A member
+        is locked while it waits for a connection, so two threads with one could block each other.
+        """
         with self._lock:
-            if self._group is None:
+            if side not in self._ends:
                 store = dist.PrefixStore("data", internals.connect_again(self._store))
                 timeout = timedelta(seconds=groups.timeout_seconds(None))
+                place = 2 * self._index + side, 2 * self._size
                 with groups.environment("TORCH_GLOO_LAZY_INIT", "1"):
-                    self._group = dist.ProcessGroupGloo(store, self._index, self._size, timeout)
-            return self._group
+                    self._ends[side] = dist.ProcessGroupGloo(store, *place, timeout)
+            return self._ends[side]
 
     def _serve(self, inbox: dist.Store) -> None:
         for number in range(1, 2**63):
@@ -161,10 +168,10 @@ class Deputy:
             self._last_request = time.monotonic()
             answer, part = self._answer(Wish(*wish), meetings)
             with contextlib.suppress(RuntimeError):  # the reader has gone; others may still come
-                group = None if part is None else self._data()
+                group = None if part is None else self._end(_SENDING)
                 inbox.set(f"answer/{asker}/{name}", answer)
                 if group is not None and part is not None:
-                    group.send([part.view(torch.uint8)], asker, 0).wait()
+                    group.send([part.view(torch.uint8)], 2 * asker + _RECEIVING, 0).wait()
 
     def _answer(self, wish: Wish, meetings: int) -> tuple[str, Tensor | None]:
         channel = self._channel

@@ -8,8 +8,10 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
+import ranks
 import safetensors.torch
 import torch
 import torch.distributed as dist
@@ -28,6 +30,7 @@ from twins import (
 
 import scripts
 import shardtensor
+from shardtensor.comm.deputy import Deputy
 
 
 def saved(value):
@@ -252,3 +255,27 @@ def test_ranks_stay_for_a_thread_that_outlasts_the_script(tmp_path):
         first = [sys.executable, "-c", script]
         said = subprocess.check_output(first, env={**world, "RANK": "0"}, timeout=120)
     assert b"[0.0, 1.0, 2.0, 3.0]" in said
+
+
+def read_in_an_awkward_order():
+    """Rank 1 first receives while its deputy waits to send to rank 2, which waits for rank 0's."""
+    os.environ["SHARDTENSOR_TIMEOUT"] = "20"
+    model, dense = build_twins(lambda: nn.Linear(6, 2))  # rank 2 has no row
+    post, asking = Deputy._post, dist.new_group([1, 2])
+
+    def slowly(deputy, peer, request):
+        if (dist.get_rank(), peer) == (2, 0):
+            dist.barrier(asking)
+        post(deputy, peer, request)
+        if (dist.get_rank(), peer) == (1, 0):
+            dist.barrier(asking)
+            time.sleep(1)
+
+    if dist.get_rank():
+        with mock.patch.object(Deputy, "_post", slowly):
+            assert model.weight.tolist() == dense.weight.tolist()
+    dist.barrier()
+
+
+def test_ranks_that_read_from_each_other_at_once_do_not_block_each_other():
+    ranks.run_afresh(3, read_in_an_awkward_order)
