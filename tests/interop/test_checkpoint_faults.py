@@ -62,8 +62,9 @@ def client_of(variables):
 
 
 def reach(place):
-    os.environ.update(place[1])
-    fsspec.get_filesystem_class("s3").clear_instance_cache()  # which lead to an earlier server
+    if not place[1].items() <= os.environ.items():  # a new client takes longer than a save
+        os.environ.update(place[1])
+        fsspec.get_filesystem_class("s3").clear_instance_cache()  # which lead to an earlier server
     return place[0]
 
 
