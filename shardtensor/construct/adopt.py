@@ -74,37 +74,6 @@ def by_memory(parameters: Iterable[Parameter]) -> list[list[Parameter]]:
     return list(groups.values())
 
 
-def held_aliases(model: Module, parameters: list[Any]) -> list[tuple[str, Tensor]]:
-    """The buffers and tensor attributes of `model` that overlap these plain parameters."""
-    on_memory = {group[0].untyped_storage(): group for group in by_memory(parameters)}
-    own, found = set(map(id, parameters)), {}
-    for path, module in model.named_modules() if parameters else ():
-        for name, held in itertools.chain(module._buffers.items(), vars(module).items()):
-            if type(held) is Tensor and held.layout is torch.strided and id(held) not in own:
-                near = on_memory.get(held.untyped_storage(), ())
-                if any(Window.of(held).overlaps(Window.of(parameter)) for parameter in near):
-                    found[id(held)] = f"{path}.{name}".lstrip("."), held
-    return list(found.values())
-
-
-def with_unknown_aliases(tensors: Iterable[Any]) -> list[Tensor]:
-    """One of these plain tensors for each memory that has users beside them."""
-    groups = by_memory(t for t in tensors if t.layout is torch.strided and not t.is_meta)
-    with internals.without_torch_functions():
-        return [g[0] for g in groups if internals.tensors_on_memory_of(g[0]) > len(g)]
-
-
-def window_within(view: Window, whole: Window) -> Window | None:
-    """Where `view` lies in a copy of `whole` alone, if all of it does."""
-    if whole.conj or whole.neg or not whole.dense or view.dtype is not whole.dtype:
-        return None
-    if not whole.offset <= view.offset <= view.end <= whole.end:
-        return None
-    return Window(
-        view.shape, view.stride, view.offset - whole.offset, view.dtype, view.conj, view.neg
-    )
-
-
 def has_plain_alias(group: list[Parameter]) -> bool:
     """Whether anything else uses the memory of these parameters, or a graph holds one of them."""
     with internals.without_torch_functions():

@@ -1,6 +1,5 @@
 """`shard()`: placing what exists already."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -13,7 +12,7 @@ from shardtensor.comm import trace, tree
 from shardtensor.comm.agreement import agree, first_difference
 from shardtensor.comm.groups import local_device
 from shardtensor.comm.sharding import Mesh, Sharding, resolve
-from shardtensor.construct import adopt, conventions
+from shardtensor.construct import adopt, aliases, conventions
 from shardtensor.construct.quantised import prepare_all
 from shardtensor.errors import MismatchError, UnsupportedError, UsageError
 from shardtensor.layout import Window
@@ -52,8 +51,8 @@ def shard(
             _move(tensor, sharding)
 
     if isinstance(module_or_tensor, nn.Module):
-        aliases = adopt.held_aliases(module_or_tensor, [tensor for _, tensor in plain])
-        adopt_parameters(plain, sharding, aliases)
+        held = aliases.held_by(module_or_tensor, [tensor for _, tensor in plain])
+        adopt_parameters(plain, sharding, held)
         if plain and not placed:
             buffers = adopt.shared_buffers(module_or_tensor, sharding, or_meta=True)
             _take_first_ranks_values(buffers, sharding)
@@ -77,17 +76,17 @@ def name_parameters(module: nn.Module) -> None:
             parameter._store.label = name
 
 
-def adopt_parameters(named: Named, sharding: Sharding, aliases: Named) -> None:
+def adopt_parameters(named: Named, sharding: Sharding, held: Named) -> None:
     """Turn plain parameters into sharded ones in place, one at a time.
 
-    As inside `init()`, `aliases` that lie within a parameter become its views. Parameters that
-    share memory with any other of them stay whole.
+    As inside `init()`, the `held` aliases that lie within a parameter become its views.
+    Parameters that share memory with any other of them stay whole.
     """
-    names = {id(tensor): name for name, tensor in named + aliases}
-    is_alias = {id(alias) for _, alias in aliases}.__contains__
+    names = {id(tensor): name for name, tensor in named + held}
+    is_alias = {id(alias) for _, alias in held}.__contains__
     to_cut, to_keep = [], []
     views: list[tuple[Tensor, Any, Window]] = []
-    for group in adopt.by_memory(tensor for _, tensor in named + aliases):
+    for group in adopt.by_memory(tensor for _, tensor in named + held):
         parameters = [tensor for tensor in group if not is_alias(id(tensor))]
         ties = adopt.split_ties(parameters)
         if ties is None:
@@ -96,14 +95,14 @@ def adopt_parameters(named: Named, sharding: Sharding, aliases: Named) -> None:
                 "the same tensor, and would stop sharing it. Make them views of one sharded "
                 "parameter."
             )
-        found = [_as_view(alias, ties, names) for alias in group[len(parameters) :]]
+        found = [aliases.as_view(alias, ties, names) for alias in group[len(parameters) :]]
         if all(found):
             to_cut += ties
             views += filter(None, found)
         else:
             to_keep.append((parameters, group))
     cut_ones = [parameter for tied in to_cut for parameter in tied]
-    _warn_of_other_aliases(cut_ones, [alias for alias, *_ in views], names)
+    aliases.warn_of_others(cut_ones, [alias for alias, *_ in views], names)
     parts = _cut_first_ranks([(names[id(tied[0])], tied[0].data) for tied in to_cut], sharding)
     for tied, part in zip(to_cut, parts, strict=True):
         for parameter in tied:
@@ -116,37 +115,6 @@ def adopt_parameters(named: Named, sharding: Sharding, aliases: Named) -> None:
     for parameters, group in to_keep:
         _take_first_ranks_values([(names[id(tensor)], tensor) for tensor in group], sharding)
         adopt.keep_whole(parameters, sharding, _identity(names[id(group[0])], sharding))
-
-
-def _as_view(
-    alias: Tensor, ties: list[list[Any]], names: dict[int, str]
-) -> tuple[Tensor, Any, Window] | None:
-    """The alias, the parameter that it lies within, and where."""
-    if not alias.is_leaf:
-        raise UnsupportedError(
-            f"{names[id(alias)]} is a view of {names[id(ties[0][0])]} in an autograd graph, and "
-            "would not follow the sharded parameter. Take that view in forward, or build the "
-            "model inside shardtensor.init()."
-        )
-    if alias.requires_grad or gradients.is_ranks_own(alias):  # it must stay plain
-        return None
-    for parameter, *_ in ties:
-        if window := adopt.window_within(Window.of(alias), Window.of(parameter)):
-            return alias, parameter, window
-    return None
-
-
-def _warn_of_other_aliases(parameters: list[Any], views: list[Any], names: dict[int, str]) -> None:
-    trained = [parameter for parameter in parameters if parameter.grad is not None]
-    names = names | {id(p.grad): f"the gradient of {names[id(p)]}" for p in trained}
-    known = [*parameters, *views, *map(internals.base_of, views), *(p.grad for p in trained)]
-    if shared := adopt.with_unknown_aliases({id(tensor): tensor for tensor in known}.values()):
-        warnings.warn(
-            f"Another tensor uses the memory of {names[id(shared[0])]} ({len(shared)} in all), as "
-            "a view, a flat buffer or an earlier state dict does. It keeps that memory, and will "
-            "not follow the sharded one. Drop it first, and take any view afterwards.",
-            stacklevel=4,
-        )
 
 
 def _identity(name: str, sharding: Sharding) -> int:
