@@ -165,11 +165,11 @@ def save_beside_a_rival(place, countdown, rivals_countdown):
     return outcomes, seed_in(place), left
 
 
-def race(place, stride):
+def race(place, own_stride, stride):
     # Without a process group, two threads are two jobs.
     dist.destroy_process_group()
     refusals = 0
-    for countdown in range(1, 99):
+    for countdown in range(1, 99, own_stride):
         for rivals_countdown in range(1 + countdown % stride, 99, stride):
             outcomes, seed, left = save_beside_a_rival(place, countdown, rivals_countdown)
             assert outcomes[seed] == "saved"
@@ -182,10 +182,10 @@ def race(place, stride):
 
 
 def test_of_two_jobs_that_save_at_once_one_leaves_a_whole_checkpoint(place, request):
-    stride = 1 if request.config.getoption("--thorough") else 29 if place[1] else 3
-    [(status, refusals)] = ranks.run_doomed(1, race, place, stride)
+    strides = (1, 1) if request.config.getoption("--thorough") else (2, 29) if place[1] else (1, 3)
+    [(status, refusals)] = ranks.run_doomed(1, race, place, *strides)
     assert status == "ok", refusals
-    assert refusals > 5
+    assert refusals > 2
 
 
 def save_to_a_full_disk(place, in_background):

@@ -176,7 +176,8 @@ def test_loading_and_a_step_hold_a_share_and_a_few_units(kind, tmp_path):
     quantised_bytes = elements * (0.56 if kind == "nf4" else 1)
     with peak_memory() as cost:
         model = ours(tmp_path, kind)
-    assert cost.peak_bytes < 0.5 * quantised_bytes + 0.15 * 4 * elements, cost
+    # Beside its share, a rank needs 3 to 10 MB. Holding the whole model would add 9 MB or more.
+    assert cost.peak_bytes < 0.5 * quantised_bytes + 13e6, cost
     shardtensor.wrap(model := with_lora(model))
     model(input_ids=tokens()[:1, :2]).logits.sum().backward()
     with peak_memory() as cost:

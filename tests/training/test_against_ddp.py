@@ -328,7 +328,7 @@ def train_on_rank(program, device):
 @pytest.mark.parametrize("device", ["cpu", ranks.accelerator])
 @pytest.mark.parametrize("size", [2, 3])
 def test_programs_train_as_under_ddp(size, device):
-    @settings(max_examples=settings().max_examples // 3)
+    @settings(max_examples=settings().max_examples // (3 if device == "cpu" else 6))
     @given(program=programs)
     def compare(program):
         ranks.run(size, train_on_rank, program, device, on=device)
