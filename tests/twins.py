@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import gc
 import sys
+import threading
 
 import pytest
 import torch
@@ -191,6 +192,38 @@ def peak_memory():
             yield cost
     finally:
         gc.enable()
+
+
+class MallocFigures(ctypes.Structure):
+    NAMES = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+    _fields_ = tuple((name, ctypes.c_size_t) for name in NAMES.split())
+
+
+@contextlib.contextmanager
+def held_memory():
+    """`peak_memory` for a few MB, of what malloc has handed out. It can miss a brief peak.
+
+    Resident memory also counts the libraries that the system has paged out and brings back.
+    """
+    with peak_memory() as cost:
+        figures, done = ctypes.CDLL(None).mallinfo2, threading.Event()
+        figures.restype, samples = MallocFigures, []
+
+        def sample():
+            samples.append((now := figures()).hblkhd + now.uordblks)
+
+        def watch():
+            while not done.wait(0.005):
+                sample()
+
+        sample()
+        (thread := threading.Thread(target=watch)).start()
+        try:
+            yield cost
+        finally:
+            done.set()
+            thread.join()
+    cost.peak_bytes = max(samples) - samples[0]
 
 
 def letter_tokenizer():

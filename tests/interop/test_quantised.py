@@ -17,8 +17,8 @@ from twins import (
     assert_close,
     assert_same_bits,
     batch,
+    held_memory,
     letter_tokenizer,
-    peak_memory,
     tiny_config,
     whole,
 )
@@ -174,13 +174,13 @@ def test_loading_and_a_step_hold_a_share_and_a_few_units(kind, tmp_path):
     train(tiny := with_lora(ours(tmp_path / "tiny", kind)), shardtensor.wrap(tiny))  # imports
     elements = 24 * 256 * (3 * 768 + 4 * 64)
     quantised_bytes = elements * (0.56 if kind == "nf4" else 1)
-    with peak_memory() as cost:
+    with held_memory() as cost:
         model = ours(tmp_path, kind)
-    # Beside its share, a rank needs 3 to 10 MB. Holding the whole model would add 9 MB or more.
-    assert cost.peak_bytes < 0.5 * quantised_bytes + 13e6, cost
+    # Beside its share, a rank needs about 5 MB. Holding the whole model would add 9 MB or more.
+    assert cost.peak_bytes < 0.5 * quantised_bytes + 8e6, cost
     shardtensor.wrap(model := with_lora(model))
     model(input_ids=tokens()[:1, :2]).logits.sum().backward()
-    with peak_memory() as cost:
+    with held_memory() as cost:
         loss = model(input_ids=tokens()[:1, :2]).logits.sum()
         loss.backward()
     assert cost.peak_bytes < 0.8 * quantised_bytes, cost
