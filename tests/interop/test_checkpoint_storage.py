@@ -23,7 +23,7 @@ from torch import nn
 import shardtensor
 from shardtensor import CheckpointError, CheckpointNotFoundError
 from shardtensor.interop import locations
-from shardtensor.interop.checkpoint import values
+from shardtensor.interop.checkpoint import finding, values
 from shardtensor.interop.locations import Folder
 
 place, server = test_checkpoint_faults.place, test_checkpoint_faults.server
@@ -131,6 +131,18 @@ def test_what_may_be_a_checkpoint_is_never_taken_for_none(tmp_path):
             assert type(error) is CheckpointError and message in str(error)
     copy = pickle.loads(pickle.dumps(error_in((tmp_path / "none", {}))))
     assert "there is no .metadata" in str(copy)
+
+
+@on_ranks(2)
+def test_a_search_that_stops_early_does_not_say_that_there_is_no_checkpoint(tmp_path):
+    for number in range(200):
+        (tmp_path / f"samples-{number}").mkdir(exist_ok=True)
+    assert kind_in((tmp_path, {})) is CheckpointNotFoundError
+    save_seed(0, (tmp_path / "checkpoint", {}))  # the last to be searched
+    assert "checkpoint looks like" in str(error_in((tmp_path, {})))
+    with mock.patch.object(finding, "_MOST_SUBFOLDERS", 200):
+        error = error_in((tmp_path, {}))
+    assert type(error) is CheckpointError and "too many subfolders" in str(error)
 
 
 @on_ranks(2)

@@ -1,7 +1,6 @@
 """Whether a folder holds a checkpoint, none at all, or the remains of one."""
 
 import contextlib
-import itertools
 import re
 
 import xxhash
@@ -14,7 +13,7 @@ from shardtensor.interop.locations import Folder
 
 # What a checkpoint in another format looks like.
 _WEIGHTS = re.compile(r".*\.(?:safetensors|ckpt|pth?(?:\.tar)?)|.*model.*\.bin")
-_MOST_SUBFOLDERS = 128
+_MOST_SUBFOLDERS = 10_000
 _REMEDY = "Give a folder that shardtensor.save() or torch.distributed.checkpoint has written."
 
 
@@ -63,8 +62,13 @@ def _identity(contents: bytes | None) -> int | None:
 
 
 def _checkpoint_below(folder: Folder) -> str | None:
-    """A checkpoint in the nearest subfolders, as in a run's folder that holds one for each step."""
-    for name in itertools.islice(folder.subfolders(), _MOST_SUBFOLDERS):
+    """The nearest checkpoint in a subfolder, as when a run's folder holds one for each step."""
+    for count, name in enumerate(folder.subfolders()):
+        if count == _MOST_SUBFOLDERS:
+            raise CheckpointError(
+                f"there is no {metadata.FILE} file in it, and it has too many subfolders to tell "
+                "whether one of them holds a checkpoint. Give the checkpoint a folder of its own."
+            )
         with contextlib.suppress(PermissionError, IsADirectoryError):
             if folder.has(f"{name}/{metadata.FILE}"):
                 return name
