@@ -74,13 +74,18 @@ def by_memory(parameters: Iterable[Parameter]) -> list[list[Parameter]]:
     return list(groups.values())
 
 
+def has_other_users(group: list[Parameter]) -> bool:
+    """Whether any tensor but these uses their memory."""
+    with internals.without_torch_functions():
+        if isinstance(first := group[0], ShardedTensor):
+            return len(tensors_on(first._store)) > len(group)
+        return internals.tensors_on_memory_of(first) > len(group)
+
+
 def has_plain_alias(group: list[Parameter]) -> bool:
     """Whether anything else uses the memory of these parameters, or a graph holds one of them."""
     with internals.without_torch_functions():
-        is_held = any(map(internals.references_in_torch, group))
-        if isinstance(first := group[0], ShardedTensor):
-            return is_held or len(tensors_on(first._store)) > len(group)
-        return is_held or internals.tensors_on_memory_of(group[0]) > len(group)
+        return any(map(internals.references_in_torch, group)) or has_other_users(group)
 
 
 def split_ties(group: list[Parameter]) -> list[list[Parameter]] | None:

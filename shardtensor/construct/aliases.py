@@ -2,18 +2,33 @@
 
 import itertools
 import warnings
-from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
 from shardtensor import internals
-from shardtensor.construct.adopt import by_memory
+from shardtensor.construct.adopt import by_memory, has_other_users, split_ties
 from shardtensor.errors import UnsupportedError
 from shardtensor.layout import Window
 from shardtensor.tensor.gradients import is_ranks_own
+
+
+class Alias(NamedTuple):
+    """A tensor that lies within a parameter, and where."""
+
+    tensor: Tensor
+    parameter: Any
+    window: Window
+
+
+class Sorted(NamedTuple):
+    # Each list is one tensor, as several parameters.
+    to_cut: list[list[Any]]
+    to_follow: list[Alias]
+    # The parameters on one memory, and its aliases, of which some could not follow.
+    to_keep_whole: list[tuple[list[Any], list[Tensor]]]
 
 
 def held_by(model: Module, parameters: list[Any]) -> list[tuple[str, Tensor]]:
@@ -29,10 +44,28 @@ def held_by(model: Module, parameters: list[Any]) -> list[tuple[str, Tensor]]:
     return list(found.values())
 
 
-def as_view(
-    alias: Tensor, ties: list[list[Any]], names: dict[int, str]
-) -> tuple[Tensor, Any, Window] | None:
-    """The alias, the parameter that it lies within, and where."""
+def sort(parameters: list[Any], held: list[Tensor], names: dict[int, str]) -> Sorted:
+    """Decide what becomes of plain parameters and of the aliases that their modules hold."""
+    is_held, result = set(map(id, held)).__contains__, Sorted([], [], [])
+    for group in by_memory(parameters + held):
+        own = [tensor for tensor in group if not is_held(id(tensor))]
+        if (ties := split_ties(own)) is None:
+            raise UnsupportedError(
+                f"{' and '.join(names[id(p)] for p in own)} overlap in memory without being "
+                "the same tensor, and would stop sharing it. Make them views of one sharded "
+                "parameter."
+            )
+        others = group[len(own) :]
+        found = [_within(alias, ties, names) for alias in others]
+        if all(found):
+            result.to_cut.extend(ties)
+            result.to_follow.extend(filter(None, found))
+        else:
+            result.to_keep_whole.append((own, others))
+    return result
+
+
+def _within(alias: Tensor, ties: list[list[Any]], names: dict[int, str]) -> Alias | None:
     if not alias.is_leaf:
         raise UnsupportedError(
             f"{names[id(alias)]} is a view of {names[id(ties[0][0])]} in an autograd graph, and "
@@ -43,28 +76,24 @@ def as_view(
         return None
     for parameter, *_ in ties:
         if window := _window_within(Window.of(alias), Window.of(parameter)):
-            return alias, parameter, window
+            return Alias(alias, parameter, window)
     return None
 
 
-def warn_of_others(parameters: list[Any], views: list[Any], names: dict[int, str]) -> None:
+def warn_of_others(found: Sorted, names: dict[int, str]) -> None:
+    parameters = [parameter for tied in found.to_cut for parameter in tied]
+    views = [alias.tensor for alias in found.to_follow]
     trained = [parameter for parameter in parameters if parameter.grad is not None]
     names = names | {id(p.grad): f"the gradient of {names[id(p)]}" for p in trained}
     known = [*parameters, *views, *map(internals.base_of, views), *(p.grad for p in trained)]
-    if shared := _with_unknown_aliases({id(tensor): tensor for tensor in known}.values()):
+    dense = {id(t): t for t in known if t.layout is torch.strided and not t.is_meta}
+    if shared := [group[0] for group in by_memory(dense.values()) if has_other_users(group)]:
         warnings.warn(
             f"Another tensor uses the memory of {names[id(shared[0])]} ({len(shared)} in all), as "
             "a view, a flat buffer or an earlier state dict does. It keeps that memory, and will "
             "not follow the sharded one. Drop it first, and take any view afterwards.",
             stacklevel=4,
         )
-
-
-def _with_unknown_aliases(tensors: Iterable[Any]) -> list[Tensor]:
-    """One of these plain tensors for each memory that has users beside them."""
-    groups = by_memory(t for t in tensors if t.layout is torch.strided and not t.is_meta)
-    with internals.without_torch_functions():
-        return [g[0] for g in groups if internals.tensors_on_memory_of(g[0]) > len(g)]
 
 
 def _window_within(view: Window, whole: Window) -> Window | None:

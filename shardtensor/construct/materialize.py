@@ -151,7 +151,7 @@ def _outputs(
         local = tensor.to_local() if isinstance(tensor, DTensor) else tensor
         if local.is_meta:
             local = (
-                shared.under(local, device)
+                shared.under(Window.of(local), device)
                 if shared
                 else pages.populate(torch.empty_like(local, device=device))
             )

@@ -83,36 +83,19 @@ def adopt_parameters(named: Named, sharding: Sharding, held: Named) -> None:
     Parameters that share memory with any other of them stay whole.
     """
     names = {id(tensor): name for name, tensor in named + held}
-    is_alias = {id(alias) for _, alias in held}.__contains__
-    to_cut, to_keep = [], []
-    views: list[tuple[Tensor, Any, Window]] = []
-    for group in adopt.by_memory(tensor for _, tensor in named + held):
-        parameters = [tensor for tensor in group if not is_alias(id(tensor))]
-        ties = adopt.split_ties(parameters)
-        if ties is None:
-            raise UnsupportedError(
-                f"{' and '.join(names[id(p)] for p in parameters)} overlap in memory without being "
-                "the same tensor, and would stop sharing it. Make them views of one sharded "
-                "parameter."
-            )
-        found = [aliases.as_view(alias, ties, names) for alias in group[len(parameters) :]]
-        if all(found):
-            to_cut += ties
-            views += filter(None, found)
-        else:
-            to_keep.append((parameters, group))
-    cut_ones = [parameter for tied in to_cut for parameter in tied]
-    aliases.warn_of_others(cut_ones, [alias for alias, *_ in views], names)
-    parts = _cut_first_ranks([(names[id(tied[0])], tied[0].data) for tied in to_cut], sharding)
-    for tied, part in zip(to_cut, parts, strict=True):
+    found = aliases.sort([tensor for _, tensor in named], [alias for _, alias in held], names)
+    aliases.warn_of_others(found, names)
+    firsts = [(names[id(tied[0])], tied[0].data) for tied in found.to_cut]
+    for tied, part in zip(found.to_cut, _cut_first_ranks(firsts, sharding), strict=True):
         for parameter in tied:
             former = turn_sharded(parameter, part._store, part._window)
         part._store.role = Role.PARAMETER
         if not former.is_meta:
             part._store.watch_former_alias(former)
-    for alias, parameter, window in views:
+    for alias, parameter, window in found.to_follow:
         turn_sharded(alias, parameter._store, window)
-    for parameters, group in to_keep:
+    for parameters, others in found.to_keep_whole:
+        group = parameters + others
         _take_first_ranks_values([(names[id(tensor)], tensor) for tensor in group], sharding)
         adopt.keep_whole(parameters, sharding, _identity(names[id(group[0])], sharding))
 

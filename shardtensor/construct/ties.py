@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -25,17 +26,19 @@ class _Place(NamedTuple):
 
 
 class SharedMemory:
-    """What takes the place of the meta memory under tensors that overlap."""
+    """New memory for windows that overlap. It is allocated at its first use."""
 
     def __init__(self, windows: list[Window]) -> None:
         self._start = min(window.offset for window in windows)
         self._numel = max(window.end for window in windows) - self._start
         self._values: Tensor | None = None
 
-    def under(self, local: Tensor, device: Any) -> Tensor:
+    def under(self, window: Window, device: Any) -> Tensor:
         if self._values is None:
-            self._values = pages.populate(local.new_empty(self._numel, device=device))
-        return layout.lay(Window.of(local), self._values, self._start)
+            self._values = pages.populate(
+                torch.empty(self._numel, dtype=window.dtype, device=device)
+            )
+        return layout.lay(window, self._values, self._start)
 
 
 def keep(values: dict[str, Tensor], model: dict[str, Tensor]) -> dict[int, SharedMemory]:
@@ -107,10 +110,10 @@ def _tie_buffers(values: dict[str, Tensor], own: dict[str, Tensor]) -> None:
         if _are_parted(names, values, own)
     ]
     for pairs in parted:
-        start = min(window.offset for _, window in pairs)
-        memory = pairs[0][0].new_empty(max(window.end for _, window in pairs) - start)
+        shared = SharedMemory([window for _, window in pairs])
         for tensor, window in pairs:
-            internals.give_memory(tensor, layout.lay(window, memory, start))
+            with internals.outside_user_modes():
+                internals.give_memory(tensor, shared.under(window, tensor.device))
 
 
 def _are_parted(names: list[str], values: dict[str, Tensor], own: dict[str, Tensor]) -> bool:
