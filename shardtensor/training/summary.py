@@ -4,12 +4,14 @@ import io
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 from torch import Tensor, nn
 
+from shardtensor import internals
 from shardtensor.comm import world
 from shardtensor.comm.trace import format_bytes, format_shape
 from shardtensor.comm.transport import Traffic
@@ -72,7 +74,8 @@ def _overview(module: nn.Module, named: list[tuple[str, Tensor]]) -> list[str]:
     for name, tensor in named:
         if reason := _why_whole(tensor):
             whole.setdefault(reason, []).append(name)
-    if buffers := {name: b for name, b in module.named_buffers() if type(b) is Tensor}:
+    dense = ((name, b) for name, b in module.named_buffers() if b.layout is torch.strided)
+    if buffers := {name: b for name, b in dense if type(b) is Tensor}:
         whole[f"they are buffers, of {format_bytes(_held_bytes(buffers.values()))}"] = [*buffers]
     return [
         f"Units: {len(units)}. The largest is {largest.name}, with "
@@ -103,6 +106,8 @@ def _held_bytes(tensors: Iterable[Tensor]) -> int:
         if isinstance(tensor, ShardedTensor):
             parts = tensor._store.own_buffer, tensor._store.whole
             sizes[tensor._store] = sum(part.nbytes for part in parts if part is not None)
+        elif internals.is_plain(tensor):
+            sizes[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
         else:
             sizes[id(tensor)] = tensor.nbytes
     return sum(sizes.values())

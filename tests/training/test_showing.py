@@ -37,13 +37,14 @@ def test_a_summary_counts_memory_that_exists_and_every_optimizer_of_a_step():
     with shardtensor.init(lazy=True):
         model = nn.Sequential(*(nn.Linear(16, 16, bias=False) for _ in range(2)))
         model[1].weight = nn.Parameter(model[0].weight.data)
-        model.register_buffer("table", torch.zeros(512))
+        model.register_buffer("table", torch.zeros(512).expand(64, 512))
     assert "holds 0 B of parameters" in shardtensor.summary(shardtensor.wrap(model))
     with shardtensor.gathered(model):
         assert "1 KiB when gathered" in shardtensor.summary(model)
     for _ in range(2):
         model(batch(0, width=16)).sum().backward()
         torch.optim.SGD(model.parameters()).step()
+    model.register_buffer("edges", torch.eye(2).to_sparse())
     before = shardtensor.summary(model)
     assert "holds 512 B of parameters" in before and "buffers, of 2 KiB: table" in before
     torch.optim.Muon(model[0].parameters()).step()
