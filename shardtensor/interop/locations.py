@@ -89,9 +89,9 @@ class Folder:
         path = Path(self._of(name))
         return self.is_local and path.is_symlink() and not path.exists()
 
-    def sizes(self) -> dict[str, int]:
+    def sizes(self, subfolder: str = "") -> dict[str, int]:
         """The size of each file, by name. This is only a hint; see [Note: cached names]."""
-        return {name: entry["size"] for name, entry in self._listing().items()}
+        return {name: entry["size"] for name, entry in self._listing(subfolder).items()}
 
     def subfolders(self) -> Iterator[str]:
         """Paths from here, by depth and then from the last name. Links are not looked into."""

@@ -100,15 +100,16 @@ def test_a_first_save_that_is_killed_while_it_clears_up_leaves_no_checkpoint(tmp
 
 @on_ranks(2)
 def test_what_may_be_a_checkpoint_is_never_taken_for_none(tmp_path):
-    for name in ("runs/step-5", "jobs/7/checkpoints/last", "linked", "lost", "0/only"):
+    for name in ("runs/step-5", "jobs/7/checkpoints/last", "linked", "lost", "0/only", "old/1"):
         save_seed(0, (str(tmp_path / name), {}))
     if dist.get_rank() == 0:
         next((tmp_path / "lost").glob("*.distcp")).unlink()
+        (tmp_path / "old" / "1" / ".metadata").unlink()
         (tmp_path / "latest").symlink_to(tmp_path / "unmounted")
         (tmp_path / "linked" / ".metadata").unlink()
         (tmp_path / "linked" / ".metadata").symlink_to(tmp_path / "unmounted")
-        for name in ("hub/model.safetensors", "logs/events.txt", "1/notes.txt"):
-            (tmp_path / name).parent.mkdir()
+        for name in ("hub/5/model.safetensors", "logs/events.txt", "1/notes.txt"):
+            (tmp_path / name).parent.mkdir(parents=True)
             (tmp_path / name).touch()
         (tmp_path / "logs" / "loop").symlink_to(tmp_path / "logs")
         (tmp_path / "logs" / "latest").symlink_to(tmp_path / "unmounted")
@@ -121,8 +122,10 @@ def test_what_may_be_a_checkpoint_is_never_taken_for_none(tmp_path):
             tmp_path / "runs": "step-5 looks like",
             tmp_path / "jobs": "7/checkpoints/last looks like",
             tmp_path / "linked": "a link to a file that does not exist",
-            tmp_path / "hub": "model.safetensors looks like",
-            tmp_path / "hub" / "model.safetensors": "not a folder",
+            tmp_path / "old": "its 1 looks like",
+            tmp_path / "hub": "its 5/model.safetensors looks like",
+            tmp_path / "hub" / "5": "its model.safetensors looks like",
+            tmp_path / "hub" / "5" / "model.safetensors": "not a folder",
             tmp_path / "latest" / "run": "broken link",
             tmp_path / "lost": "is missing",
             "only": "only some have found one",

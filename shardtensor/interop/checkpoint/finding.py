@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections.abc import Iterable
 
 import xxhash
 
@@ -61,6 +62,10 @@ def _identity(contents: bytes | None) -> int | None:
     return None if contents is None else xxhash.xxh3_64_intdigest(contents)
 
 
+def _weights_among(names: Iterable[str]) -> str | None:
+    return next(filter(_WEIGHTS.fullmatch, names), None)
+
+
 def _checkpoint_below(folder: Folder) -> str | None:
     """The nearest checkpoint in a subfolder, as when a run's folder holds one for each step."""
     for count, name in enumerate(folder.subfolders()):
@@ -70,8 +75,11 @@ def _checkpoint_below(folder: Folder) -> str | None:
                 "whether one of them holds a checkpoint. Give the checkpoint a folder of its own."
             )
         with contextlib.suppress(PermissionError, IsADirectoryError):
-            if folder.has(f"{name}/{metadata.FILE}"):
+            names = folder.sizes(name)
+            if folder.has(f"{name}/{metadata.FILE}") or commit.has_committed_data(names):
                 return name
+            if weights := _weights_among(names):
+                return f"{name}/{weights}"
     return None
 
 
@@ -91,8 +99,11 @@ def _after_missing(folder: Folder) -> bytes:
             f"{absent}, but it has the data files of a checkpoint. Use another checkpoint, or "
             "remove the folder to start afresh."
         )
-    if other := _checkpoint_below(folder) or next(filter(_WEIGHTS.fullmatch, names), None):
-        raise CheckpointError(f"{absent}, but its {other} looks like a checkpoint. {_REMEDY}")
+    if other := _checkpoint_below(folder) or _weights_among(names):
+        raise CheckpointError(
+            f"{absent}, but its {other} looks like a checkpoint. {_REMEDY} To start afresh, give "
+            "the checkpoint a folder of its own."
+        )
     folder.require_bucket()
     unfinished = ", since no save to it has finished" * commit.has_begun(names)
     raise CheckpointNotFoundError(f"{absent}{unfinished}. {_REMEDY}")
