@@ -157,6 +157,8 @@ def _compute(op: Op, args: Args, kwargs: Kwargs) -> Any:
         store.write(writes.Elementwise(result, op, args, kwargs))
     elif pieces := elementwise.run(op, args, kwargs, result, store.start, store.stop):
         store.recut(store.sharding, store.cuts, elementwise.joined(pieces))
+    else:
+        store.materialize()  # an empty part; its log does not tell the other ranks' values
     return sharded(store, result)
 
 
@@ -214,7 +216,7 @@ def _localise(op: Op, operand: Sharded, lead: Sharded, cuts: Cuts) -> Any:
     if operand is lead or is_aligned(operand, lead, cuts):
         if window.shape or operand is lead:
             return Part(window, store.local, store.start)
-        is_needed = bool(lead._store.pieces(lead._window))
+        is_needed = bool(store.pieces(window) and lead._store.pieces(lead._window))
         return store.view(window) if is_needed else store.allocate(1, window.dtype)[0]
     with internals.resolving_lazy_bits():
         return _part(read_values(operand, op).resolve_conj().resolve_neg())

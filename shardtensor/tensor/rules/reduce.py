@@ -101,6 +101,7 @@ def compare(op: Op, args: Args, kwargs: Kwargs) -> Any:
     if not is_aligned(operands[-1], lead, store.cuts_for(window)):  # type: ignore[arg-type]
         return NotImplemented
     op(*(torch.empty(0, dtype=t.dtype, device=t.device) for t in pair), *args[2:], **kwargs)
+    operands[-1]._store.materialize()  # also on a rank that has nothing to compare
     own = all(
         op(*(part_of(t, window.shape, box) for t in pair), *args[2:], **kwargs)
         for box, _ in store.pieces(window)
