@@ -4,7 +4,7 @@ import itertools
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,6 +19,8 @@ from shardtensor.tensor.base import Unsharded, behind
 from shardtensor.tensor.gradients import is_ranks_own
 from shardtensor.tensor.sharded_tensor import ShardedTensor
 from shardtensor.tensor.storage import Storage
+
+T = TypeVar("T", bound=Tensor)
 
 # The storages that were left whole because a plain tensor shares their memory.
 kept_whole: "weakref.WeakSet[Storage]" = weakref.WeakSet()
@@ -66,15 +68,15 @@ def shared_buffers(
     return list(found.values())
 
 
-def by_memory(parameters: Iterable[Parameter]) -> list[list[Parameter]]:
+def by_memory(tensors: Iterable[T]) -> list[list[T]]:
     groups = defaultdict(list)
     with internals.without_torch_functions():
-        for p in parameters:
-            groups[p._store if isinstance(p, ShardedTensor) else p.untyped_storage()].append(p)
+        for t in tensors:
+            groups[t._store if isinstance(t, ShardedTensor) else t.untyped_storage()].append(t)
     return list(groups.values())
 
 
-def has_other_users(group: list[Parameter]) -> bool:
+def has_other_users(group: list[T]) -> bool:
     """Whether any tensor but these uses their memory."""
     with internals.without_torch_functions():
         if isinstance(first := group[0], ShardedTensor):
@@ -88,7 +90,7 @@ def has_plain_alias(group: list[Parameter]) -> bool:
         return any(map(internals.references_in_torch, group)) or has_other_users(group)
 
 
-def split_ties(group: list[Parameter]) -> list[list[Parameter]] | None:
+def split_ties(group: list[T]) -> list[list[T]] | None:
     """Parameters on one memory, in sets that are the same tensor. None if others overlap."""
     ties = defaultdict(list)
     with internals.without_torch_functions():
