@@ -16,7 +16,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--thorough",
         action="store_true",
-        help="all of torch's operator suite, and long property tests",
+        help="all of torch's operator suite, long property tests, and the cases marked `thorough`",
     )
     parser.addoption(
         "--device",
@@ -58,6 +58,9 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("--thorough"):
         for item in items:
             item.add_marker(pytest.mark.timeout(3600))
+    else:
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("thorough")])
+        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
 
 
 def pytest_runtest_teardown():

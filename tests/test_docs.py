@@ -64,7 +64,9 @@ def train_gpt2(*arguments):
     assert losses[-1] < 0.7 * losses[0]
 
 
-@pytest.mark.parametrize(("size", "arguments"), [(2, ["--unwrapped"]), (3, [])])
+@pytest.mark.parametrize(
+    ("size", "arguments"), [pytest.param(2, ["--unwrapped"], marks=pytest.mark.thorough), (3, [])]
+)
 def test_gpt2_follows_the_one_process_loss(size, arguments):
     ranks.run(size, train_gpt2, *arguments)
 

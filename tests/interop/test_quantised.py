@@ -166,7 +166,9 @@ def test_dora_merging_and_a_policy_see_the_true_weight(kind, tmp_path):
     assert_close(*(m(tokens()).logits for m in merged), atol=0.01, rtol=0)
 
 
-@pytest.mark.parametrize("kind", ["nf4", "int8", "torchao"])
+@pytest.mark.parametrize(
+    "kind", ["nf4", pytest.param("int8", marks=pytest.mark.thorough), "torchao"]
+)
 @on_ranks(2)
 def test_loading_and_a_step_hold_a_share_and_a_few_units(kind, tmp_path):
     sizes = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 24}

@@ -16,7 +16,7 @@ _PARTS = 8
 def test_operators_are_right_or_refuse(size, device, part, request):
     is_thorough = request.config.getoption("--thorough")
     names = ranks.run(size, operator_suite.names, on=device)[0][part::_PARTS]
-    names = names if is_thorough else names[size::16] if device == "cpu" else names[7::36]
+    names = names if is_thorough else names[size::24] if device == "cpu" else names[7::36]
     samples, limit = (1000, 1800) if is_thorough else (4, 240)
     wrong, refused = [], []
     for name in names:

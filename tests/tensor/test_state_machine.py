@@ -106,7 +106,7 @@ def take_step(name, first, second, target, number):
         assert_same_bits(copy.deepcopy(got), want)
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [pytest.param(2, marks=pytest.mark.thorough), 3])
 def test_random_programs(size):
     slot = st.integers(0, _SLOTS - 1)
     shape = st.sampled_from([(5, 4), (4, 5), (7, 4), (4,), (5,), (1, 4), (2, 3, 4), (9, 9), ()])

@@ -325,8 +325,15 @@ def train_on_rank(program, device):
         train(program, device)
 
 
-@pytest.mark.parametrize("device", ["cpu", ranks.accelerator])
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize(
+    ("size", "device"),
+    [
+        (2, "cpu"),
+        (3, "cpu"),
+        (2, ranks.accelerator),
+        pytest.param(3, ranks.accelerator, marks=pytest.mark.thorough),
+    ],
+)
 def test_programs_train_as_under_ddp(size, device):
     @settings(max_examples=settings().max_examples // (3 if device == "cpu" else 6))
     @given(program=programs)
