@@ -1,10 +1,11 @@
-"""The attributes by which transformers and shardtensor recognise each other's models."""
+"""What the modules of transformers and torch need in order to treat sharded weights rightly."""
 
 import torch
 from torch import Tensor, nn
 
 from shardtensor.comm import world
 from shardtensor.comm.agreement import ALONE, agree
+from shardtensor.construct import padding
 from shardtensor.tensor import scope
 from shardtensor.tensor.base import behind
 from shardtensor.tensor.sharded_tensor import ShardedTensor
@@ -31,8 +32,10 @@ class NeedsAllRanks:
 
 
 def announce(model: nn.Module) -> None:
-    """Make `generate` keep stepping on ranks that have finished, until all have."""
+    """Make `generate` keep stepping until all ranks have finished, and encoders pad with zeros."""
     for module in model.modules():
+        if isinstance(module, nn.TransformerEncoder):
+            padding.install_hook()
         if hasattr(type(module), "generate"):
             parameters = map(behind, module.parameters())
             cut = [p for p in parameters if isinstance(p, ShardedTensor) and p.shape]

@@ -108,12 +108,16 @@ def leave(owner: object) -> None:
 
 
 @contextlib.contextmanager
-def editing() -> Iterator[None]:
-    Scope(owner := object(), None, is_editing=True)
+def entered(owner: object, *, is_editing: bool = False) -> Iterator[None]:
+    Scope(owner, None, is_editing)
     try:
         yield
     finally:
         leave(owner)
+
+
+def editing() -> contextlib.AbstractContextManager[None]:
+    return entered(object(), is_editing=True)
 
 
 @functools.cache

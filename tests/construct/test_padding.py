@@ -1,0 +1,123 @@
+"""`nn.TransformerEncoder` on padded batches, where torch chooses a path by the weights' type."""
+
+import contextlib
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import on_ranks
+from torch import nn
+from twins import assert_close, assert_same_gradients, backward_twins, build_twins
+
+import shardtensor
+
+
+def encoder(kind=nn.TransformerEncoder, **options):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True)
+    return kind(layer, 3, **options)
+
+
+def padded_batch(rank):
+    x = torch.randn(3, 5, 8, generator=torch.Generator().manual_seed(rank))
+    return x, torch.arange(5) >= torch.tensor([[5], [3], [1]])
+
+
+@pytest.mark.parametrize("way", ["unwrapped", "wrapped", "one unit", "compiled"])
+@on_ranks(2)
+def test_a_decoder_that_looks_at_padded_places_sees_what_it_would_in_one_process(way):
+    model, dense = build_twins(lambda: nn.Transformer(8, 2, 2, 1, 16, batch_first=True).eval())
+    if way != "unwrapped":
+        shardtensor.wrap(model, units=[] if way == "one unit" else None)
+    for layer in model.encoder.layers if way == "compiled" else ():
+        layer.compile(backend="eager")
+    x, padding = padded_batch(dist.get_rank())
+    if dist.get_rank() == 1:  # torch then takes its other path, on this rank alone
+        padding = padding.flip(1)
+    with torch.no_grad():
+        assert_close(*(twin(x, x, src_key_padding_mask=padding) for twin in (model, dense)))
+
+
+@contextlib.contextmanager
+def without_fast_paths():
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(True)
+
+
+@on_ranks(2)
+def test_padded_places_are_zero_exactly_where_they_are_in_one_process():
+    model, dense = build_twins(encoder)
+    shardtensor.wrap(model)
+    x, padding = padded_batch(0)
+
+    def are_zero(context, **options):
+        with context:
+            got, want = (t(x, src_key_padding_mask=padding, **options) for t in (model, dense))
+        assert_close(got, want)
+        return not got[padding].any()
+
+    assert not are_zero(torch.no_grad())
+    model.eval(), dense.eval()
+    assert are_zero(torch.no_grad()) and are_zero(torch.inference_mode())
+    assert not are_zero(torch.enable_grad())
+    assert not are_zero(without_fast_paths())
+    assert not are_zero(torch.no_grad(), mask=torch.ones(5, 5, dtype=torch.bool).triu(1))
+    model.requires_grad_(False), dense.requires_grad_(False)
+    assert are_zero(torch.enable_grad())
+    with torch.device("cpu"):  # a plain model leaves the path under any mode, and is left alone
+        assert dense(x, src_key_padding_mask=padding)[padding].all()
+    model.use_nested_tensor = dense.use_nested_tensor = False
+    assert not are_zero(torch.no_grad())
+
+
+class Scaling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain, self.shift = nn.Parameter(torch.randn(8)), nn.Parameter(torch.randn(8))
+
+    def forward(self, x):
+        return x * self.gain + self.shift
+
+
+@pytest.mark.parametrize("way", ["unwrapped", "wrapped", "norm as a unit"])
+@on_ranks(2)
+def test_the_last_norm_learns_from_the_zeros_of_frozen_layers(way):
+    model, dense = build_twins(lambda: encoder(norm=Scaling()).eval())
+    model.layers.requires_grad_(False), dense.layers.requires_grad_(False)
+    if way != "unwrapped":
+        shardtensor.wrap(model, units=None if way == "wrapped" else [*model.layers, model.norm])
+    calls = []
+    model.norm.register_forward_hook(lambda *_: calls.append(1))
+
+    def loss(twin, rank):
+        x, padding = padded_batch(rank)
+        return twin(x, None, padding).square().mean()
+
+    backward_twins(model, dense, loss)
+    assert_same_gradients(model, dense)
+    assert len(calls) == 1
+    with torch.no_grad():
+        assert_close(*(loss(twin, dist.get_rank()) for twin in (model, dense)))
+
+
+class Looping(nn.TransformerEncoder):
+    def forward(self, x, padding):
+        for layer in self.layers:
+            x = layer(x, src_key_padding_mask=padding)
+        return x
+
+
+@on_ranks(2)
+def test_a_subclass_with_its_own_forward_is_warned_and_left_alone():
+    model, dense = build_twins(lambda: encoder(Looping).eval())
+    with torch.no_grad():
+        with pytest.warns(UserWarning, match="Looping.*enable_nested_tensor=False"):
+            assert_close(model(*padded_batch(0)), dense(*padded_batch(0)))
+        model, _ = build_twins(lambda: encoder(Looping, enable_nested_tensor=False).eval())
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            model(*padded_batch(0))
