@@ -94,16 +94,18 @@ class Folder:
         return {name: entry["size"] for name, entry in self._listing(subfolder).items()}
 
     def subfolders(self) -> Iterator[str]:
-        """Paths from here, by depth and then from the last name. Links are not looked into."""
-        waiting = collections.deque([""])
+        """Paths from here, by depth and then from the last name. Links count, also broken ones."""
+        waiting, seen = collections.deque([""]), {self._real("")}
         while waiting:
             parent = waiting.popleft()
             with contextlib.suppress(PermissionError):  # as for the `lost+found` of a new volume
                 for name, entry in sorted(self._listing(parent).items(), reverse=True):
-                    if entry["type"] != "file":
-                        yield posixpath.join(parent, name)
-                    if entry["type"] == "directory":
-                        waiting.append(posixpath.join(parent, name))
+                    path = posixpath.join(parent, name)
+                    if entry["type"] != "file" and (real := self._real(path)) not in seen:
+                        seen.add(real)
+                        yield path
+                        if entry["type"] == "directory" or (self.is_local and os.path.isdir(real)):
+                            waiting.append(path)
 
     def size(self, name: str) -> int | None:
         """What the storage itself says now, or None if there is no such file."""
@@ -220,6 +222,9 @@ class Folder:
         except FileNotFoundError:
             return {}
         return {posixpath.basename(entry["name"].rstrip("/")): entry for entry in entries}
+
+    def _real(self, name: str) -> str:
+        return os.path.realpath(self._of(name)) if self.is_local else name
 
     def _of(self, name: str) -> str:
         return posixpath.join(self._path, name)

@@ -112,7 +112,6 @@ def test_what_may_be_a_checkpoint_is_never_taken_for_none(tmp_path):
             (tmp_path / name).parent.mkdir(parents=True)
             (tmp_path / name).touch()
         (tmp_path / "logs" / "loop").symlink_to(tmp_path / "logs")
-        (tmp_path / "logs" / "latest").symlink_to(tmp_path / "unmounted")
         (tmp_path / "logs" / "workspace" / ".metadata").mkdir(parents=True)
     dist.barrier()
     assert kind_in((tmp_path / "logs", {})) is CheckpointNotFoundError
@@ -146,6 +145,31 @@ def test_a_search_that_stops_early_does_not_say_that_there_is_no_checkpoint(tmp_
     with mock.patch.object(finding, "_MOST_SUBFOLDERS", 200):
         error = error_in((tmp_path, {}))
     assert type(error) is CheckpointError and "too many subfolders" in str(error)
+
+
+@on_ranks(2)
+def test_the_search_for_a_checkpoint_follows_links(tmp_path):
+    save_seed(0, (tmp_path / "volume/step-1", {}))
+    links = {"linked/steps": "../volume", "broken/logs/latest": "../../gone", "circle/up": "."}
+    if dist.get_rank() == 0:
+        for name, target in links.items():
+            (tmp_path / name).parent.mkdir(parents=True)
+            (tmp_path / name).symlink_to(target)
+    dist.barrier()
+    assert "steps/step-1 looks like" in str(error_in((tmp_path / "linked", {})))
+    assert "logs/latest is a broken link" in str(error_in((tmp_path / "broken", {})))
+    kinds = [kind_in((tmp_path / name, {})) for name in ("linked", "broken", "circle")]
+    assert kinds == [CheckpointError, CheckpointError, CheckpointNotFoundError]
+
+
+@on_ranks(2)
+def test_weights_are_told_from_other_files_by_their_names(tmp_path):
+    weights = "checkpoint.tar", "weights.bin", "model.pkl", "q4.gguf", "flax_model.msgpack"
+    for name in (*weights, "train.bin", "meta.pkl", "code.tar"):
+        (folder := tmp_path / name).mkdir(exist_ok=True)
+        (folder / name).touch()
+        expected = CheckpointError if name in weights else CheckpointNotFoundError
+        assert kind_in((folder, {})) is expected, name
 
 
 @on_ranks(2)

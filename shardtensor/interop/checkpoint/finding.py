@@ -13,7 +13,10 @@ from shardtensor.interop.checkpoint import commit, metadata
 from shardtensor.interop.locations import Folder
 
 # What a checkpoint in another format looks like.
-_WEIGHTS = re.compile(r".*\.(?:safetensors|ckpt|pth?(?:\.tar)?)|.*model.*\.bin")
+_WEIGHTS = re.compile(
+    r".*\.(?:safetensors|ckpt|gguf|pth?(?:\.tar)?)"
+    r"|.*(?:model|weights|checkpoint).*\.(?:bin|pkl|npz|h5|msgpack|tar)"
+)
 _MOST_SUBFOLDERS = 10_000
 _REMEDY = "Give a folder that shardtensor.save() or torch.distributed.checkpoint has written."
 
@@ -75,6 +78,12 @@ def _checkpoint_below(folder: Folder) -> str | None:
                 "whether one of them holds a checkpoint. Give the checkpoint a folder of its own."
             )
         with contextlib.suppress(PermissionError, IsADirectoryError):
+            if folder.is_broken_link(name):
+                raise CheckpointError(
+                    f"there is no {metadata.FILE} file in it, and its {name} is a broken link, "
+                    "which may have led to a checkpoint. Mend the link, or remove it to start "
+                    "afresh."
+                )
             names = folder.sizes(name)
             if folder.has(f"{name}/{metadata.FILE}") or commit.has_committed_data(names):
                 return name
