@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from shardtensor import internals
 from shardtensor.comm import world
@@ -74,9 +75,13 @@ def _overview(module: nn.Module, named: list[tuple[str, Tensor]]) -> list[str]:
     for name, tensor in named:
         if reason := _why_whole(tensor):
             whole.setdefault(reason, []).append(name)
-    dense = ((name, b) for name, b in module.named_buffers() if b.layout is torch.strided)
-    if buffers := {name: b for name, b in dense if type(b) is Tensor}:
-        whole[f"they are buffers, of {format_bytes(_held_bytes(buffers.values()))}"] = [*buffers]
+    buffers = {
+        n: b for n, b in module.named_buffers() if not isinstance(b, ShardedTensor | DTensor)
+    }
+    if dense := {name: b for name, b in buffers.items() if _has_plain_memory(b)}:
+        whole[f"they are buffers, of {format_bytes(_held_bytes(dense.values()))}"] = [*dense]
+    if others := [name for name in buffers if name not in dense]:
+        whole["they are buffers, of a size that is not counted"] = others
     return [
         f"Units: {len(units)}. The largest is {largest.name}, with "
         f"{format_bytes(_gathered_bytes(largest))} when gathered.",
@@ -93,6 +98,10 @@ def _overview(module: nn.Module, named: list[tuple[str, Tensor]]) -> list[str]:
         f"{format_bytes(Traffic.since_step)} since, for all its models.",
         "",
     ]
+
+
+def _has_plain_memory(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_meta
 
 
 def _gathered_bytes(unit: Unit) -> int:

@@ -45,8 +45,11 @@ def test_a_summary_counts_memory_that_exists_and_every_optimizer_of_a_step():
         model(batch(0, width=16)).sum().backward()
         torch.optim.SGD(model.parameters()).step()
     model.register_buffer("edges", torch.eye(2).to_sparse())
+    model.register_buffer("blank", torch.empty(512, device="meta"))
+    model.register_buffer("later", nn.UninitializedBuffer())
     before = shardtensor.summary(model)
     assert "holds 512 B of parameters" in before and "buffers, of 2 KiB: table" in before
+    assert "not counted: edges, blank, later" in before
     torch.optim.Muon(model[0].parameters()).step()
     sent = [float(re.search(r"sent (\S+) KiB", s)[1]) for s in (before, shardtensor.summary(model))]
     assert sent[0] < sent[1]
