@@ -22,7 +22,13 @@ from shardtensor.comm.sharding import alone
 from shardtensor.internals import Args, Kwargs
 from shardtensor.layout import Window
 from shardtensor.tensor import building, scope
-from shardtensor.tensor.base import OWN_ATTRIBUTES, placeholders, plain_class, sharded
+from shardtensor.tensor.base import (
+    OWN_ATTRIBUTES,
+    former_placeholders,
+    placeholders,
+    plain_class,
+    sharded,
+)
 from shardtensor.tensor.functions import facts_of
 from shardtensor.tensor.operands import tensors_in
 from shardtensor.tensor.rng_sync import use_device
@@ -79,6 +85,7 @@ def turn_plain(store: Storage) -> None:
     """Fill a placeholder, and make each tensor on it plain. All go on sharing its memory."""
     with internals.outside_user_modes():
         memory = store.local.data  # with no write counted yet
+        former_placeholders[store.digest] = memory.untyped_storage()
         for tensor in tensors_on(store):
             if tensor.requires_grad and not (tensor.is_leaf and _is_unused(tensor)):
                 continue  # a graph refers to it as it is

@@ -1,9 +1,6 @@
 """Giving a tensor another storage: `.data = x`, and turning a plain tensor sharded."""
 
 import threading
-import weakref
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +11,7 @@ from shardtensor.comm.sharding import Sharding
 from shardtensor.deferred.writes import Copy, View
 from shardtensor.errors import UnsupportedError
 from shardtensor.layout import Window
-from shardtensor.tensor import building, digest, engine, gradients, scope, transfer
+from shardtensor.tensor import building, digest, engine, former_alias, gradients, scope, transfer
 from shardtensor.tensor.base import Sharded, bind, rebind, sharded, sharded_class
 from shardtensor.tensor.fallback import read_values
 from shardtensor.tensor.storage import Role, Storage
@@ -73,24 +70,10 @@ def give_values(target: Sharded, source: Tensor) -> None:
         else:
             identity = hash((old.digest.identity, digest.of_name("assigned")))
             part = cut(source, old.sharding.sharded, source.device, identity)
-            if isinstance(source, Sharded):
-                part._store.source_has_changed = _watch_unplaced(source)
-            else:
-                part._store.watch_former_alias(source)
+            former_alias.raise_if_written(part._store, source)
+            if scope.is_idle():  # forward goes on with the given memory
+                former_alias.warn_if_left_behind(part._store, source)
             _replace_storage(target, part)
-
-
-def _watch_unplaced(source: Sharded) -> Callable[[], bool]:
-    """Whether `source` has been written to from now on, also once it has turned plain."""
-    writes, reference = source._store.digest, weakref.ref(source)
-    version = writes.version
-
-    def has_changed() -> bool:
-        now: Any = reference()
-        is_plain = now is not None and not isinstance(now, Sharded)
-        return writes.version != version or (is_plain and internals.write_count(now) > 0)
-
-    return has_changed
 
 
 def _replace_storage(target: Sharded, source: Sharded) -> None:
@@ -115,7 +98,7 @@ def _assign_while_gathered(target: Sharded, source: Tensor) -> None:
     values = read_values(source, "assigning .data") if isinstance(source, Sharded) else source
     with torch.no_grad():
         layout.lay(target._window, store.resident).copy_(values)
-    store.digest.version += 1
+    store.digest.count_write()
 
 
 def take_ownership(parameter: Sharded) -> None:

@@ -17,6 +17,8 @@ from shardtensor.tensor.storage import Role, Storage
 
 # The tensors on each storage whose role is `PLACEHOLDER`, by their `id`.
 placeholders: "weakref.WeakKeyDictionary[Storage, Any]" = weakref.WeakKeyDictionary()
+# The memory of each placeholder that has turned plain, by the digest of its storage.
+former_placeholders: "weakref.WeakValueDictionary[Any, Any]" = weakref.WeakValueDictionary()
 
 SAVE_REMEDY = (
     "To save a model, use shardtensor.save(), shardtensor.hf.save_pretrained(), "

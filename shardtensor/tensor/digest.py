@@ -3,6 +3,7 @@
 import collections
 import functools
 import zlib
+from collections.abc import Callable
 from types import CodeType
 
 import numpy as np
@@ -33,6 +34,7 @@ class Digest:
     version = overwrites = 0
     # Whether a difference has been raised as an error.
     is_reported = False
+    on_next_write: Callable[[], None] | None = None
     _writes, _copies = 0, (0, 0)
     _last_write: tuple[object, tuple[CodeType, int]] | None = None
     # It is dropped once they are all overwritten, since they may have been uninitialised memory.
@@ -47,9 +49,15 @@ class Digest:
         # Its last values, by which a deputy tells a reader that is behind from one that is ahead.
         self.earlier: collections.deque[int] = collections.deque(maxlen=16)
 
+    def count_write(self) -> None:
+        self.version += 1
+        if (callback := self.on_next_write) is not None:
+            self.on_next_write = None
+            callback()
+
     def add(self, change: int, write: tuple[object, tuple[CodeType, int]]) -> None:
         """Count a write, given with its operator and the user's position."""
-        self.version += 1
+        self.count_write()
         self.earlier.append(self.value)
         self._last_write = write
         self.value = self._writes = hash((self._writes, change))

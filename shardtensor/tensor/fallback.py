@@ -82,7 +82,7 @@ def write_back(
         elif buffer.data_ptr() != store.resident.data_ptr():
             store.resident.copy_(buffer)
         if change is None:
-            store.digest.version += 1
+            store.digest.count_write()
         else:
             store.record(op, window, change)
 
