@@ -19,8 +19,13 @@ from shardtensor.tensor.storage import Role, Storage
 _in_use = threading.local()
 
 
-def cut(source: Tensor, sharding: Sharding, device: torch.device, identity: int) -> Sharded:
-    """This rank's part of a plain or unplaced tensor that every rank has. Nothing is sent."""
+def cut(
+    source: Tensor, sharding: Sharding, device: torch.device, identity: int, *, share: bool = False
+) -> Sharded:
+    """This rank's part of a plain or unplaced tensor that every rank has. Nothing is sent.
+
+    With `share`, a part that is all of `source` lies on its memory even in a lazy build.
+    """
     with internals.outside_user_modes():
         if isinstance(source, Sharded) and source._store.is_materialized:
             source = read_values(source, "sharding")
@@ -37,7 +42,8 @@ def cut(source: Tensor, sharding: Sharding, device: torch.device, identity: int)
                 store.write(Copy(window, View(origin.contents, view)))
             store.limit_kept()
         else:
-            store.fill_from(source, window)
+            store.fill_from(source, window, share=share)
+        former_alias.note_cut(store, source)
         return sharded(store, window)
 
 
@@ -69,7 +75,7 @@ def give_values(target: Sharded, source: Tensor) -> None:
             _replace_storage(target, source)
         else:
             identity = hash((old.digest.identity, digest.of_name("assigned")))
-            part = cut(source, old.sharding.sharded, source.device, identity)
+            part = cut(source, old.sharding.sharded, source.device, identity, share=True)
             former_alias.raise_if_written(part._store, source)
             if scope.is_idle():  # forward goes on with the given memory
                 former_alias.warn_if_left_behind(part._store, source)
@@ -99,6 +105,8 @@ def _assign_while_gathered(target: Sharded, source: Tensor) -> None:
     with torch.no_grad():
         layout.lay(target._window, store.resident).copy_(values)
     store.digest.count_write()
+    if not isinstance(source, Sharded) or source._store.is_unplaced:
+        former_alias.warn_if_left_behind(store, source)
 
 
 def take_ownership(parameter: Sharded) -> None:

@@ -341,9 +341,10 @@ class Storage:
             self.recut(self.sharding, self.cuts, plain.detach().as_strided((self.numel,), (1,)))
         else:
             can_wait, source = self.can_keep(plain), plain.detach()
-            if can_wait and not can_share:  # so as not to keep the source's memory in use
-                source = source.clone()
-            self.write(writes.Copy(window, source), can_wait=can_wait)
+            is_part = can_wait and not is_whole_memory(plain)  # which would keep the rest alive
+            self.write(
+                writes.Copy(window, source.clone() if is_part else source), can_wait=can_wait
+            )
 
     def watch_former_alias(self, plain: Tensor) -> None:
         """Raise on later reads if `plain` is written to, as one process would see that write."""

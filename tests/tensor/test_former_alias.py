@@ -43,7 +43,7 @@ def test_the_first_write_warns_of_a_buffer_that_is_left_behind():
     for size, take, write in itertools.product(SIZES, takes, (scale, step, scale_gathered)):
         with shardtensor.init():
             layer = tied_to_buffer(size, take)
-        with pytest.warns(UserWarning, match="weight is being written to") as caught:
+        with pytest.warns(UserWarning, match="is being written to") as caught:
             write(layer)
             write(layer)
         assert [warning.filename for warning in caught] == [__file__]
@@ -85,5 +85,61 @@ def test_the_remedy_keeps_the_tie():
         return layer
 
     model, dense = build_twins(build)
+    scale(model), scale(dense)
+    assert_same_state(model, dense)
+
+
+@on_ranks(2)
+def test_two_parameters_that_were_given_one_tensor_are_not_untied_in_silence():
+    def build(size, is_first_made_from_it):
+        first, second, table = nn.Linear(size, size), nn.Linear(size, size), torch.randn(size, size)
+        if is_first_made_from_it:
+            first.weight = nn.Parameter(table)
+        else:
+            first.weight.data = table
+        second.weight.data = table.t()
+        return nn.Sequential(first, second)
+
+    for size, is_made, lazy in itertools.product(SIZES, (False, True), (False, True)):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            model, _ = build_twins(lambda s=size, m=is_made: build(s, m), lazy=lazy)
+            scale(model[1])
+        is_tied = torch.equal(model[0].weight.full_tensor(), model[1].weight.full_tensor().t())
+        assert is_tied or "given to another" in str(caught[0].message), (size, is_made, lazy)
+
+
+@on_ranks(2)
+def test_an_assignment_inside_gathered_is_watched():
+    (model, _), table = build_twins(lambda: nn.Linear(4, 4)), torch.ones(4, 4)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        with shardtensor.gathered(model):
+            model.weight.data = table
+    with pytest.warns(UserWarning, match="still exists"):
+        scale(model)
+
+
+@on_ranks(2)
+def test_a_line_warns_once():
+    model, _ = build_twins(mlp)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")
+        for _ in range(3):
+            model[0].weight.data = table = torch.ones(model[0].weight.shape)
+            scale(model[0])
+    assert len(caught) == 1 and table.all()
+
+
+@on_ranks(2)
+def test_a_lazy_parameter_that_is_not_split_keeps_the_tie():
+    def build():
+        layer = nn.Module()
+        layer.weight = nn.Parameter(torch.ones(()))
+        layer.register_buffer("table", torch.tensor(2.0))
+        layer.weight.data = layer.table
+        return layer
+
+    model, dense = build_twins(build, lazy=True)
     scale(model), scale(dense)
     assert_same_state(model, dense)
