@@ -3,7 +3,7 @@
 For inference, torch's encoder drops those places by means of nested tensors, and puts zeros there
 before its last norm. It does not if its first layer has a tensor subclass, such as a sharded
 parameter. A pooling or a decoder would then see other values than in one process, so a hook writes
-them.
+them, or warns where it cannot.
 """
 
 import functools
@@ -15,8 +15,11 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 
 from shardtensor.internals import Args, Kwargs
-from shardtensor.tensor import scope
+from shardtensor.tensor import building, scope
 from shardtensor.tensor.base import Sharded, behind
+
+# Added to an attention score, this leaves a weight of zero.
+_LARGEST_HARD_MASK = -1000
 
 
 @functools.cache
@@ -31,21 +34,40 @@ def _after_forward(module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -
     if not _has_left_nested_path(module):
         return None
     if type(module).forward is not nn.TransformerEncoder.forward:  # it may or may not call that
-        warnings.warn(
-            f"{type(module).__name__} is sharded, so nn.TransformerEncoder.forward would not give "
-            "it zeros at padded places, as it does in one process. Build it with "
-            "enable_nested_tensor=False, which gives the same values in both.",
-            stacklevel=2,
-        )
+        _warn(module)
         return None
-    is_dropped = _dropped_places(*args, **kwargs)
-    if is_dropped is None:
+    # Torch does not nest under a mode, such as that of a default device. That of init() is ours.
+    is_under_mode = not building.now.ranks and torch.overrides.has_torch_function((output,))
+    if is_under_mode or (padding := _padding_to_nest_by(*args, **kwargs)) is None:
+        return None
+    is_padded = padding.bool()
+    is_at_end = (is_padded[:, :-1] <= is_padded[:, 1:]).all()
+    # Nested tensors drop a place that a small float would only make less likely.
+    is_soft = padding.is_floating_point() and (is_padded & (padding > _LARGEST_HARD_MASK)).any()
+    if is_soft or not _is_by_place(module.norm) or not (module.mask_check or is_at_end):
+        _warn(module)
         return None
     filler = torch.zeros_like(output)
     if module.norm is not None:
         with scope.entered(module.norm):
             filler = module.norm.forward(filler)  # the user's hooks have seen the real call
-    return torch.where(is_dropped.unsqueeze(-1), filler, output)
+    return torch.where((is_padded & is_at_end).unsqueeze(-1), filler, output)
+
+
+def _warn(encoder: nn.TransformerEncoder) -> None:
+    warnings.warn(
+        f"{type(encoder).__name__} is sharded, so it cannot drop padded places by means of nested "
+        "tensors, and its result may differ from one process's. Build it with "
+        "enable_nested_tensor=False, which gives the same values in both.",
+        stacklevel=3,
+    )
+
+
+def _is_by_place(norm: nn.Module | None) -> bool:
+    """Whether the norm is known to treat each place alone, and may be called a second time."""
+    if type(norm) is nn.LayerNorm or type(norm) is nn.RMSNorm:
+        return len(norm.normalized_shape) == 1
+    return norm is None or type(norm) is nn.Identity
 
 
 def _has_left_nested_path(encoder: nn.TransformerEncoder) -> bool:
@@ -61,15 +83,12 @@ def _has_left_nested_path(encoder: nn.TransformerEncoder) -> bool:
     )
 
 
-def _dropped_places(
+def _padding_to_nest_by(
     src: Tensor,
     mask: Tensor | None = None,
     src_key_padding_mask: Tensor | None = None,
     is_causal: bool | None = None,
 ) -> Tensor | None:
-    """What torch would drop from a call with these arguments: padding, if all is at the end."""
+    """The padding mask, if the other arguments of the call would let torch nest the batch."""
     is_recorded = torch.is_grad_enabled() and src.requires_grad
-    if src_key_padding_mask is None or mask is not None or src.dim() != 3 or is_recorded:
-        return None
-    is_padded = src_key_padding_mask.bool()
-    return is_padded & (is_padded[:, :-1] <= is_padded[:, 1:]).all()
+    return None if mask is not None or src.dim() != 3 or is_recorded else src_key_padding_mask

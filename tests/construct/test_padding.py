@@ -68,25 +68,21 @@ def test_padded_places_are_zero_exactly_where_they_are_in_one_process():
     assert not are_zero(torch.no_grad(), mask=torch.ones(5, 5, dtype=torch.bool).triu(1))
     model.requires_grad_(False), dense.requires_grad_(False)
     assert are_zero(torch.enable_grad())
-    with torch.device("cpu"):  # a plain model leaves the path under any mode, and is left alone
-        assert dense(x, src_key_padding_mask=padding)[padding].all()
+    assert not are_zero(torch.device("cpu"))
     model.use_nested_tensor = dense.use_nested_tensor = False
     assert not are_zero(torch.no_grad())
 
 
-class Scaling(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.gain, self.shift = nn.Parameter(torch.randn(8)), nn.Parameter(torch.randn(8))
-
-    def forward(self, x):
-        return x * self.gain + self.shift
+def shifted_norm():
+    norm = nn.LayerNorm(8)
+    nn.init.normal_(norm.bias)
+    return norm
 
 
 @pytest.mark.parametrize("way", ["unwrapped", "wrapped", "norm as a unit"])
 @on_ranks(2)
 def test_the_last_norm_learns_from_the_zeros_of_frozen_layers(way):
-    model, dense = build_twins(lambda: encoder(norm=Scaling()).eval())
+    model, dense = build_twins(lambda: encoder(norm=shifted_norm()).eval())
     model.layers.requires_grad_(False), dense.layers.requires_grad_(False)
     if way != "unwrapped":
         shardtensor.wrap(model, units=None if way == "wrapped" else [*model.layers, model.norm])
@@ -121,3 +117,19 @@ def test_a_subclass_with_its_own_forward_is_warned_and_left_alone():
         with warnings.catch_warnings():
             warnings.simplefilter("error")
             model(*padded_batch(0))
+
+
+@on_ranks(2)
+def test_what_zeros_cannot_make_up_for_is_warned_of():
+    x, padding = padded_batch(0)
+    for options, mask in [
+        ({"norm": nn.BatchNorm1d(5)}, padding),
+        ({"norm": nn.LayerNorm([5, 8])}, padding),
+        ({"mask_check": False}, padding.flip(1)),
+        ({}, padding.float()),
+    ]:
+        model = shardtensor.shard(encoder(**options))
+        model.layers.eval()
+        with torch.no_grad(), pytest.warns(UserWarning, match="enable_nested_tensor=False"):
+            model(x, src_key_padding_mask=mask)
+        assert getattr(model.norm, "num_batches_tracked", 1) == 1
