@@ -93,15 +93,24 @@ class Folder:
         """The size of each file, by name. This is only a hint; see [Note: cached names]."""
         return {name: entry["size"] for name, entry in self._listing(subfolder).items()}
 
+    def link_targets(self, subfolder: str = "") -> dict[str, str]:
+        """For each link, the last part of the path that it leads to."""
+        links = (name for name, entry in self._listing(subfolder).items() if entry.get("islink"))
+        return {n: os.path.basename(self._real(posixpath.join(subfolder, n))) for n in links}
+
     def subfolders(self) -> Iterator[str]:
-        """Paths from here, by depth and then from the last name. Links count, also broken ones."""
+        """Paths from here, by depth and then from the last name. Broken links count as well."""
         waiting, seen = collections.deque([""]), {self._real("")}
         while waiting:
             parent = waiting.popleft()
             with contextlib.suppress(PermissionError):  # as for the `lost+found` of a new volume
                 for name, entry in sorted(self._listing(parent).items(), reverse=True):
                     path = posixpath.join(parent, name)
-                    if entry["type"] != "file" and (real := self._real(path)) not in seen:
+                    if entry["type"] == "file" or (
+                        self.is_local and os.path.isfile(self._of(path))
+                    ):
+                        continue
+                    if (real := self._real(path)) not in seen:
                         seen.add(real)
                         yield path
                         if entry["type"] == "directory" or (self.is_local and os.path.isdir(real)):

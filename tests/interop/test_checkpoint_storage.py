@@ -163,8 +163,22 @@ def test_the_search_for_a_checkpoint_follows_links(tmp_path):
 
 
 @on_ranks(2)
+def test_a_link_to_a_file_is_no_subfolder_and_counts_by_the_name_of_its_target(tmp_path):
+    if dist.get_rank() == 0:
+        for folder, target in (("images", "cat.png"), ("run", "model.pt")):
+            (tmp_path / target).touch()
+            (tmp_path / folder).mkdir()
+            (tmp_path / folder / "best").symlink_to(tmp_path / target)
+    dist.barrier()
+    assert not list(Folder(tmp_path / "images").subfolders())
+    assert kind_in((tmp_path / "images", {})) is CheckpointNotFoundError
+    assert "its best looks like" in str(error_in((tmp_path / "run", {})))
+
+
+@on_ranks(2)
 def test_weights_are_told_from_other_files_by_their_names(tmp_path):
     weights = "checkpoint.tar", "weights.bin", "model.pkl", "q4.gguf", "flax_model.msgpack"
+    weights += "BEST.PT", "ckpt_10.tar"
     for name in (*weights, "train.bin", "meta.pkl", "code.tar"):
         (folder := tmp_path / name).mkdir(exist_ok=True)
         (folder / name).touch()

@@ -14,8 +14,9 @@ from shardtensor.interop.locations import Folder
 
 # What a checkpoint in another format looks like.
 _WEIGHTS = re.compile(
-    r".*\.(?:safetensors|ckpt|gguf|pth?(?:\.tar)?)"
-    r"|.*(?:model|weights|checkpoint).*\.(?:bin|pkl|npz|h5|msgpack|tar)"
+    r".*\.(?:safetensors|ckpt|gguf|keras|onnx|pth?(?:\.tar)?)"
+    r"|.*(?:model|weights|checkpoint|ckpt).*\.(?:bin|pkl|npz|h5|msgpack|index|tar(?:\.gz)?)",
+    re.IGNORECASE,
 )
 _MOST_SUBFOLDERS = 10_000
 _REMEDY = "Give a folder that shardtensor.save() or torch.distributed.checkpoint has written."
@@ -65,8 +66,11 @@ def _identity(contents: bytes | None) -> int | None:
     return None if contents is None else xxhash.xxh3_64_intdigest(contents)
 
 
-def _weights_among(names: Iterable[str]) -> str | None:
-    return next(filter(_WEIGHTS.fullmatch, names), None)
+def _weights_among(names: Iterable[str], folder: Folder, subfolder: str = "") -> str | None:
+    if weights := next(filter(_WEIGHTS.fullmatch, names), None):
+        return weights
+    links = folder.link_targets(subfolder) if folder.is_local else {}
+    return next((name for name, target in links.items() if _WEIGHTS.fullmatch(target)), None)
 
 
 def _checkpoint_below(folder: Folder) -> str | None:
@@ -87,7 +91,7 @@ def _checkpoint_below(folder: Folder) -> str | None:
             names = folder.sizes(name)
             if folder.has(f"{name}/{metadata.FILE}") or commit.has_committed_data(names):
                 return name
-            if weights := _weights_among(names):
+            if weights := _weights_among(names, folder, name):
                 return f"{name}/{weights}"
     return None
 
@@ -108,7 +112,7 @@ def _after_missing(folder: Folder) -> bytes:
             f"{absent}, but it has the data files of a checkpoint. Use another checkpoint, or "
             "remove the folder to start afresh."
         )
-    if other := _checkpoint_below(folder) or _weights_among(names):
+    if other := _checkpoint_below(folder) or _weights_among(names, folder):
         raise CheckpointError(
             f"{absent}, but its {other} looks like a checkpoint. {_REMEDY} To start afresh, give "
             "the checkpoint a folder of its own."
