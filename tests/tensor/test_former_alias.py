@@ -104,6 +104,8 @@ def test_two_parameters_that_were_given_one_tensor_are_not_untied_in_silence():
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             model, _ = build_twins(lambda s=size, m=is_made: build(s, m), lazy=lazy)
+            if is_made:  # the first may stay whole, and a lazy second can tell only once filled
+                model(torch.ones(size))
             scale(model[1])
         is_tied = torch.equal(model[0].weight.full_tensor(), model[1].weight.full_tensor().t())
         assert is_tied or "given to another" in str(caught[0].message), (size, is_made, lazy)
