@@ -1,5 +1,6 @@
 """Readying a quantised weight for being sharded. See [Note: quantised weights]."""
 
+import copy
 import functools
 import itertools
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from shardtensor.tensor.quantised import Slot
 # The methods of transformers whose weights say what their parts are.
 _METHODS = ("bitsandbytes", "torchao")
 _LARGEST_SHARED_BYTES = 4096
+_PACKS_FOR_CPU = "support_avx512bf16_for_cpu"
 
 
 def prepare_all(model: nn.Module) -> None:
@@ -51,9 +53,9 @@ def prepare(owner: nn.Module, name: str) -> list[Slot]:
         and "forward" not in vars(owner)
     ):
         owner.forward = functools.partial(_recomputed, owner.forward)  # type: ignore[method-assign]
-    # On such CPUs, bitsandbytes would pack the weight anew in a forward, for inference only.
-    if vars(owner).get("support_avx512bf16_for_cpu"):
-        vars(owner)["support_avx512bf16_for_cpu"] = False
+    if vars(owner).get(_PACKS_FOR_CPU):
+        vars(owner)[_PACKS_FOR_CPU] = False
+        vars(owner).setdefault("forward", functools.partial(_packing_a_copy, owner))
     return slots
 
 
@@ -91,6 +93,22 @@ def _require_frozen(name: str, weight: Any) -> None:
 def _is_alias(part: Tensor, weight: Tensor) -> bool:
     is_plain = internals.is_plain(weight)
     return is_plain and part.untyped_storage() is weight.untyped_storage()
+
+
+def _packing_a_copy(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The forward of a 4-bit layer on a CPU for which bitsandbytes has an inference kernel.
+
+    That rounds otherwise, and first rewrites the weight in a layout of its own. It is given a copy,
+    so that evaluating changes neither the shards nor what a checkpoint holds.
+    """
+    if x.device.type != "cpu" or layer.training or x.requires_grad:
+        return type(layer).forward(layer, x, *args, **kwargs)
+    twin, weight = copy.copy(layer), layer.weight.data.clone()
+    weight.quant_state = copy.copy(layer.weight.quant_state)
+    vars(twin).update({_PACKS_FOR_CPU: True, "_parameters": layer._parameters | {"weight": weight}})
+    result = type(layer).forward(twin, x, *args, **kwargs)
+    layer.compute_dtype, layer.compute_type_is_set = twin.compute_dtype, twin.compute_type_is_set
+    return result
 
 
 def _recomputed(forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:

@@ -2,6 +2,7 @@
 
 import copy
 import io
+from unittest import mock
 
 import peft
 import pytest
@@ -57,17 +58,21 @@ def publish(folder, **sizes):
     dist.barrier()
 
 
-def stock(folder, kind=None):
-    options = {"quantization_config": config_for(kind)} if kind else {}
-    model = Causal.from_pretrained(folder, device_map="cpu", **options)
-    for module in model.modules():  # as sharding does
-        module.support_avx512bf16_for_cpu = False
-    return model
+def packing(packs):
+    """On some CPUs, evaluating a stock 4-bit layer changes its weight for good."""
+    return mock.patch("bitsandbytes.nn.modules.has_avx512bf16", return_value=packs)
 
 
-def ours(folder, kind=None):
+def stock(folder, kind=None, packs=False):
     options = {"quantization_config": config_for(kind)} if kind else {}
-    return shardtensor.hf.from_pretrained(Causal, folder, **options)
+    with packing(packs):
+        return Causal.from_pretrained(folder, device_map="cpu", **options)
+
+
+def ours(folder, kind=None, packs=False):
+    options = {"quantization_config": config_for(kind)} if kind else {}
+    with packing(packs):
+        return shardtensor.hf.from_pretrained(Causal, folder, **options)
 
 
 def assert_same_parts(model, plain):
@@ -186,6 +191,30 @@ def test_loading_and_a_step_hold_a_share_and_a_few_units(kind, tmp_path):
         loss = model(input_ids=tokens()[:1, :2]).logits.sum()
         loss.backward()
     assert cost.peak_bytes < 0.8 * quantised_bytes, cost
+
+
+@pytest.mark.parametrize("kind", ["nf4", "fp4 twice"])
+def test_evaluation_uses_the_stock_kernel_and_leaves_the_weights_alone(kind, tmp_path):
+    from bitsandbytes.functional import has_avx512bf16
+
+    if not has_avx512bf16():
+        pytest.skip("bitsandbytes has no inference kernel for this CPU")
+    ranks.run(2, evaluate_with_packing, kind, tmp_path)
+
+
+def evaluate_with_packing(kind, folder):
+    publish(folder, intermediate_size=128)
+    model, plain = ours(folder, kind, packs=True), stock(folder, kind, packs=True)
+    with torch.no_grad():
+        want = plain(tokens()).logits
+        assert not torch.equal(want, stock(folder, kind)(tokens()).logits)
+        assert_same_bits(copy.deepcopy(model)(tokens()).logits, want)
+        assert_same_bits(shardtensor.wrap(model)(tokens()).logits, want)
+        if dist.get_rank() == 0:
+            assert_same_bits(model(tokens()).logits, want)
+    dist.barrier()
+    assert_same_parts(model, stock(folder, kind))
+    assert_parts_are_cut(model)
 
 
 @on_ranks(2)
