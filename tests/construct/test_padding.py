@@ -69,6 +69,8 @@ def test_padded_places_are_zero_exactly_where_they_are_in_one_process():
     model.requires_grad_(False), dense.requires_grad_(False)
     assert are_zero(torch.enable_grad())
     assert not are_zero(torch.device("cpu"))
+    with torch.device("cpu"):  # a plain model leaves the path under any mode, and is left alone
+        assert dense(x, src_key_padding_mask=padding)[padding].all()
     model.use_nested_tensor = dense.use_nested_tensor = False
     assert not are_zero(torch.no_grad())
 
