@@ -1,6 +1,7 @@
 """Every use of torch's private API, each behind one name that the tests exercise."""
 
 import contextlib
+import copy
 import logging
 import operator
 import threading
@@ -24,6 +25,7 @@ Kwargs = dict[str, Any]
 StridedShard = placement_types._StridedShard
 DispatchMode = python_dispatch.TorchDispatchMode
 T = TypeVar("T", bound=Tensor)
+F = TypeVar("F", bound=Callable[..., Any])
 
 # Contexts in which `__torch_function__` is skipped: for subclasses alone, or for modes as well.
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
@@ -367,9 +369,19 @@ def move_inputs(args: Args, kwargs: Kwargs, device: torch.device) -> tuple[Args,
 is_profiling = torch._C._autograd._profiler_enabled
 
 
-def averages_gradients(model: object) -> bool:
-    """Whether it is torch's own DDP, which has a reducer. Our subclass has none."""
-    return isinstance(getattr(model, "__dict__", {}).get("reducer"), dist.Reducer)
+def is_torchs_ddp(module: object) -> bool:
+    """Whether it has the reducer that averages plain gradients. Our subclass has none."""
+    return isinstance(vars(module).get("reducer"), dist.Reducer)
+
+
+def is_under_fsdp(module: object) -> bool:
+    """Whether `fully_shard` was applied to it. Its parameters are plain while they are gathered."""
+    return hasattr(type(module), "_get_fsdp_state")
+
+
+def takes_hooks(optimizer: Any) -> bool:
+    """Whether `Optimizer.__init__` has made its tables of hooks."""
+    return "_optimizer_load_state_dict_post_hooks" in vars(optimizer)
 
 
 def is_under_join(joinable: Any) -> bool:
@@ -396,6 +408,17 @@ def saved_tensor_hooks() -> Any:
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
+class PassingHook:
+    """The base of a pack hook that hands on to `others`, the pair that was in force before it.
+
+    From torch 2.16 a selective checkpoint refuses unknown hooks, and looks past these.
+    """
+
+    others: Any = None
+    _checkpoint_internal = True
+    _user_hooks = property(operator.attrgetter("others"))
+
+
 push_saved_tensor_hooks = torch._C._autograd._push_saved_tensors_default_hooks
 pop_saved_tensor_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
 
@@ -408,6 +431,40 @@ def dispatch_mode() -> Any:
 def computes_values() -> bool:
     """False under a `DispatchMode` that only follows sizes, whose tensors are not worth reading."""
     return getattr(dispatch_mode(), "computes_values", True)
+
+
+def at_trace_time(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, without importing the compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def _tracer() -> Any:
+    from torch._dynamo.symbolic_convert import tls
+
+    return getattr(tls, "current_tx", None)
+
+
+@at_trace_time
+def compiles_one_graph() -> bool:
+    """Whether the compiler is tracing with `fullgraph=True`."""
+    return bool(getattr(_tracer(), "one_graph", False))
+
+
+def compile_without_cuda_graphs() -> bool:
+    """Turn them off for the graph that the compiler is tracing. Returns whether they were on."""
+    from torch._inductor import config
+
+    output = getattr(_tracer(), "output", None)
+    settings = getattr(getattr(output, "compiler_fn", None), "get_compiler_config", None)
+    if output is None or settings is None or not hasattr(settings, "__self__"):
+        return False
+    # A copy, since one block's code is reused for another only while their backends are equal.
+    backend = copy.copy(settings.__self__)
+    if not backend.config.get("triton.cudagraphs", config.triton.cudagraphs):
+        return False
+    backend.config, output.compiler_fn = {**backend.config, "triton.cudagraphs": False}, backend
+    return True
 
 
 def allow_foreach(cls: Any) -> None:
@@ -461,7 +518,12 @@ def start_fake_process_group(ranks: int) -> None:
 
 
 def new_process_group(
-    name: str, ranks: list[int], backend: str, timeout: timedelta, options: Any
+    name: str,
+    ranks: list[int],
+    backend: str,
+    timeout: timedelta,
+    options: Any,
+    device: torch.device | None,
 ) -> dist.ProcessGroup:
     """`new_group`, called by the members alone, under a name that they choose.
 
@@ -469,7 +531,7 @@ def new_process_group(
     of groups that the caller has, which need not be that of the other members.
     """
     c10d, world = dist.distributed_c10d, dist.distributed_c10d._get_default_group()
-    device = world.bound_device_id
+    worlds_device = world.bound_device_id
     # With a bound device, torch would split the world's communicator, which takes every rank.
     world.bound_device_id = None
     try:
@@ -482,12 +544,23 @@ def new_process_group(
             c10d.GroupName(name),
             backend_options=options,
             timeout=timeout,
+            device_id=device,
             group_desc="shardtensor",
         )
     finally:
-        world.bound_device_id = device
+        world.bound_device_id = worlds_device
     c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
     return group
+
+
+def lazy_nccl_options() -> Any:
+    """Options with which NCCL connects in its first collective. None where it always does."""
+    kind = getattr(getattr(dist, "ProcessGroupNCCL", None), "Options", None)
+    if kind is None or not hasattr(kind, "lazy_init"):
+        return None
+    options = kind()
+    options.lazy_init = True
+    return options
 
 
 def default_store() -> dist.Store:
@@ -536,12 +609,12 @@ def checkpoint_place(file: str, offset: int, length: int) -> Any:
     return _StorageInfo(file, offset, length)
 
 
-def undo_checkpoint_transforms(place: Any, record: Any) -> bytes:
-    """The bytes of a record that torch has written through its extensions, such as zstd."""
+def undo_checkpoint_transforms(place: Any, record: Any) -> Any:
+    """A stream of a record that torch has written through its extensions, such as zstd."""
     from torch.distributed.checkpoint import FileSystemReader
 
     transforms: Any = FileSystemReader("").transforms
-    return transforms.transform_load_stream(None, place.transform_descriptors, record).read()
+    return transforms.transform_load_stream(None, place.transform_descriptors, record)
 
 
 def offset_in_archive(tensor: Tensor) -> int:

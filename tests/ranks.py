@@ -22,6 +22,7 @@ import pytest
 import simulated_device
 import torch
 import torch.distributed as dist
+from simulated_device.collectives import opposite_launches, take_launches
 
 from shardtensor.comm import collectives
 
@@ -77,10 +78,14 @@ class World:
             try:
                 results[ready[0]] = ready[0].recv()
             except (EOFError, ConnectionError):
-                results[ready[0]] = "died", None
+                results[ready[0]] = "died", None, []
             if patience is not None and results[ready[0]][0] != "ok":
                 deadline = min(deadline, time.monotonic() + patience)
-        return [results.get(pipe, ("hung", None)) for pipe in self.pipes]
+        replies = [results.get(pipe, ("hung", None, [])) for pipe in self.pipes]
+        if all(status == "ok" for status, _, _ in replies):
+            for race in opposite_launches([launches for _, _, launches in replies]):
+                return [("failed", f"a race between communicators: {race}")] * len(replies)
+        return [(status, value) for status, value, _ in replies]
 
     def close(self):
         for process in self.processes:
@@ -204,9 +209,11 @@ def _serve(rank, size, device, folder, pipe):
             function = getattr(importlib.import_module(module), name)
             torch.manual_seed(0)
             torch.autograd.set_multithreading_enabled(True)  # a mixture of devices turns it off
-            pipe.send(("ok", function(*args, **kwargs)))
+            result = function(*args, **kwargs)
+            simulated_device.require_no_races()
+            pipe.send(("ok", result, take_launches()))
         except BaseException:
-            pipe.send(("failed", traceback.format_exc()))
+            pipe.send(("failed", traceback.format_exc(), take_launches()))
 
 
 def close_crowded_worlds():

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import re
 import socket
 import sys
 import tempfile
@@ -12,6 +13,9 @@ from pathlib import Path
 import psutil
 import ranks
 import torch
+
+# What Triton's bindings print when a process that was forked with them imported exits.
+_TRITONS_LEAKS = re.compile(r"(?s)nanobind: leaked.*?refleaks\.html\n?")
 
 
 class Process:
@@ -31,7 +35,7 @@ class Process:
 
     @property
     def output(self):
-        return Path(self._log.name).read_text()
+        return _TRITONS_LEAKS.sub("", Path(self._log.name).read_text())
 
     def kill(self):
         """With all that it has started."""
@@ -85,5 +89,6 @@ def _interpret(line, variables, folder, device, log):
     ranks.prepare_device(device)
     run, sys.argv[:] = ("run_module", line[1:]) if line[0] == "-m" else ("run_path", line)
     program = f"import runpy, sys; runpy.{run}(sys.argv[0], run_name='__main__')"
+    program += "; import simulated_device; simulated_device.require_no_races()"
     has_failed = ctypes.pythonapi.PyRun_SimpleString(program.encode())
     ctypes.pythonapi.Py_Exit(int(bool(has_failed)))  # multiprocessing would skip the handlers

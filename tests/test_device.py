@@ -145,7 +145,7 @@ def test_a_lazy_model_that_moves_is_still_drawn_on_the_cpu(device):
     assert_same_state(model.to(device), dense)
 
 
-@pytest.mark.parametrize("dtype", [torch.int16, torch.float8_e4m3fn, torch.complex64])
+@pytest.mark.parametrize("dtype", [torch.int16, torch.float8_e8m0fnu, torch.complex64])
 @on_accelerators(2)
 def test_dtypes_that_nccl_lacks_are_gathered(dtype, device):
     dense = torch.arange(48.0).view(8, 6).to(dtype).to(device)

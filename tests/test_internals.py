@@ -232,7 +232,7 @@ def test_whether_the_profiler_is_on():
 @ranks.on_ranks(2)
 def test_what_ddp_knows_of_itself():
     model = nn.parallel.DistributedDataParallel(nn.Linear(2, 2))
-    assert internals.averages_gradients(model) and not internals.averages_gradients(model.module)
+    assert internals.is_torchs_ddp(model) and not internals.is_torchs_ddp(model.module)
     assert not internals.is_under_join(model)
     with model.join():
         assert internals.is_under_join(model)
@@ -269,7 +269,7 @@ def test_records_of_a_checkpoint(tmp_path):
     place, plain = save("plain", None)
     assert place == internals.checkpoint_place(place.relative_path, 0, len(plain))
     place, compressed = save("compressed", [ZStandard()])
-    assert internals.undo_checkpoint_transforms(place, io.BytesIO(compressed)) == plain
+    assert internals.undo_checkpoint_transforms(place, io.BytesIO(compressed)).read() == plain
 
 
 def test_a_callback_before_threads_end_can_use_a_pool(tmp_path):

@@ -19,6 +19,7 @@ LAYERS = [
     "errors",
     "internals",
     "layout",
+    "memory",
     "rng",
     "deferred",
     "comm",

@@ -39,6 +39,16 @@ def _parser() -> argparse.ArgumentParser:
         prog="shardtensor", description="Build PyTorch models sharded."
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    # DeepSpeed's launcher and torch.distributed.launch put this first. `run` passes it on.
+    for spelling in ("--local_rank", "--local-rank"):
+        parser.add_argument(
+            spelling,
+            dest="from_launcher",
+            type=f"{spelling}={{}}".format,
+            action="append",
+            default=[],
+            help=argparse.SUPPRESS,
+        )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     runner = commands.add_parser(
         "run",
@@ -110,7 +120,7 @@ def _parser() -> argparse.ArgumentParser:
         help="show what a checkpoint holds, and verify it",
         description="List what CHECKPOINT holds, and verify its checksums a few MiB at a time. "
         "Exits with 0 if it is whole, 1 if it is damaged, and 2 if there is none or it cannot be "
-        "read. Its metadata is a pickle, so inspect only checkpoints that you trust.",
+        "read.",
     )
     inspector.set_defaults(command=inspect.run)
     inspector.add_argument("checkpoint", metavar="CHECKPOINT", help="a folder or URL from save()")

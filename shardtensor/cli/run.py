@@ -38,7 +38,7 @@ def run(options: argparse.Namespace) -> int:
         ddp.DistributedDataParallel._defaults["offload"] = CPUOffloadPolicy()
     for namespace in (torch.nn.parallel, torch.nn.parallel.distributed):
         vars(namespace)["DistributedDataParallel"] = ddp.DistributedDataParallel
-    sys.argv = command
+    sys.argv = [command[0], *options.from_launcher, *command[1:]]
     sys.path[0] = os.getcwd() if options.is_module else os.path.dirname(os.path.abspath(command[0]))
     try:
         if options.is_module:

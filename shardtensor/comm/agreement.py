@@ -12,7 +12,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Protocol
 
-from shardtensor.comm import callsite, tree, world
+from shardtensor.comm import callsite, recording, tree, world
 from shardtensor.comm.channel import Channel, Purpose
 from shardtensor.comm.tree import Merge, Tally
 from shardtensor.errors import DivergenceError, MismatchError
@@ -71,6 +71,7 @@ def agree(
         more = f" and {len(subjects) - 3} more" if len(subjects) > 3 else ""
         return f"{action} {', '.join(listed)}{more}".rstrip()
 
+    recording.refuse("A sharded tensor")
     if is_read and channel.is_other_thread():
         channel.reader.was_alone = True
         return ALONE

@@ -11,6 +11,7 @@ import contextlib
 import logging
 import os
 import queue
+import re
 import secrets
 import threading
 import time
@@ -59,6 +60,14 @@ _OWN_COLLECTIVE_REMEDY = (
 _CONNECTION_REMEDY = (
     "If the ranks cannot connect, gloo may have picked the wrong network interface: set "
     "GLOO_SOCKET_IFNAME to the one that reaches the other hosts."
+)
+_BACKEND_REMEDY = (
+    "If it is NCCL's, NCCL_DEBUG=WARN tells more. Each rank needs a GPU of its own, as from "
+    'init(device="cuda") or torch.cuda.set_device(local_rank), with room for NCCL\'s buffers '
+    "beside torch's cache. The ranks are now out of step, so restart the job."
+)
+_LOST_CONNECTION = re.compile(
+    "gloo|lost touch|remote|connection|socket|timed out|timeout|aborted", re.IGNORECASE
 )
 
 _log = logging.getLogger("shardtensor")
@@ -164,6 +173,11 @@ class Channel:
         self._shake_hands(purpose)
         return self._group("cpu" if self.backend(device) == "gloo" else device.type, device, lazy)
 
+    def spare_host_group(self, purpose: Purpose) -> dist.ProcessGroup:
+        """A gloo group in which we send nothing. All ranks ask for it first at one point."""
+        self._shake_hands(purpose)
+        return self._group("spare", _CPU, lazy=True)
+
     def wait(self, job: Callable[[], T], purpose: Purpose) -> T:
         """Run a job that blocks in gloo on another thread, so that this one can report a stall."""
         usual = groups.timeout_seconds(self.users_timeout)
@@ -224,10 +238,16 @@ class Channel:
             ):
                 self.give_up(error)
                 raise
+            if not _is_from_another_rank(error):
+                self._failure = (
+                    f"Rank {rank} cannot {purpose()}, because of an error of its own: {error}\n  "
+                    f"at {callsite.user_site()}\n{_BACKEND_REMEDY}"
+                )
+                raise ShardError(self._failure) from error
             self._failure = (
                 f"Rank {rank} cannot {purpose()}: another rank has exited or failed.\n  at "
-                f"{callsite.user_site()}\nIf that rank crashed, its own log says why. If it only "
-                f"finished early: {_LONE_RANK_REMEDY}"
+                f"{callsite.user_site()}\nThe backend says: {error}\nIf that rank crashed, its "
+                f"own log says why. If it only finished early: {_LONE_RANK_REMEDY}"
                 + f" {_CONNECTION_REMEDY}"
                 * (not self._has_connected)
             )
@@ -320,6 +340,12 @@ class Channel:
             self._has_connected = True
             self.reader.note_full_meeting()
             return result
+
+
+def _is_from_another_rank(error: RuntimeError) -> bool:
+    """Gloo raises plain errors, and NCCL one class for all causes, so only their words tell."""
+    is_network = isinstance(error, dist.DistNetworkError | dist.DistStoreError)
+    return is_network or bool(_LOST_CONNECTION.search(str(error)))
 
 
 def _work(jobs: "queue.SimpleQueue[Any]") -> None:

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
+from shardtensor import memory
 from shardtensor.comm import transport
 from shardtensor.comm.channel import Channel, Purpose
 from shardtensor.comm.transport import Finish
@@ -77,7 +78,7 @@ class Plan:
             buffer.zero_()  # nothing will arrive, and an initialiser may test what it reads
         if unpacked:
             own = [self.own_part(buffer, i) for i in unpacked]
-            torch._foreach_copy_(own, [parts[i] for i in unpacked])
+            memory.copy_each(own, [parts[i] for i in unpacked])
         wholes = [
             buffer.narrow(0, self.offsets[i] - self.cuts[i].skip, channel.size * self.cuts[i].chunk)
             for i in self.direct

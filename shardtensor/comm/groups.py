@@ -24,6 +24,8 @@ _DEFAULT_TIMEOUT = 1800.0
 _CPU = torch.device("cpu")
 
 _lone_worlds: "weakref.WeakSet[Any]" = weakref.WeakSet()
+# For each type of device, the index that was last given to `local_device`.
+_named_indices: dict[str, int] = {}
 
 
 def local_device(device: torch.device | str | int) -> torch.device:
@@ -40,19 +42,24 @@ def local_device(device: torch.device | str | int) -> torch.device:
     if module is None or not module.device_count():
         raise UsageError(f'This machine has no {device.type} device. Use device="cpu".')
     if device.index is None:
-        device = torch.device(device.type, _own_index(module))
+        device = torch.device(device.type, _own_index(device.type, module))
+    else:
+        _named_indices[device.type] = device.index
     module.set_device(device)
     return device
 
 
-def _own_index(module: object) -> int:
-    """As in `DeviceMesh`: a process that has begun to use a GPU has chosen it."""
+def _own_index(kind: str, module: Any) -> int:
+    """The device that the script has chosen, or else that of the local rank.
+
+    Being on device 0 shows no choice: so is a process in which an import has initialised CUDA.
+    """
+    if module.is_initialized() and (current := module.current_device()):
+        return current
+    if _named_indices.get(kind) == 0:
+        return 0
     bound = dist.group.WORLD.bound_device_id if dist.group.WORLD else None
-    if bound is not None:
-        return bound.index
-    if module.is_initialized():  # type: ignore[attr-defined]
-        return module.current_device()  # type: ignore[attr-defined]
-    return launchers.local_rank() % module.device_count()  # type: ignore[attr-defined]
+    return launchers.local_rank() % module.device_count() if bound is None else bound.index
 
 
 def start_default_group(device: torch.device) -> None:
@@ -61,11 +68,18 @@ def start_default_group(device: torch.device) -> None:
         return
     rank, size = launchers.rank_and_size()
     store = _fresh_store(rank, size) if size > 1 else dist.HashStore()
-    dist.init_process_group(default_backend(device), store=store, rank=rank, world_size=size)
-    atexit.register(leaving.close_default_group)
     if size > 1:
-        launchers.export(rank, size)
-    else:
+        launchers.export(rank, size)  # NCCL reads LOCAL_RANK as the group is made
+    backend, device_id = default_backend(device), None
+    if backend != "gloo" and device.type not in ("cpu", "meta"):
+        device_id = local_device(device)
+    # Since torch 2.15 NCCL connects at once, which would open a GPU for a job that may use none.
+    options = internals.lazy_nccl_options() if "nccl" in backend and not device_id else None
+    dist.init_process_group(
+        backend, store=store, rank=rank, world_size=size, pg_options=options, device_id=device_id
+    )
+    atexit.register(leaving.close_default_group)
+    if size == 1:
         _lone_worlds.add(dist.group.WORLD)
 
 
@@ -92,7 +106,7 @@ def _fresh_store(rank: int, size: int) -> dist.Store:
 
 
 def default_backend(device: torch.device) -> str:
-    """A model that is built on the CPU may move later. NCCL connects only when it is first used."""
+    """A model that is built on the CPU may move later, so it gets the GPUs' backend too."""
     if device.type in ("cpu", "meta"):
         accelerator = torch.accelerator.current_accelerator()
         count = torch.get_device_module(accelerator).device_count() if accelerator else 0
@@ -146,8 +160,12 @@ def new_group(
         timeout, options = settings[0], copy.copy(settings[1])
         if hasattr(options, "split_from"):
             options.split_from = None
+        if hasattr(options, "is_high_priority_stream"):  # or a prefetch queues behind the kernels
+            options.is_high_priority_stream = True
+    # Without this, NCCL takes the GPU of LOCAL_RANK, wherever the weights are.
+    bound = device if backend not in ("gloo", "fake") and device.index is not None else None
     with environment("TORCH_GLOO_LAZY_INIT", str(int(lazy))):
-        return internals.new_process_group(name, list(ranks), backend, timeout, options)
+        return internals.new_process_group(name, list(ranks), backend, timeout, options, bound)
 
 
 @contextlib.contextmanager

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from shardtensor.errors import UsageError
 
-# Torchrun's, Open MPI's, MVAPICH's, those of MPICH and its relatives, and Slurm's. The innermost
-# launcher comes first: either may start torchrun, and mpirun starts its helpers with srun.
+# Torchrun's, Open MPI's, MVAPICH's, those of MPICH and its relatives, and Slurm's. The launcher
+# that is usually the inner one comes first: mpirun starts its helpers with srun.
 _RANKS = (
     "RANK",
     "OMPI_COMM_WORLD_RANK",
@@ -32,7 +32,8 @@ LIGHTNING_REMEDY = (
 )
 _OTHER_WAYS = (
     "Or start the script with torchrun, or call torch.distributed.init_process_group() first. "
-    f"{LIGHTNING_REMEDY} If each process is meant to work alone, set RANK=0 and WORLD_SIZE=1."
+    f"{LIGHTNING_REMEDY} If each process is meant to work alone, start it with `torchrun "
+    "--standalone`."
 )
 
 
@@ -54,6 +55,8 @@ def rank_and_size() -> tuple[int, int]:
     """Raises if there are other ranks, and the variables do not say how to join them."""
     rank, launched = _first_set(_RANKS), _first_set(_LAUNCHED)
     size = _first_set(["WORLD_SIZE"]) or launched
+    if rank and rank.name == "RANK" and size and launched and launched.value > 1:
+        _require_inner(rank, size, launched)
     if (not rank or rank.value == 0) and (not size or size.value == 1) and _fits(size, launched):
         return 0, 1
     if not (rank and size and rank.value < size.value and _fits(size, launched)):
@@ -85,6 +88,29 @@ def export(rank: int, size: int) -> None:
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size))
     if found := _first_set(_LOCAL_RANKS):
         os.environ["LOCAL_RANK"] = str(found.value)
+
+
+def _require_inner(rank: _Variable, size: _Variable, launched: _Variable) -> None:
+    """Raise unless `RANK` was set inside the task that mpirun or srun has started.
+
+    If it was set outside, as for a Kubernetes pod, then all of the tasks have inherited one value.
+    """
+    task = _first_set(_RANKS[1:])
+    ranks_of_task = max(size.value // launched.value, 1)
+    if size.value % launched.value == 0 and task and rank.value // ranks_of_task == task.value:
+        return
+    # srun's own variables, which it may repeat as PMI's, and the way to make its tasks a sweep.
+    is_sweep = size.value == 1 and str(launched.value) == os.getenv("SLURM_STEP_NUM_TASKS")
+    if os.getenv("TORCHELASTIC_RUN_ID") or (
+        is_sweep and launched.name.startswith(("SLURM", "PMI"))
+    ):
+        return
+    raise UsageError(
+        f"Two launchers disagree on this process's place: one says {rank}, {size}, and the other "
+        f"{task}, {launched}. To train in the job of the second, unset RANK, WORLD_SIZE and "
+        f"LOCAL_RANK before you start it. If the first is right, unset {launched.name}. If each "
+        "process is meant to work alone, start it with `torchrun --standalone`."
+    )
 
 
 def _fits(size: _Variable | None, launched: _Variable | None) -> bool:

@@ -6,7 +6,9 @@ keep its error from the user, and the other ranks' devices idle, until a timeout
 
 import contextlib
 import contextvars
+import ctypes
 import math
+import multiprocessing
 import sys
 import time
 from collections.abc import Iterator
@@ -38,6 +40,18 @@ def carrying_an_error() -> Iterator[None]:
 def has_crashed() -> bool:
     """In an exit handler: whether an exception has ended the script. One at a prompt does not."""
     return hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+
+
+def fail_at_exit() -> None:
+    """From `internals.before_threads_end`: make the exit code 1, once all has been cleaned up.
+
+    Python ignores what an exit handler raises, and `os._exit` here would skip the script's own
+    handlers and lose what its files have buffered. So the C library is told to end that way.
+    """
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(1), None)
+    if multiprocessing.parent_process() is not None:  # if forked, it runs no such handler
+        raise SystemExit(1)
 
 
 def close_default_group() -> None:

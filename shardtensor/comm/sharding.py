@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
-from shardtensor import internals
+from shardtensor import internals, memory
 from shardtensor.comm import groups, launchers, world
 from shardtensor.comm.channel import Channel, channel_of
 from shardtensor.comm.world import Ranks
@@ -206,7 +206,7 @@ def alone() -> Sharding:
 
 def members_of(mesh: DeviceMesh) -> Ranks:
     with internals.outside_user_modes():
-        return world.compress(mesh.mesh.flatten().numpy())
+        return world.compress(memory.as_array(mesh.mesh.flatten()))
 
 
 @functools.lru_cache(maxsize=16)

@@ -111,7 +111,7 @@ def keep_whole(group: list[Parameter], sharding: Sharding, identity: int) -> Non
         everything, copies = Window.of(flat), sharding.replicated
         store = Storage(copies, layout.row_cuts(everything, 1), flat.dtype, flat.device, identity)
         store.fill_from(flat, everything, share=True)
-        store.is_exposed = True
+        store.expose()
         kept_whole.add(store)
         for parameter in group:
             turn_sharded(parameter, store, Window.of(parameter))

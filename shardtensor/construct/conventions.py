@@ -1,51 +1,56 @@
 """What the modules of transformers and torch need in order to treat sharded weights rightly."""
 
-import torch
-from torch import Tensor, nn
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
 
-from shardtensor.comm import world
-from shardtensor.comm.agreement import ALONE, agree
+from torch import nn
+
 from shardtensor.construct import padding
-from shardtensor.tensor import scope
+from shardtensor.tensor import engine
 from shardtensor.tensor.base import behind
 from shardtensor.tensor.sharded_tensor import ShardedTensor
 
 
-class NeedsAllRanks:
-    """True while a forward pass of the model that has this parameter needs every rank."""
+class Generate:
+    """One model's `generate`, after which a rank serves the others. See [Note: generating]."""
 
-    def __init__(self, parameter: Tensor) -> None:
-        self.parameter = parameter
+    def __init__(self, module: nn.Module, generate: Callable[..., Any]) -> None:
+        self._module, self.__wrapped__ = module, generate
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if (parameter := _first_sharded(self._module)) is None:
+            return self.__wrapped__(*args, **kwargs)
+        with engine.current.generating(parameter._store):
+            return self.__wrapped__(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Generate":
+        return Generate(*copy.deepcopy((self._module, self.__wrapped__), memo))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickled model has plain parameters."""
+        return functools.partial, (self.__wrapped__,)
+
+
+class NeedsAllRanks:
+    """Models that releases up to 0.3 have pickled hold one, as transformers' flag for FSDP."""
 
     def __bool__(self) -> bool:
-        # The compiler reads the same attribute, and would take the model for one of FSDP's.
-        if torch.compiler.is_compiling() or not isinstance(self.parameter, ShardedTensor):
-            return False
-        store = self.parameter._store
-        if len(store.sharding.ranks) != world.size() or store.is_resident:
-            return False
-        # `generate` asks this once, and one rank may be generating alone.
-        channel = store.sharding.channel(is_for_reading=True)
-        if scope.is_computing():
-            return channel.before_meeting is not None or torch.is_grad_enabled()
-        return agree(channel, "generate with", [store], written=(), is_read=True) is not ALONE
+        return False
 
 
 def announce(model: nn.Module) -> None:
-    """Make `generate` keep stepping until all ranks have finished, and encoders pad with zeros."""
+    """Let ranks `generate` for their own lengths, and make encoders pad with zeros."""
     for module in model.modules():
         if isinstance(module, nn.TransformerEncoder):
             padding.install_hook()
-        if hasattr(type(module), "generate"):
-            parameters = map(behind, module.parameters())
-            cut = [p for p in parameters if isinstance(p, ShardedTensor) and p.shape]
-            if cut:
-                # The smallest, since it stays alive here even if the model drops it.
-                smallest = min(cut, key=lambda parameter: parameter._window.numel)
-                vars(module)["_is_fsdp_managed_module"] = NeedsAllRanks(smallest)
+        can_generate = hasattr(type(module), "can_generate") and hasattr(type(module), "generate")
+        generate: Any = module.generate if can_generate else None
+        if generate and not isinstance(generate, Generate) and _first_sharded(module) is not None:
+            vars(module)["generate"] = Generate(module, generate)
 
 
-def retract(model: nn.Module) -> None:
-    for module in model.modules():
-        if isinstance(vars(module).get("_is_fsdp_managed_module"), NeedsAllRanks):
-            del vars(module)["_is_fsdp_managed_module"]
+def _first_sharded(module: nn.Module) -> ShardedTensor | None:
+    parameters: Any = map(behind, module.parameters())
+    return next((p for p in parameters if isinstance(p, ShardedTensor) and p.shape), None)

@@ -13,7 +13,6 @@ from shardtensor.comm import leaving, world
 from shardtensor.comm.agreement import agree
 from shardtensor.comm.channel import channel_of
 from shardtensor.comm.tree import Tally
-from shardtensor.construct import conventions
 from shardtensor.construct.placements import is_distributed, mesh_of, reshard_fsdp
 from shardtensor.errors import (
     MismatchError,
@@ -96,7 +95,7 @@ def on_one_rank(modules: Any, rank: int) -> Iterator[None]:
     marks = {key: _mark(copies[key]) for key in {id(slot[3]) for slot in swapped}}
     for table, key, _, tensor in swapped:
         table[key] = copies[id(tensor)]
-    _after_swap(models, conventions.retract)
+    _after_swap(models)
 
     def put_back() -> str | None:
         """Returns the name of a tensor that was changed."""
@@ -106,7 +105,7 @@ def on_one_rank(modules: Any, rank: int) -> Iterator[None]:
                 changed = changed or name
             table[key] = tensor
         copies.clear()
-        _after_swap(models, conventions.announce)
+        _after_swap(models)
         return changed
 
     try:
@@ -170,9 +169,8 @@ def _mark(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.shape, digest.of_values(tensor, exact=True)
 
 
-def _after_swap(models: list[nn.Module], tell_transformers: Any) -> None:
+def _after_swap(models: list[nn.Module]) -> None:
     for model in models:
-        tell_transformers(model)
         for module in model.modules():
             if isinstance(module, nn.RNNBase):
                 internals.refresh_weight_list(module)

@@ -65,8 +65,15 @@ def refuse_other_methods(model: nn.Module) -> None:
             require_known_method(quantizer, module, path)
 
 
+def is_dequantising(quantizer: Any) -> bool:
+    """Whether it only turns the weights of a quantised checkpoint into plain ones."""
+    return quantizer.pre_quantized and getattr(quantizer.quantization_config, "dequantize", False)
+
+
 def require_known_method(quantizer: Any, model: nn.Module, path: str = "") -> None:
-    if quantizer.quantization_config.quant_method not in _METHODS:
+    if quantizer.quantization_config.quant_method not in _METHODS and not is_dequantising(
+        quantizer
+    ):
         names = (n for n in model.state_dict() if quantizer.param_needs_quantization(model, n))
         packed = (n for n, tensor in model.state_dict().items() if tensor.itemsize == 1)
         name = f"{path}.{next(itertools.chain(names, packed), 'a weight')}".lstrip(".")
@@ -82,6 +89,12 @@ def _require_frozen(name: str, weight: Any) -> None:
         raise UnsupportedError(
             f"{name} has has_fp16_weights=True, with which bitsandbytes keeps a whole 8-bit copy "
             "beside it on every rank. Pass False, and train an adapter."
+        )
+    if type(weight).__module__.startswith("torchao.float8"):
+        raise UnsupportedError(
+            f"{name} is a {type(weight).__name__}, which only FSDP2 can gather in float8. Convert "
+            "the model with Float8LinearConfig(enable_fsdp_float8_all_gather=False): it then "
+            "still computes in float8, and its weights are gathered in their own dtype."
         )
     if quantised.is_wrapper(weight) and weight.requires_grad:
         raise UnsupportedError(

@@ -12,7 +12,7 @@ from shardtensor.comm import trace, tree
 from shardtensor.comm.agreement import agree, first_difference
 from shardtensor.comm.groups import local_device
 from shardtensor.comm.sharding import Mesh, Sharding, resolve
-from shardtensor.construct import adopt, aliases, conventions
+from shardtensor.construct import adopt, aliases, conventions, refusals
 from shardtensor.construct.quantised import prepare_all
 from shardtensor.errors import MismatchError, UnsupportedError, UsageError
 from shardtensor.layout import Window
@@ -34,7 +34,20 @@ def shard(
     Modules, parameters and sharded tensors are changed in place; another tensor is copied. With
     no `mesh` and no `placements`, what is sharded stays where it is, and the rest joins it.
     """
+    return place(module_or_tensor, mesh, placements)
+
+
+def place(
+    module_or_tensor: T,
+    mesh: Mesh | None = None,
+    placements: Sequence[Placement] | None = None,
+    *,
+    syncs_buffers: bool = True,
+    must_be_equal: bool = False,
+) -> T:
+    """`shard()`, which may leave each rank its own buffers, or refuse parameters that differ."""
     if isinstance(module_or_tensor, nn.Module):
+        refusals.require_eager(module_or_tensor)
         prepare_all(module_or_tensor)
     named = _named_tensors(module_or_tensor)
     adopt.require_plain(tensor for _, tensor in named)
@@ -51,11 +64,12 @@ def shard(
             _move(tensor, sharding)
 
     if isinstance(module_or_tensor, nn.Module):
+        if must_be_equal:
+            _require_equal(plain, sharding)
         held = aliases.held_by(module_or_tensor, [tensor for _, tensor in plain])
         adopt_parameters(plain, sharding, held)
-        if plain and not placed:
-            buffers = adopt.shared_buffers(module_or_tensor, sharding, or_meta=True)
-            _take_first_ranks_values(buffers, sharding)
+        if plain and not placed and syncs_buffers:
+            sync_buffers(module_or_tensor, sharding)
         name_parameters(module_or_tensor)
         conventions.announce(module_or_tensor)
     elif isinstance(module_or_tensor, nn.Parameter):
@@ -67,6 +81,10 @@ def shard(
             store.recut(store.sharding, store.cuts, store.local.clone())
         return result.requires_grad_(module_or_tensor.requires_grad)
     return module_or_tensor
+
+
+def sync_buffers(module: nn.Module, sharding: Sharding) -> None:
+    _take_first_ranks_values(adopt.shared_buffers(module, sharding, or_meta=True), sharding)
 
 
 def name_parameters(module: nn.Module) -> None:
@@ -162,6 +180,16 @@ def _cut_first_ranks(named: Named, sharding: Sharding) -> Any:
             part._store.materialize()
         part._store.label = name
         yield part
+
+
+def _require_equal(named: Named, sharding: Sharding) -> None:
+    for (name, _), (_, _, is_same) in zip(named, _compare(named, sharding), strict=True):
+        if not is_same and sharding.index is not None:
+            raise MismatchError(
+                f"The ranks have different values of {name}. With init_sync=False, DDP would "
+                "train them apart, but a sharded parameter has one value. Leave init_sync out, or "
+                "give all ranks the same weights."
+            )
 
 
 def _scatter(plain: Tensor, window: Window, store: Storage, name: str) -> None:

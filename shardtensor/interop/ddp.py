@@ -17,16 +17,18 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from shardtensor import internals
 from shardtensor.comm import joined, world
 from shardtensor.comm.agreement import agree
+from shardtensor.comm.channel import channel_of
 from shardtensor.construct.arguments import require_module
 from shardtensor.construct.placements import shard_state
-from shardtensor.construct.shard import shard
-from shardtensor.errors import UnsupportedError
+from shardtensor.construct.shard import place, sync_buffers
+from shardtensor.errors import UnsupportedError, UsageError
 from shardtensor.interop.join import ADVICE, Joining
 from shardtensor.tensor.base import Sharded
 from shardtensor.tensor.gradients import RANKS_OWN
 from shardtensor.training import units as planning
 from shardtensor.training.buffers import Buffers
-from shardtensor.training.no_sync import no_sync
+from shardtensor.training.no_sync import average_next_backward, no_sync
+from shardtensor.training.plain_parameters import UNDER_DDP
 from shardtensor.training.schedule import Schedule
 from shardtensor.training.unit import UNIT, Unit
 from shardtensor.training.wrap import offload_of, wrap
@@ -40,6 +42,27 @@ _REFUSED = {
     "delay_all_reduce_named_params": "Leave it out: gradients are averaged a unit at a time.",
     "param_to_hook_all_reduce": "Leave it out: gradients are averaged a unit at a time.",
     "mixed_precision": "Pass precision=MixedPrecisionPolicy(...) instead.",
+}
+# The arguments that torch's class keeps as they are, and its attributes that steer nothing here.
+_KEPT = (
+    "batched_grad_copy",
+    "dim",
+    "find_unused_parameters",
+    "gradient_as_bucket_view",
+    "lazy_bucket_allocation",
+    "mixed_precision",
+    "skip_all_reduce_unused_params",
+    "static_graph",
+)
+_UNUSED = {
+    "_delay_all_reduce_all_params": False,
+    "_require_manual_backward_finalization": False,
+    "_use_python_reducer": False,
+    "broadcast_bucket_size": 250 * 2**20,
+    "bucket_bytes_cap_default": True,
+    "bucket_bytes_cap_list": (),
+    "logger": None,
+    "use_side_stream_for_tensor_copies": False,
 }
 _FOLLOWED = "_shardtensor_is_followed"
 # The optimizers of the latest model, on all ranks but the first. That one may still be saving them
@@ -77,9 +100,7 @@ class DistributedDataParallel(TorchsClass):
         bound = _SIGNATURE.bind(module, *args, **kwargs)
         bound.apply_defaults()
         given = bound.arguments
-        for name, remedy in _REFUSED.items():
-            if given.get(name) is not None:
-                raise UnsupportedError(f"A sharded model cannot honour DDP's {name}. {remedy}")
+        _check_arguments(module, given)
         mesh = given["device_mesh"] or given["process_group"]
         self.parameters_to_ignore = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
         named = (*module.named_parameters(), *module.named_buffers())
@@ -88,12 +109,7 @@ class DistributedDataParallel(TorchsClass):
         for tensor in ignored:
             if not isinstance(tensor, Sharded):
                 vars(tensor)[RANKS_OWN] = True
-        with (
-            _keeping_buffers(module)
-            if not given.get("init_sync", True)
-            else contextlib.nullcontext()
-        ):
-            shard(module, mesh)
+        place(module, mesh, syncs_buffers=False, must_be_equal=not given["init_sync"])
         if UNIT not in vars(module):
             keep_gathered = (
                 self._defaults.get("keep_gathered") if keep_gathered is None else keep_gathered
@@ -107,31 +123,77 @@ class DistributedDataParallel(TorchsClass):
                 precision=precision,
                 reshard_after_forward=reshard_after_forward is not False,
                 ignored_params=ignored,
+                broadcast_buffers=False,
                 keep_gathered=keep_gathered or 0,
                 offload=offload,
             )
         # As under DDP, only a call of this object broadcasts buffers, and not one of `module`.
         vars(module)[UNIT].stop_broadcasting()
-
-        self.module, self.logger = module, None
-        self.process_group = given["process_group"] or (
-            mesh.get_group() if mesh else dist.group.WORLD
+        # `forward_sync_buffers`, unlike the older `broadcast_buffers`, has no say in the start.
+        at_start = given.get("forward_sync_buffers") is not None or given["broadcast_buffers"] in (
+            None,
+            True,
         )
-        self.device = next((p.device for p in module.parameters()), torch.device("cpu"))
-        self.device = getattr(offload_of(module), "device", self.device)
-        self.device_type, self.is_multi_device_module = self.device.type, False
-        self.device_ids = list(given["device_ids"] or ()) or None
-        self.output_device = given["output_device"]
-        wishes = given.get("forward_sync_buffers"), given["broadcast_buffers"], True
-        self.forward_sync_buffers = next(wish for wish in wishes if wish is not None)
-        for name in ("dim", "find_unused_parameters", "gradient_as_bucket_view", "static_graph"):
-            setattr(self, name, given[name])
+        if given["init_sync"] and at_start and (sharding := vars(module)[UNIT].sharding):
+            sync_buffers(module, sharding)
+        for submodule in module.modules():
+            vars(submodule)[UNDER_DDP] = True
+
+        self.module = module
+        self._keep_arguments(given)
         self.require_backward_grad_sync = self.require_forward_param_sync = True
         self._has_run = False
         _latest.clear()
         _follow_optimizers(self._is_saved_alone)
         for callback in self._on_made:
             callback(self)
+
+    def _keep_arguments(self, given: dict[str, Any]) -> None:
+        """Set the attributes that torch's class has, which scripts and its own methods read."""
+        mesh, ignored = given["device_mesh"], self.parameters_to_ignore
+        self.process_group: Any = (
+            mesh.get_group() if mesh else given["process_group"] or dist.group.WORLD
+        )
+        if mesh is not None:
+            self.device_mesh = mesh
+        named = self.module.named_parameters()
+        devices = list(dict.fromkeys(p.device for name, p in named if name not in ignored))
+        offload = offload_of(self.module)
+        devices = [offload.device] if offload else devices or [torch.device("cpu")]
+        self.device, self.device_type = devices[0], devices[0].type
+        self.is_multi_device_module = len(devices) > 1
+        self.device_ids = self.output_device = None
+        if given["device_ids"] and self.device_type != "cpu" and len(devices) == 1:
+            first, output = given["device_ids"][0], given["output_device"]
+            self.device_ids = [self._index_of(first)]
+            self.output_device = self._index_of(first if output is None else output)
+        wishes = given.get("forward_sync_buffers"), given["broadcast_buffers"], True
+        self.forward_sync_buffers = next(wish for wish in wishes if wish is not None)
+        for name, value in (
+            {name: given[name] for name in _KEPT if name in given} | _UNUSED
+        ).items():
+            setattr(self, name, value)
+        self.bucket_bytes_cap = int((given["bucket_cap_mb"] or 25) * 2**20)
+
+    def _index_of(self, device: Any) -> int:
+        index = device if isinstance(device, int) else torch.device(device).index
+        return self.device.index if index is None else index
+
+    @property
+    def reducer(self) -> "_Reducer":
+        return _Reducer(self.module)
+
+    @property
+    def named_module_buffers(self) -> dict[str, Tensor]:
+        named = self.module.named_buffers()
+        return {name: buffer for name, buffer in named if name not in self.parameters_to_ignore}
+
+    @property
+    def modules_buffers(self) -> list[Tensor]:
+        return list(self.named_module_buffers.values())
+
+    def _assign_modules_buffers(self) -> None:
+        """The two properties above are always up to date."""
 
     @property
     def broadcast_buffers(self) -> bool:
@@ -143,8 +205,9 @@ class DistributedDataParallel(TorchsClass):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         with self._around_forward():
-            if self.device_ids and self.device_type != "cpu":
-                args, kwargs = internals.move_inputs(args, kwargs, self.device)
+            if self.device_ids:
+                device = torch.device(self.device_type, self.device_ids[0])
+                args, kwargs = internals.move_inputs(args, kwargs, device)
             return self.module(*args, **kwargs)
 
     @torch.compiler.disable
@@ -182,6 +245,20 @@ class DistributedDataParallel(TorchsClass):
             channel.divides_by_all = kwargs.get("divide_by_initial_world_size", True)
             channel.advice = ADVICE
         return _JoinHook(self)
+
+    # A rank that has joined launches Join's own all-reduce ahead of the collectives that it then
+    # serves, and the others after those. On a device, NCCL can deadlock on opposite orders.
+
+    @property
+    def join_device(self) -> torch.device:
+        return torch.device("cpu")
+
+    @property
+    def join_process_group(self) -> dist.ProcessGroup:
+        if "cpu:" in dist.get_backend_config(self.process_group):
+            return self.process_group
+        ranks = world.compress(dist.get_process_group_ranks(self.process_group))
+        return channel_of(ranks, self.process_group).spare_host_group(lambda: "enter Join")
 
     def register_comm_hook(self, state: object, hook: object) -> NoReturn:
         raise UnsupportedError(
@@ -230,6 +307,30 @@ class ForTrainers(DistributedDataParallel):
             return getattr(super().__getattr__("module"), name)
 
 
+class _Reducer:
+    """What Lightning and accelerate ask of torch's reducer, to have the next backward averaged."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+
+    def prepare_for_backward(self, _outputs: object) -> None:
+        average_next_backward(self._module)
+
+    def _rebuild_buckets(self) -> bool:
+        return False
+
+    def _delay_all_reduce(self) -> None:
+        """Each backward has averaged its gradients already."""
+
+    def __getattr__(self, name: str) -> Any:
+        if not hasattr(dist.Reducer, name) or name.startswith("__"):
+            raise AttributeError(name)
+        raise UnsupportedError(
+            f"A sharded model has no buckets, and so no reducer.{name}. Leave out what calls it: "
+            "each backward outside no_sync() averages its gradients by itself."
+        )
+
+
 class _JoinHook(JoinHook):
     """See [Note: joined ranks]."""
 
@@ -261,16 +362,26 @@ def _serve_forward(key: int, syncs_buffers: bool, defers: bool) -> None:
     unit.syncs_buffers = syncs_buffers
     unit.buffer_source = Joining.of(unit.channel, _optimizers).last_active
     with torch.enable_grad(), no_sync(unit.module) if defers else contextlib.nullcontext():
-        hooks.enter(unit.module, (), {})
-        hooks.leave(unit.module, (), None)
+        hooks.serve_forward(unit)
 
 
-@contextlib.contextmanager
-def _keeping_buffers(module: nn.Module) -> Any:
-    kept = [(buffer, buffer.clone()) for buffer in module.buffers() if not buffer.is_meta]
-    yield
-    for buffer, own in kept:
-        buffer.data.copy_(own)
+def _check_arguments(module: nn.Module, given: dict[str, Any]) -> None:
+    for name, remedy in _REFUSED.items():
+        if given.get(name) is not None:
+            raise UnsupportedError(f"A sharded model cannot honour DDP's {name}. {remedy}")
+    mesh = given["device_mesh"]
+    if mesh is not None and (given["process_group"] is not None or mesh.ndim != 1):
+        raise UsageError("Give DDP a process_group or a device_mesh of one dimension, not both.")
+    if len(given["device_ids"] or ()) > 1:
+        raise UsageError("device_ids must name one device, or be None.")
+    for name, parameter in module.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            raise UsageError(f"{name} has no shape yet. Run the module's first forward before DDP.")
+        if hasattr(parameter, "_in_backward_optimizers"):
+            raise UnsupportedError(
+                f"{name} is stepped by _apply_optimizer_in_backward, which needs DDP's buckets. "
+                "Step it in a hook from register_post_accumulate_grad_hook."
+            )
 
 
 def _follow_optimizers(is_saved_alone: bool) -> None:
@@ -299,4 +410,6 @@ def _follow(optimizer: Optimizer) -> None:
     if any(isinstance(parameter, Sharded) for parameter in parameters):
         vars(optimizer)[_FOLLOWED] = True
         shard_state(optimizer)
-        optimizer.register_load_state_dict_post_hook(shard_state)
+        # One that is around another, as Lookahead is, need not have called `Optimizer.__init__`.
+        if internals.takes_hooks(optimizer):
+            optimizer.register_load_state_dict_post_hook(shard_state)

@@ -8,7 +8,6 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from shardtensor.comm.agreement import agree
-from shardtensor.construct import conventions
 from shardtensor.construct.arguments import require_module
 from shardtensor.construct.shard import shard
 from shardtensor.errors import PlacementError, UnsupportedError, UsageError
@@ -69,7 +68,6 @@ def to_fsdp2(module: M, *, units: planning.Choice = None, **options: Any) -> M:
             owner._parameters[name] = parameter
         raise
     unwrap(module)
-    conventions.retract(module)
     offloads = isinstance(options.get("offload_policy"), CPUOffloadPolicy)
     converted: dict[int, nn.Parameter] = {}
     for (owner, name, _), parameter in managed.items():

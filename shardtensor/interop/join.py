@@ -12,7 +12,7 @@ import functools
 import gc
 import operator
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -87,7 +87,8 @@ class Joining:
         self._raise_any_error()
         if self._thread is None:
             joined.tellers.pop(self._channel.ranks, None)
-            self._thread = threading.Thread(target=self._follow, args=(device,), daemon=True)
+            stream = None if device.type == "cpu" else torch.accelerator.current_stream(device)
+            self._thread = threading.Thread(target=self._follow, args=(stream,), daemon=True)
             self._thread.start()
 
     def end(self, device: torch.device, *, is_last: bool) -> None:
@@ -118,11 +119,14 @@ class Joining:
                 "or give all ranks equally many training batches."
             )
 
-    def _follow(self, device: torch.device) -> None:
+    def _follow(self, stream: torch.Stream | None) -> None:
         try:
-            with self._channel.expecting_long_waits(), _own_stream(device) as synchronize:
+            if stream is not None:  # a new thread is on the first device, and its default stream
+                groups.local_device(stream.device)
+                torch.accelerator.set_stream(stream)
+            with self._channel.expecting_long_waits():
                 while self._repeat(self._meet(None)):
-                    synchronize()
+                    pass
         except BaseException as error:
             self._error = error
             if not isinstance(error, ShardError):  # the others do not know, and would wait
@@ -156,16 +160,6 @@ class Joining:
         if self._error is not None:
             Joining._all.pop(self._channel, None)
             raise self._error
-
-
-@contextlib.contextmanager
-def _own_stream(device: torch.device) -> Iterator[Callable[[], None]]:
-    """The usual stream waits in `Join`'s collective until the others have finished their step."""
-    if device.type == "cpu":
-        yield lambda: None
-        return
-    with torch.Stream(groups.local_device(device)) as stream:
-        yield stream.synchronize
 
 
 # How the arguments of a call are named to another rank

@@ -17,10 +17,10 @@ from shardtensor.construct.host_copies import HostCopies
 from shardtensor.construct.init import init
 from shardtensor.construct.names import plain_name
 from shardtensor.construct.placements import is_distributed, shard_state
-from shardtensor.construct.shard import shard
+from shardtensor.construct.shard import place
 from shardtensor.errors import UsageError
 from shardtensor.interop import together
-from shardtensor.interop.checkpoint import loading, metadata, saving, values
+from shardtensor.interop.checkpoint import finding, loading, metadata, saving, values
 from shardtensor.interop.ddp import ForTrainers
 from shardtensor.interop.locations import Folder
 from shardtensor.training import units as planning
@@ -65,6 +65,7 @@ class ShardTensorStrategy(DDPStrategy):
         self._broadcast_buffers, self._offload = broadcast_buffers, offload
         self._wrap_options: dict[str, Any] = {
             "units": units,
+            "broadcast_buffers": broadcast_buffers,
             "reshard_after_forward": reshard_after_forward,
             "keep_gathered": checked_size(keep_gathered),
         }
@@ -87,7 +88,7 @@ class ShardTensorStrategy(DDPStrategy):
         model, is_fitting = self.lightning_module, trainer.state.fn == TrainerFn.FITTING
         if is_fitting and self._layer_sync:
             self._layer_sync.apply(model)
-        self.precision_plugin.convert_module(shard(model))
+        self.precision_plugin.convert_module(place(model, syncs_buffers=self._broadcast_buffers))
         self.model_to_device()
         # A model that `configure_model()` has wrapped keeps its settings.
         is_users = any(UNIT in vars(module) for module in model.modules())
@@ -110,9 +111,6 @@ class ShardTensorStrategy(DDPStrategy):
     def _offloads(self) -> bool:
         is_on_device = self.root_device.type != "cpu"
         return is_on_device and Offload.of(self._offload, self.lightning_module) is not None
-
-    def pre_backward(self, closure_loss: Tensor) -> None:
-        """Torch's DDP must be told of a backward inside forward. Ours notices it."""
 
     # Checkpoints
 
@@ -150,6 +148,8 @@ class ShardTensorStrategy(DDPStrategy):
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> Any:
         folder = Folder(self.broadcast(checkpoint_path))
         if not folder.has(metadata.FILE):
+            with together.on_all_ranks(f"load {folder}", "Nothing has been changed."):
+                finding.refuse_deepspeed(folder)
             return super().load_checkpoint(checkpoint_path, weights_only)
         own = self.lightning_module.state_dict()
         keys = {plain_name(self.lightning_module, key): key for key in own}

@@ -21,6 +21,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from shardtensor.comm.trace import format_bytes
 from shardtensor.errors import CheckpointError, UsageError
 
 PathLike = str | os.PathLike[str]
@@ -149,13 +150,22 @@ class Folder:
             time.sleep(_PAUSE_SECONDS)
             yield
 
-    def read(self, name: str, *, last: int | None = None) -> bytes:
-        """A file's bytes, or the `last` few."""
+    def read(self, name: str, *, at_most: int) -> bytes:
+        """A file's bytes. One that is larger is refused unread."""
         self._system.invalidate_cache()
-        if last is None:
-            return self._system.cat_file(self._of(name))
         with self.open(name) as stream:
-            stream.seek(max(stream.seek(0, os.SEEK_END) - last, 0))
+            if (size := stream.seek(0, os.SEEK_END)) > at_most:
+                raise CheckpointError(
+                    f"its {name} file has {format_bytes(size)}, and at most "
+                    f"{format_bytes(at_most)} are read. Use another checkpoint."
+                )
+            stream.seek(0)
+            return stream.read(size)
+
+    def read_end(self, name: str, count: int) -> bytes:
+        self._system.invalidate_cache()
+        with self.open(name) as stream:
+            stream.seek(max(stream.seek(0, os.SEEK_END) - count, 0))
             return stream.read()
 
     def open(self, name: str) -> Any:

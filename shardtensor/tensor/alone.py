@@ -158,7 +158,7 @@ def _ask(store: Storage, op: object) -> Tensor:
         return store.resident.clone()
     channel, local = store.sharding.channel(is_for_reading=True), store.local
     whole = torch.empty(store.numel, dtype=store.dtype, device="cpu")
-    identity, value = store.digest.identity, store.digest.value
+    identity, value, version = store.digest.identity, store.digest.value, store.digest.version
     alike = [other for other, _ in _holders(identity, value)]
     is_old = store.digest.serial < channel.reader.serial_at_meeting
     wish = Wish(identity, value, alike.index(store), len(alike), is_old)
@@ -171,7 +171,7 @@ def _ask(store: Storage, op: object) -> Tensor:
     whole[store.start : store.stop] = local
     while channel.is_other_thread() and channel.thread in Changes.threads - Reader.waiting_threads:
         handshake.pause(0)  # a write is counted only after it has been made
-    if store.digest.value != value:
+    if store.digest.version != version:
         raise Gone(f"another of its threads has written to it ({store.digest.describe()})")
     keep_for_others([store], channel)
     channel.reader.unwritten.add(store)

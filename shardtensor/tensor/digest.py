@@ -11,7 +11,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from shardtensor import internals, layout
+from shardtensor import internals, layout, memory
 from shardtensor.comm.callsite import Site
 from shardtensor.comm.reader import serials
 from shardtensor.comm.tree import checksum as of_text
@@ -35,7 +35,7 @@ class Digest:
     # Whether a difference has been raised as an error.
     is_reported = False
     on_next_write: Callable[[], None] | None = None
-    _writes, _copies = 0, (0, 0)
+    _writes, _copies, _samples = 0, (0, 0), (0, 0)
     _last_write: tuple[object, tuple[CodeType, int]] | None = None
     # It is dropped once they are all overwritten, since they may have been uninitialised memory.
     _first_values: "_FirstValues | None" = None
@@ -85,6 +85,12 @@ class Digest:
         self.twin = hash((other.twin, other._copies))
         self.value = self._writes = other.value
 
+    def next_sample(self, meetings: int) -> int:
+        """Tells apart the writes from operands that were sampled, and so may only look alike."""
+        then, count = self._samples
+        self._samples = meetings, count + 1 if then == meetings else 1
+        return hash(self._samples)
+
     def describe(self) -> str:
         if self._last_write is None:
             return "no write"
@@ -123,6 +129,10 @@ def of_name(named: object) -> int:
     return of_text(str(named))
 
 
+def is_sampled(plain: Tensor) -> bool:
+    return plain.nbytes > _EXACT_BYTES
+
+
 def of_values(tensor: Tensor, *, exact: bool = False) -> int:
     """The digest of a plain tensor's values: of all of them, or of a sample if it is large."""
     if tensor.is_meta or tensor.layout != torch.strided or tensor.is_quantized:
@@ -130,7 +140,7 @@ def of_values(tensor: Tensor, *, exact: bool = False) -> int:
     if not internals.computes_values():
         return 0
     values = tensor.detach()
-    if not exact and values.nbytes > _EXACT_BYTES:
+    if not exact and is_sampled(values):
         last = values.numel() - 1
         # A product with a prime, unlike even steps, does not stay in one column.
         spread = torch.arange(_SAMPLES, device=values.device) * 2654435761 % last
@@ -140,9 +150,7 @@ def of_values(tensor: Tensor, *, exact: bool = False) -> int:
             index.append(spread % size)
             spread = spread // size
         values = values[tuple(reversed(index))]
-    flat = values.resolve_conj().resolve_neg().contiguous().cpu()
-    raw = flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
-    return xxhash.xxh3_64_intdigest(raw.numpy().data, of_name(tensor.dtype)) & 0xFFFFFFFF
+    return xxhash.xxh3_64_intdigest(memory.host_bytes(values), of_name(tensor.dtype)) & 0xFFFFFFFF
 
 
 def of_number(value: float) -> int:

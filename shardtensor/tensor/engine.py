@@ -1,6 +1,7 @@
 """What `tensor/` asks of `training/`. No other call goes up to that layer."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -33,6 +34,9 @@ class Engine(Protocol):
 
     def watch(self, tensor: Sharded) -> None:
         """Average this tensor's gradients from now on, if it is a leaf that requires them."""
+
+    def generating(self, store: Storage) -> AbstractContextManager[None]:
+        """Around `generate`, of a model with this storage. See [Note: generating]."""
 
     def is_cast(self, tensor: Sharded) -> bool:
         """Whether the model computes with this in another dtype, or on another device."""

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from shardtensor import layout
+from shardtensor import internals, layout
 from shardtensor.internals import Args, Kwargs, Op
 from shardtensor.layout import Window
 from shardtensor.tensor.base import Sharded
@@ -24,13 +24,24 @@ _MOST_PLAIN_ELEMENTS = 1024
 Fetch = Callable[[Storage], Tensor]
 
 
+def _mark(store: Storage) -> object:
+    """Equal at two times only if nothing can have written to the storage in between.
+
+    A digest cannot tell that, since different writes may have the same one.
+    """
+    local = store.own_buffer if store.is_exposed else None
+    if local is not None and internals.tensors_on_memory_of(local) > 1:
+        return object()  # the script holds this rank's part, and may write to it at any time
+    return store.digest.version, store.exposures
+
+
 class _Source:
     """A window on a storage, with the values that it has now."""
 
     def __init__(self, store: Storage, window: Window) -> None:
-        self.window, self.store, self._value = window, weakref.ref(store), store.digest.value
+        self.window, self.store, self._mark = window, weakref.ref(store), _mark(store)
         origin = store.origin
-        self.origin = origin if origin is not None and origin.value == self._value else None
+        self.origin = origin if origin is not None and origin.mark == self._mark else None
 
     def is_usable(self) -> bool:
         return self._is_unchanged() or (self.origin is not None and self.origin.is_usable())
@@ -41,7 +52,7 @@ class _Source:
         return fetch(self.store())  # type: ignore[arg-type]
 
     def _is_unchanged(self) -> bool:
-        return (store := self.store()) is not None and store.digest.value == self._value
+        return (store := self.store()) is not None and _mark(store) == self._mark
 
 
 class Origin:
@@ -51,7 +62,8 @@ class Origin:
     results: ClassVar["weakref.WeakSet[Storage]"] = weakref.WeakSet()
 
     def __init__(self, op: Op, args: Args, kwargs: Kwargs) -> None:
-        self.value, self.length, self._op = 0, 1, op
+        self.mark: object = None
+        self.length, self._op = 1, op
         self._sources: list[_Source] = []
         self._args, self._kwargs = replace(Tensor, self._remember, args, kwargs)
 
@@ -60,7 +72,7 @@ class Origin:
         store.origin = None
         is_lost = written_names(self._op) and self._sources[0].origin is None
         if self.length <= _LONGEST and not is_lost:
-            self.value, self._window, self._size = store.digest.value, result._window, store.numel
+            self.mark, self._window, self._size = _mark(store), result._window, store.numel
             self._dtype, self._device, store.origin = store.dtype, store.device, self
             Origin.results.add(store)
 
@@ -68,7 +80,7 @@ class Origin:
         return any(source.store() is store for source in self._sources)
 
     def is_usable(self, store: Storage | None = None) -> bool:
-        is_current = store is None or store.digest.value == self.value
+        is_current = store is None or _mark(store) == self.mark
         return is_current and all(source.is_usable() for source in self._sources)
 
     def compute(self, fetch: Fetch) -> Tensor:

@@ -30,7 +30,7 @@ def full_tensor(tensor: Sharded) -> Tensor:
 
 
 def to_local(tensor: Sharded) -> Tensor:
-    tensor._store.is_exposed, tensor._store.origin = True, None
+    tensor._store.expose()
     with internals.without_torch_functions():
         if tensor.requires_grad and torch.is_grad_enabled():
             return _Local.apply(tensor)
@@ -76,6 +76,7 @@ def from_dtensor(dtensor: Any) -> Any:
                 "so it cannot be shared. Use `.contiguous()` first."
             )
         store.recut(store.sharding, store.cuts, local.view(-1))
+        store.expose()
     with torch.no_grad():
         return sharded(store, window).requires_grad_(dtensor.requires_grad and dtensor.is_leaf)
 

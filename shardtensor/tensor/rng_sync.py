@@ -23,6 +23,12 @@ from shardtensor.tensor.storage import Storage
 
 Displaced = list[tuple[torch.Generator, Tensor]]
 
+_CPU_REMEDY = (
+    'Set ATEN_CPU_CAPABILITY to one that all of them have, such as "avx2", or build on the '
+    "accelerators, with init(device=...)."
+)
+_DEVICE_REMEDY = "Use devices of one model, or draw on the CPU and then move the model."
+
 
 class SharedStreams(contextlib.AbstractContextManager[Any]):
     """Gives default generators the states that they have on a mesh's first rank, for a while.
@@ -34,7 +40,8 @@ class SharedStreams(contextlib.AbstractContextManager[Any]):
         self.sharding = sharding
         self.generators: list[torch.Generator] = []
         self._followers: list[Follower] = []
-        self._kernels: Tally[str] | None = None
+        # For each type of device, which kernels the ranks draw with.
+        self._kernels: dict[str, Tally[str]] = {}
 
     def include(
         self, generators: Sequence[torch.Generator], action: str, subjects: Sequence[Storage] = ()
@@ -43,9 +50,10 @@ class SharedStreams(contextlib.AbstractContextManager[Any]):
         new = [g for g in generators if not any(g is known for known in self.generators)]
         self.generators += new
         if new and sharding.index is not None:
-            displaced, self._kernels = follow(
+            displaced, kernels = follow(
                 sharding.channel(), sharding.first_rank, new, action, subjects
             )
+            self._kernels |= kernels
             self._followers += [Follower(*pair) for pair in displaced]
 
     def jump_over(self, generator: torch.Generator, draw: Draw) -> None:
@@ -55,13 +63,13 @@ class SharedStreams(contextlib.AbstractContextManager[Any]):
                 follower.note(draw)
 
     def require_same_kernels(self, store: Storage) -> None:
-        if store.device.type == "cpu" and self._kernels and not self._kernels.is_unanimous:
+        kind = store.device.type
+        if (kernels := self._kernels.get(kind)) is not None and not kernels.is_unanimous:
             raise MismatchError(
-                f"The ranks cannot compute {store.name} with the bits of one process: their hosts "
-                "run different CPU kernels, which round differently.\n"
-                f"{by_rank(self.sharding.channel(), self._kernels)}\n"
-                'Set ATEN_CPU_CAPABILITY to one that all of them have, such as "avx2", or build '
-                "on the accelerators, with init(device=...)."
+                f"The ranks cannot compute {store.name} with the bits of one process: their "
+                f"{kind} kernels draw different values from one seed.\n"
+                f"{by_rank(self.sharding.channel(), kernels)}\n"
+                f"{_CPU_REMEDY if kind == 'cpu' else _DEVICE_REMEDY}"
             )
 
     def __exit__(self, *_: object) -> None:
@@ -104,17 +112,20 @@ def follow(
     generators: Sequence[torch.Generator],
     action: str,
     subjects: Sequence[Storage] = (),
-) -> tuple[Displaced, Tally[str]]:
+) -> tuple[Displaced, dict[str, Tally[str]]]:
     """Give `generators` the states they have on rank `leader`.
 
-    Returns the states that were others, and the kind of CPU kernels that each rank has.
+    Returns the states that were others, and for each type of device the ranks' kernels.
     """
 
     def merge(low: Any, high: Any) -> Any:
-        return low[0] if low[0] == high[0] else None, tree.merge_runs(low[1], high[1])
+        return low[0] if low[0] == high[0] else None, list(map(tree.merge_runs, low[1], high[1]))
 
     own = [generator.get_state() for generator in generators]
-    message = list(map(digest_of_state, own)), channel.say(cpu_kernels())
+    message = (
+        list(map(digest_of_state, own)),
+        [channel.say(kernels_of(g.device)) for g in generators],
+    )
     same, kernels = agree(channel, action, subjects, message, written=(), merge=merge)
     displaced = []
     if same is None:
@@ -124,11 +135,18 @@ def follow(
             if before.numpy().tobytes() != state.tobytes():
                 displaced.append((generator, before))
                 generator.set_state(torch.from_numpy(state))
-    return displaced, Tally(kernels)
+    return displaced, {
+        g.device.type: Tally(runs) for g, runs in zip(generators, kernels, strict=True)
+    }
 
 
-def cpu_kernels() -> str:
-    return f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+def kernels_of(device: torch.device) -> str:
+    """What a device's draws depend on. Philox's values are laid out by the size of the GPU."""
+    if device.type == "cpu":
+        return f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+    properties = getattr(torch.get_device_module(device), "get_device_properties", str)(device)
+    sizes = ("multi_processor_count", "max_threads_per_multi_processor")
+    return "{} multiprocessors of {} threads".format(*(getattr(properties, n, "?") for n in sizes))
 
 
 def generators_for(device: torch.device) -> list[torch.Generator]:

@@ -25,6 +25,7 @@ from torch.optim import optimizer as optimizer_hooks
 from shardtensor import internals
 from shardtensor.comm import callsite
 from shardtensor.comm.transport import Traffic
+from shardtensor.tensor import refusals
 
 
 class Scope:
@@ -136,11 +137,14 @@ def _enter_module(module: torch.nn.Module, args: object) -> None:
         recover()
         Traffic.has_computed = True
         Scope(module, callsite.frame(internals.MODULE_HOOK_DEPTH))
+    elif internals.compiles_one_graph():
+        refusals.require_no_shards_in_graph(module)
 
 
 def _enter_step(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
     if not torch.compiler.is_compiling():
         recover()
+        refusals.refuse_zero_redundancy(optimizer)
         Scope(optimizer, callsite.frame(1), is_editing=True)
 
 

@@ -172,6 +172,8 @@ class ShardedTensor(Sharded):
         store = self._store
         if store.whole is None and len(store.sharding.ranks) > 1:
             array.flags.writeable = False
+        elif store.whole is None:
+            store.expose()
         return array
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> "np.ndarray":
@@ -269,6 +271,8 @@ def _memory(tensor: ShardedTensor, action: str) -> Tensor:
     store = tensor._store
     if store.whole is None and len(store.sharding.ranks) > 1:
         refuse_memory(tensor, action)
+    if store.whole is None:
+        store.expose()
     return fallback.read_values(tensor, action)
 
 

@@ -72,8 +72,8 @@ class Storage:
     # gathers it alone.
     in_unit: Callable[[], Any] = staticmethod(lambda: None)
     lone_unit: Callable[[], Any] = staticmethod(lambda: None)
-    # Whether the user has been given this rank's memory, and so may write to it unseen.
-    is_exposed = False
+    # Whether the user has been given this rank's memory, and so may write to it unseen. How often.
+    is_exposed, exposures = False, 0
     # The version at which all values were last set to zero.
     zeroed_at = -1
     # Tells whether the plain tensor that this storage was cut from has been written to since.
@@ -282,6 +282,11 @@ class Storage:
         return layout.lay(window, self.local, self.start)
 
     # Writes
+
+    def expose(self) -> None:
+        """The user is being given this rank's memory."""
+        self.is_exposed, self.origin = True, None
+        self.exposures += 1
 
     def can_keep(self, *sources: Tensor) -> bool:
         """Whether a write from plain tensors should wait, and hold on to them."""

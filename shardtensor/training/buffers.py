@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from shardtensor import internals
+from shardtensor import internals, memory
 from shardtensor.comm.channel import Channel
 from shardtensor.construct.adopt import shared_buffers
 from shardtensor.layout import Window
@@ -58,6 +58,6 @@ class Buffers:
         transfer.broadcast(channel, source, flat, f"the buffers of rank {source}")
         if self.sharding.rank != source:
             parts = flat.split([buffer.numel() for buffer in buffers])
-            torch._foreach_copy_(
+            memory.copy_each(
                 buffers, [p.view(b.shape) for p, b in zip(parts, buffers, strict=True)]
             )

@@ -7,7 +7,6 @@ link, which has all of the unit's gradients at once, or else when it comes to an
 
 import contextlib
 import functools
-import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -16,17 +15,16 @@ import torch
 from torch import Tensor
 
 from shardtensor import internals
-from shardtensor.comm import world
 from shardtensor.comm.channel import Channel
 from shardtensor.tensor import scope
 from shardtensor.tensor.base import Sharded, Unsharded
-from shardtensor.tensor.gradients import is_ranks_own
 from shardtensor.tensor.storage import Storage
 from shardtensor.training import gradients, passes
 from shardtensor.training.backward import Backward
 from shardtensor.training.copies import WholeCopy
 from shardtensor.training.holding import Memory
 from shardtensor.training.lone import LoneUnit
+from shardtensor.training.plain_parameters import require_averaged
 from shardtensor.training.saved import Saving
 from shardtensor.training.schedule import Pass
 from shardtensor.training.unit import Unit
@@ -86,7 +84,7 @@ class Call:
         if current.call is None:
             current.call = Call(Call.of(current.outer))
             if current.call.parent is None:
-                warn_of_plain_parameters(current.owner)
+                require_averaged(current.owner)
         return current.call
 
     @staticmethod
@@ -211,29 +209,6 @@ def recover() -> None:
     scope.recover()
 
 
-def warn_of_plain_parameters(model: Any) -> None:
-    """Look, once in each training forward, for parameters whose gradients nobody averages."""
-    is_training = torch.is_grad_enabled() and not internals.in_backward() and world.size() > 1
-    if not is_training or internals.averages_gradients(model):
-        return
-    plain = {
-        id(p)
-        for module in internals.submodules(model)
-        for p in module._parameters.values()
-        if not isinstance(p, (Sharded, Unsharded))
-        if p is not None and p.requires_grad and not is_ranks_own(p)
-    }
-    if plain:
-        name = next(name for name, p in model.named_parameters() if id(p) in plain)
-        warnings.warn(
-            f"{name} is a plain trainable parameter in a sharded model ({len(plain)} in all). "
-            "Its gradient is not averaged, so the ranks' copies will drift apart. Call "
-            "shardtensor.shard(model) or shardtensor.wrap(model) after adding parameters. If it is "
-            "meant to differ by rank, pass it to wrap() in ignored_params.",
-            stacklevel=2,
-        )
-
-
 def _take_gradients(
     reference: "weakref.ref[Call]",
     parameters: Sequence[Sharded],
@@ -249,7 +224,9 @@ def _take_gradients(
             if whole is None and gradients.has_users_hooks(parameter):
                 gradients.spare_hooks(parameter)
             if (
-                not (is_recorded or whole is None)
+                whole is not None
+                and not is_recorded
+                and whole.layout is torch.strided
                 and parameter.requires_grad
                 and internals.will_accumulate(leaf)
                 and not gradients.has_users_hooks(parameter, leaf)

@@ -14,10 +14,12 @@ from torch import Tensor
 from shardtensor import internals, layout
 from shardtensor.errors import UnsupportedError
 from shardtensor.layout import Window
+from shardtensor.memory import as_array
 from shardtensor.tensor import digest, transfer
 from shardtensor.tensor.base import FromShards, Sharded, Unsharded, sharded
 from shardtensor.tensor.fallback import write_back
 from shardtensor.tensor.storage import Storage
+from shardtensor.training import generation
 
 # The attribute of gathered memory that finds the copy at a byte's offset.
 _MARK = "_shardtensor_copy_at"
@@ -191,7 +193,10 @@ def gather_whole(store: Storage, op: object) -> Tensor:
     """All of one storage, flat. Within a wrapped pass, the ranks need not all ask for it."""
     copy = None if store.is_resident else store.in_unit()
     whole = copy.unit.transfers.gather_one(store, op) if copy and copy.store is store else None
-    return transfer.fetch_whole(store, op) if whole is None else whole
+    if whole is None:
+        generation.before_gather(store)
+        whole = transfer.fetch_whole(store, op)
+    return whole
 
 
 def have_same_bits(first: Tensor, second: Tensor) -> bool:
@@ -201,4 +206,4 @@ def have_same_bits(first: Tensor, second: Tensor) -> bool:
         first, second = (torch.view_as_real(t.resolve_conj()) for t in (first, second))
     a, b = first.view(_WORDS[first.itemsize]), second.view(_WORDS[first.itemsize])
     is_long = a.is_cpu and a.numel() > 1024  # where numpy's loop is several times faster
-    return bool((a.numpy() == b.numpy()).all()) if is_long else torch.equal(a, b)
+    return bool((as_array(a) == as_array(b)).all()) if is_long else torch.equal(a, b)

@@ -1,9 +1,12 @@
 """What training does for a sharded tensor that a model computes with. See `tensor.engine`."""
 
+import contextlib
+
 import torch
 from torch import Tensor
 
 from shardtensor import internals
+from shardtensor.comm import recording
 from shardtensor.internals import Args, Kwargs
 from shardtensor.tensor import scope
 from shardtensor.tensor.assign import give_values
@@ -11,11 +14,12 @@ from shardtensor.tensor.base import Sharded
 from shardtensor.tensor.engine import Function
 from shardtensor.tensor.operands import replace, tensors_in
 from shardtensor.tensor.storage import Storage
-from shardtensor.training import copies, gradients, link, no_sync, rounding, watched
+from shardtensor.training import copies, generation, gradients, link, no_sync, rounding, watched
 from shardtensor.training.backward import Backward
 from shardtensor.training.call import Call, Visit, recover
 from shardtensor.training.copies import WholeCopy
 from shardtensor.training.saved import Saving
+from shardtensor.training.schedule import Schedule
 
 
 class Engine:
@@ -23,6 +27,7 @@ class Engine:
     differentiate = staticmethod(link.differentiate)
 
     def call(self, func: Function, args: Args, kwargs: Kwargs) -> object:
+        recording.refuse("A sharded model")
         with Call.running() as call:
             assert call.forward is not None
             return self._call_on_copies(call.forward, func, args, kwargs)
@@ -63,6 +68,9 @@ class Engine:
         if (base := internals.base_of(tensor)).is_leaf:
             no_sync.note_forward([base])  # type: ignore[list-item]
         return values
+
+    def generating(self, store: Storage) -> contextlib.AbstractContextManager[None]:
+        return generation.generating(store, _serve_forward)
 
     def is_cast(self, tensor: Sharded) -> bool:
         return rounding.cast_copy_of(tensor) is not None or _offloaded_copy_of(tensor) is not None
@@ -115,6 +123,12 @@ class Engine:
         if any(like.is_rounded for _, _, like in casts):
             watched.follow_results(result, func, *given)
         return result
+
+
+def _serve_forward(unit_key: int) -> None:
+    from shardtensor.training import hooks  # `wrap()` has imported it
+
+    hooks.serve_forward(Schedule.units[unit_key])
 
 
 def _offloaded_copy_of(tensor: Sharded) -> WholeCopy | None:

@@ -10,7 +10,7 @@ when all that is done. A sharded gradient is a mean already.
 
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -297,7 +297,9 @@ def _before_accumulating(gradients: tuple[Tensor | None]) -> tuple[Tensor | None
         if isinstance(gradient, Sharded) and accumulation and accumulation.note_gradient():
             gradient = _whole(gradient)  # a mean already, which every rank adds to its own
         if not isinstance(gradient, Sharded):
-            whole, gradient = gradient.to_dense(), None
+            if gradient.layout is not torch.strided:
+                _refuse_sparse(parameter._store)
+            whole, gradient = gradient, None
             if not torch.is_grad_enabled() and can_accept(parameter):
                 accept(parameter, whole)
             elif accumulation is not None and accumulation.note_gradient():
@@ -307,6 +309,14 @@ def _before_accumulating(gradients: tuple[Tensor | None]) -> tuple[Tensor | None
                 note_mean(parameter)
         gate_hooks(parameter, is_open=gradient is not None)
     return (gradient,)
+
+
+def _refuse_sparse(store: Storage) -> NoReturn:
+    raise UnsupportedError(
+        f"{store.name} has got a sparse gradient, and a sharded gradient is dense, which an "
+        "optimizer may treat differently. Make the layer with sparse=False, and train it with a "
+        "dense optimizer, such as Adam for SparseAdam. Call zero_grad() before you go on."
+    )
 
 
 def _whole(gradient: Sharded) -> Tensor:

@@ -9,13 +9,14 @@ import torch
 from torch import nn
 
 from shardtensor import internals
-from shardtensor.comm import callsite, leaving
+from shardtensor.comm import callsite, leaving, recording
 from shardtensor.errors import UnsupportedError
 from shardtensor.internals import Args, Kwargs
 from shardtensor.tensor import scope
-from shardtensor.training import containers, kept_views, no_sync, passes
+from shardtensor.training import containers, generation, kept_views, no_sync, passes
 from shardtensor.training.buffers import Buffers
-from shardtensor.training.call import Call, recover, warn_of_plain_parameters
+from shardtensor.training.call import Call, recover
+from shardtensor.training.plain_parameters import require_averaged
 from shardtensor.training.schedule import Pass
 from shardtensor.training.unit import UNIT, Unit
 
@@ -51,10 +52,11 @@ def enter(module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] 
             f"{unit.name} is wrapped, and cannot run under a torch.func transform. Call "
             "shardtensor.unwrap() first."
         )
+    recording.refuse(unit.name)
     scope.leave(module)
     forward = _Forward(unit)
     if forward.call.parent is None and unit.settings:
-        warn_of_plain_parameters(module)
+        require_averaged(module)
     during = _join_pass(forward, unit, module)
     forward.call.begin(during)
     moved = None
@@ -84,6 +86,12 @@ def leave(module: nn.Module, args: Args, output: Any) -> Any:
         outputs = containers.tensors_in(output)
         forward.call.watch_outputs(outputs, forward.position, is_outermost=own_pass is not None)
     return output
+
+
+def serve_forward(unit: Unit) -> None:
+    """Take part in a forward of the other ranks, with no batch."""
+    enter(unit.module, (), {})
+    leave(unit.module, (), None)
 
 
 def before_state_dict(*_: object) -> None:
@@ -130,6 +138,7 @@ def _join_pass(forward: _Forward, unit: Unit, module: nn.Module) -> Pass | None:
         not buffers.named or any(member.is_gathered for u in units for member in u.members)
     ):
         return None
+    generation.before_forward(channel, unit.key)
     name = f"forward of {unit.name}" + " under no_sync()" * defers
     facts = 0 if unit.has_synced_alone else buffers.digest
     forward.own_pass, digests = passes.begin_forward(

@@ -101,7 +101,7 @@ class _Link(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        wholes = [g if g is None or g.layout is torch.strided else g.to_dense() for g in gradients]
+        wholes = list(gradients)
         if ctx.intake is not None:
             ctx.intake(ctx.sources, wholes, ctx.next_functions)
         if ctx.device is not None:

@@ -43,6 +43,13 @@ def no_sync(module: nn.Module) -> Iterator[None]:
         accumulation.is_open = False
 
 
+def average_next_backward(module: nn.Module) -> None:
+    """Also if its forward has run inside `no_sync()`."""
+    parameters = (p for p in map(behind, module.parameters()) if isinstance(p, Sharded))
+    for accumulation in filter(None, dict.fromkeys(map(gradients.accumulation_of, parameters))):
+        accumulation.expects_mean, accumulation.defers = True, False
+
+
 def note_forward(parameters: Iterable[Sharded]) -> bool:
     """Forward uses these leaves. Returns whether that is inside `no_sync()`."""
     # A custom function, such as a reentrant checkpoint, is recorded as a whole.

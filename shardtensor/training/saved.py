@@ -28,14 +28,13 @@ _TO_COPY = torch.ops.aten._to_copy.default
 _write_count = internals.plain_write_count
 
 
-class Saving:
+class Saving(internals.PassingHook):
     """The hooks for one call of a wrapped module, or of a function on sharded tensors."""
 
     def __init__(self, call: Any, units: Sequence[Any]) -> None:
         """`call` is a `call.Call`, and `units` are those that it has entered."""
         self._call, self._units = call, units
         self._around = call.saving()  # lives as long as this one
-        self._others: Any = None
         self._casts: list[_Cast] = []
         self._is_on = False
 
@@ -43,16 +42,15 @@ class Saving:
     def innermost() -> "Saving | None":
         """The one whose hooks are in force, unless another library's have come since."""
         hooks = internals.saved_tensor_hooks()
-        owner = getattr(hooks[0], "__self__", None) if hooks else None
-        return owner if isinstance(owner, Saving) else None
+        return hooks[0] if hooks and isinstance(hooks[0], Saving) else None
 
     def begin(self) -> None:
         if torch.is_grad_enabled() and internals.can_hook_saved_tensors():
             if (outer := Saving.innermost()) is None:
-                self._others = internals.saved_tensor_hooks()
+                self.others = internals.saved_tensor_hooks()
             else:
-                self._others, self._units = outer._others, [*self._units, *outer._units]
-            internals.push_saved_tensor_hooks(self._pack, self._unpack)
+                self.others, self._units = outer.others, [*self._units, *outer._units]
+            internals.push_saved_tensor_hooks(self, self._unpack)
             self._is_on = True
 
     def end(self) -> None:
@@ -79,11 +77,11 @@ class Saving:
         later = []
         while (hooks := internals.saved_tensor_hooks()) is not None:
             internals.pop_saved_tensor_hooks()
-            if getattr(hooks[0], "__self__", None) is self:
+            if hooks[0] is self:
                 break
             later.append(hooks)
         else:  # the context around ours has ended, and has removed our hooks in place of its own
-            later = [hooks for hooks in later if hooks != self._others]
+            later = [hooks for hooks in later if hooks != self.others]
         for hooks in reversed(later):
             internals.push_saved_tensor_hooks(*hooks)
 
@@ -96,19 +94,20 @@ class Saving:
             return None if _write_count(tensor) else _CastView(found, Window.of(tensor))
         if found.is_assigned and member is None:
             return None
-        if self._others is not None and found.unit not in self._units:
+        if self.others is not None and found.unit not in self._units:
             return None
         return Weight(found, tensor)
 
-    def _pack(self, tensor: Tensor) -> Any:
+    def __call__(self, tensor: Tensor) -> Any:
+        """The pack hook."""
         if torch.compiler.is_dynamo_compiling():  # torch 2.11, when a compiled block saves a tensor
-            return torch.compiler.disable(self._pack)(tensor)
+            return torch.compiler.disable(self.__call__)(tensor)
         with internals.without_torch_functions():
             if (weight := self._substitute(tensor)) is not None:
                 return weight
-            if self._others is None:
+            if self.others is None:
                 return Tensor.detach(tensor), _write_count(tensor)
-        return self._others[0](tensor), None
+        return self.others[0](tensor), None
 
     def _unpack(self, packed: Any) -> Tensor:
         if type(packed) is not tuple:
@@ -117,8 +116,8 @@ class Saving:
         # A checkpoint inside the call is about to compute again, and will read the module.
         self._call.resume()
         tensor, writes = packed
-        if self._others is not None:
-            return self._others[1](tensor)
+        if self.others is not None:
+            return self.others[1](tensor)
         # With hooks in place autograd leaves this check to them.
         count = _write_count if type(tensor) is Tensor else internals.write_count
         if count(tensor) != writes:

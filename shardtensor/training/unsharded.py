@@ -9,6 +9,7 @@ the sharded one's place in the module. Afterwards, what is done to it is done to
 
 import copy
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -60,6 +61,21 @@ class UnshardedParameter(_Lasting):
     @property
     def output_nr(self) -> int:  # type: ignore[override]
         return 0
+
+    @property
+    def _dynamo_static_input_type(self) -> str | None:
+        """The compiler asks this of each input of a graph, for the sake of CUDA graphs."""
+        if torch.compiler.is_compiling() and internals.compile_without_cuda_graphs():
+            warnings.warn(
+                "A sharded model is compiled without CUDA graphs: its gathered weights are at new "
+                'addresses in each call, so mode="reduce-overhead" would record without end.',
+                stacklevel=1,
+            )
+        return vars(self).get("_dynamo_static_input_type")
+
+    @_dynamo_static_input_type.setter
+    def _dynamo_static_input_type(self, kind: str) -> None:
+        vars(self)["_dynamo_static_input_type"] = kind
 
     def view_as(self, other: Tensor) -> Tensor:
         # This is how `get_gradient_edge` finds the node of a leaf, which all its uses reach.

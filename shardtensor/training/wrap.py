@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from torch import Tensor, nn
 
 from shardtensor.construct.arguments import require_module
-from shardtensor.construct.shard import shard
+from shardtensor.construct.shard import place
 from shardtensor.errors import UsageError
 from shardtensor.layout import Window
 from shardtensor.tensor import digest, gradients, quantised
@@ -55,7 +55,7 @@ def wrap(
             gather and needs memory for the whole model.
         ignored_params: Parameters or buffers to leave alone, such as a rank's own experts. They
             are not sharded, cast, averaged or broadcast.
-        broadcast_buffers: As in DDP, forward begins by giving buffers the first rank's values.
+        broadcast_buffers: As in DDP, buffers get the first rank's values now and in each forward.
         keep_gathered: Bytes, or a size such as `"20GiB"`, of gathered units that each rank keeps
             until their weights are written.
         offload: With `CPUOffloadPolicy()`, shards, gradients and the optimizer's state are in host
@@ -78,7 +78,7 @@ def wrap(
     earlier = scopes.get(module)
     scopes[module] = settings
     _mark_ignored(scopes.values(), earlier.ignored if earlier else ())
-    shard(module)
+    place(module, syncs_buffers=broadcast_buffers)
     _remove_units(root)
     if settings.offload is not None:
         _offload(module, settings.offload)

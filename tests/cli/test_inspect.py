@@ -16,7 +16,7 @@ from torch import nn
 
 import shardtensor
 from shardtensor.cli import main
-from shardtensor.interop.checkpoint import verifying
+from shardtensor.interop.checkpoint import reader
 
 NAME = "[bold]\x1b[2J:smile:"
 
@@ -66,7 +66,7 @@ def test_any_format_is_verified_in_bounded_memory_and_behind_a_url(saved, capsys
     fsspec.filesystem("memory").put(str(folder), url, recursive=True)
     report = report_of(url, 0, capsys)
     assert (report["format_version"], report["whole"]) == (version, True)
-    with mock.patch.object(verifying, "BLOCK_BYTES", 1 << 16):
+    with mock.patch.object(reader, "BLOCK_BYTES", 1 << 16):
         tracemalloc.start()
         assert main(["inspect", str(folder)]) == 0
         peak = tracemalloc.get_traced_memory()[1]

@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+import types
 from datetime import timedelta
 from pathlib import Path
 from unittest import mock
@@ -26,6 +27,7 @@ from twins import (
     tensor_twins,
 )
 
+import scripts
 import shardtensor
 from shardtensor import internals, layout
 from shardtensor.comm import callsite, channel, collectives, groups, transport
@@ -143,23 +145,103 @@ def test_a_model_built_on_the_cpu_can_move_if_each_rank_has_a_device(has_enough,
         assert groups.default_backend(CPU) == (dist.get_backend() if has_enough else "gloo")
 
 
-def choose_device(chosen):
+CHOICES = {
+    "none": (lambda: None, 3),
+    "an import has initialised the device": (lambda: torch.sim.init(), 3),
+    "set_device": (lambda: torch.sim.set_device(5), 5),
+    "the first, by its index": (lambda: groups.local_device("sim:0"), 0),
+}
+
+
+def choose_device(choice):
     os.environ["LOCAL_RANK"] = "3"
     ranks.prepare_device("sim")
-    if chosen is not None:
-        torch.sim.set_device(chosen)
+    CHOICES[choice][0]()
     return groups.local_device("sim").index
 
 
-@pytest.mark.parametrize(("chosen", "index"), [(None, 3), (0, 0), (5, 5)])
-def test_the_device_that_the_user_has_chosen_is_kept(chosen, index):
-    assert ranks.run_afresh(1, choose_device, chosen) == [index]
+@pytest.mark.parametrize("choice", CHOICES)
+def test_a_rank_takes_the_device_that_was_chosen_or_else_that_of_its_local_rank(choice):
+    assert ranks.run_afresh(1, choose_device, choice) == [CHOICES[choice][1]]
+
+
+def make_groups(port, device):
+    made, helper = [], dist.distributed_c10d._new_process_group_helper
+
+    def noting(*args, **options):
+        if "simcl" in args[3]:
+            own = options["backend_options"]
+            is_urgent = getattr(own, "is_high_priority_stream", None)
+            made.append((str(options["device_id"]), os.getenv("LOCAL_RANK"), is_urgent))
+        return helper(*args, **options)
+
+    dist.destroy_process_group()
+    rank = int(os.environ.pop("RANK"))
+    del os.environ["LOCAL_RANK"]
+    os.environ["MASTER_PORT"] = str(port)
+    os.environ.update(SLURM_PROCID=str(rank), SLURM_LOCALID=str(rank), SLURM_STEP_NUM_TASKS="2")
+    ranks.prepare_device("sim")
+    settings = timedelta(seconds=99), types.SimpleNamespace(is_high_priority_stream=False)
+    with (
+        mock.patch.object(dist.distributed_c10d, "_new_process_group_helper", noting),
+        mock.patch.object(internals, "backend_settings", lambda *_: settings),
+    ):
+        with shardtensor.init(device=f"sim:{2 + rank}" if device == "sim" else "cpu"):
+            model = mlp()
+        model[0].weight.full_tensor()
+    return made
+
+
+@pytest.mark.parametrize("device", ["sim", "cpu"])
+def test_groups_are_bound_to_the_device_of_the_weights_if_there_is_one(device):
+    made = ranks.run_afresh(2, make_groups, scripts.free_port(), device)[1]
+    on_device = [("sim:3", "1", None), ("sim:3", "1", True)]
+    assert made == (on_device if device == "sim" else [("None", "1", None)])
+
+
+def test_nccl_is_asked_to_connect_late_where_it_would_connect_at_once():
+    connects_at_once = hasattr(dist.distributed_c10d, "ProcessGroupNCCL2")
+    assert getattr(internals.lazy_nccl_options(), "lazy_init", False) == connects_at_once
+
+
+def fail_in_the_backend(text, device):
+    tensor = tensor_twins(40, 3)[0].to(device)
+    with (
+        mock.patch.object(internals, "start_all_gather", side_effect=dist.DistBackendError(text)),
+        pytest.raises(shardtensor.ShardError) as caught,
+    ):
+        tensor.full_tensor()
+    return type(caught.value).__name__, text in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("ncclInvalidUsage: Duplicate GPU detected", ("ShardError", True)),
+        ("ncclUnhandledCudaError: Cuda failure 2 'out of memory'", ("ShardError", True)),
+        ("ncclRemoteError: a remote process exiting prematurely", ("RankLostError", True)),
+    ],
+)
+def test_only_a_lost_connection_is_blamed_on_another_rank(text, expected):
+    on = ranks.accelerator
+    assert ranks.run_afresh(2, fail_in_the_backend, text, on, on=on) == [expected] * 2
+
+
+@on_accelerators(2)
+def test_devices_of_two_models_do_not_draw_together(device):
+    model = types.SimpleNamespace(multi_processor_count=(108, 132)[dist.get_rank()])
+    with mock.patch.object(
+        torch.get_device_module(device), "get_device_properties", lambda _: model
+    ):
+        with pytest.raises(shardtensor.MismatchError, match=r"(?s)108.*132.*on the CPU"):
+            build_twins(mlp, device=device)
+        assert_same_state(*(twin.to(device) for twin in build_twins(mlp)))
 
 
 @on_ranks(2)
 def test_hosts_with_other_cpu_kernels_do_not_draw_together():
     model, dense = build_twins(mlp)
-    with mock.patch.object(rng_sync, "cpu_kernels", lambda: ["AVX2", "AVX512"][dist.get_rank()]):
+    with mock.patch.object(rng_sync, "kernels_of", lambda _: ["AVX2", "AVX512"][dist.get_rank()]):
         for draw in (shardtensor.init()(mlp), model[0].weight.data.normal_):
             with pytest.raises(
                 shardtensor.MismatchError, match=r"(?s)AVX2.*AVX512.*CPU_CAPABILITY"

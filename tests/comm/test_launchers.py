@@ -45,6 +45,7 @@ def place(monkeypatch, variables):
 
 
 ADDRESS = "MASTER_ADDR=host MASTER_PORT=1"
+MPIRUN = "OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=8"
 
 
 @pytest.mark.parametrize(
@@ -57,6 +58,8 @@ ADDRESS = "MASTER_ADDR=host MASTER_PORT=1"
         (f"SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 RANK=9 WORLD_SIZE=16 {ADDRESS}", (9, 16)),
         (f"SLURM_PROCID=3 SLURM_STEP_NUM_TASKS=4 WORLD_SIZE=4 {ADDRESS}", (3, 4)),
         (f"SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1 PMI_RANK=5 PMI_SIZE=8 {ADDRESS}", (5, 8)),
+        (f"{MPIRUN} RANK=3 WORLD_SIZE=8 {ADDRESS}", (3, 8)),  # a wrapper has copied them
+        (f"{MPIRUN} RANK=0 WORLD_SIZE=1 TORCHELASTIC_RUN_ID=sweep", (0, 1)),
     ],
 )
 def test_the_innermost_launcher_counts(variables, expected, monkeypatch):
@@ -72,6 +75,10 @@ def test_the_innermost_launcher_counts(variables, expected, monkeypatch):
         (f"SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=8 WORLD_SIZE=1 {ADDRESS}", "Set RANK"),
         (f"PMIX_RANK=1 {ADDRESS}", "PMIX_RANK=1.*Set RANK"),
         (f"RANK=2 WORLD_SIZE=2 {ADDRESS}", "RANK=2, WORLD_SIZE=2"),
+        (f"{MPIRUN} RANK=0 WORLD_SIZE=1 {ADDRESS}", "Two launchers.*RANK=0.*OMPI.*unset"),  # a pod
+        (f"{MPIRUN} RANK=1 WORLD_SIZE=2 {ADDRESS}", "Two launchers"),
+        ("PMI_RANK=0 PMI_SIZE=8 RANK=0 WORLD_SIZE=1", "Two launchers"),
+        (f"SLURM_PROCID=3 SLURM_STEP_NUM_TASKS=4 RANK=0 WORLD_SIZE=4 {ADDRESS}", "Two launchers"),
         ("RANK=first", "whole number"),
     ],
 )

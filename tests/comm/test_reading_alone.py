@@ -279,3 +279,50 @@ def read_in_an_awkward_order():
 
 def test_ranks_that_read_from_each_other_at_once_do_not_block_each_other():
     ranks.run_afresh(3, read_in_an_awkward_order)
+
+
+def overwrite_by_loading(weight, value, folder):
+    holder = nn.ParameterList([weight])
+    shardtensor.load(holder, folder / str(value))
+
+
+def overwrite_two_rows(weight, value, _):
+    values = torch.zeros(weight.shape)
+    values[1000:1002] = value
+    weight.data.copy_(values)
+
+
+OVERWRITES = {
+    "checkpoint": overwrite_by_loading,
+    "rows that the digest's sample misses": overwrite_two_rows,
+    "a new local view": lambda weight, value, _: weight.data.to_local().fill_(value),
+    "an old local view": lambda weight, value, _: weight.kept.fill_(value),
+}
+
+
+@pytest.mark.parametrize("way", OVERWRITES)
+@on_ranks(2)
+def test_a_copy_keeps_its_values_when_the_original_gets_others_with_one_digest(way, tmp_path):
+    weight = shardtensor.shard(nn.Parameter(torch.zeros(2100, 512)))
+    for value in (3, 1) if way == "checkpoint" else ():
+        weight.data.fill_(value)
+        shardtensor.save(nn.ParameterList([weight]), tmp_path / str(value))
+    weight.kept = weight.data.to_local() if "old" in way else None
+    OVERWRITES[way](weight, 1, tmp_path)
+    copied = weight.detach().clone()
+    OVERWRITES[way](weight, 3, tmp_path)
+    with shardtensor.on_gather("allow"):
+        assert dist.get_rank() or saved(copied).max() == 1
+    dist.barrier()
+
+
+@on_ranks(2)
+def test_a_reader_is_not_served_a_later_write_that_looks_alike():
+    weight = shardtensor.shard(nn.Parameter(torch.zeros(2100, 512)))
+    for value in (1, 3)[: 1 + dist.get_rank()]:
+        overwrite_two_rows(weight, value, None)
+    dist.barrier()
+    if dist.get_rank() == 0:
+        with pytest.raises(shardtensor.DivergenceError, match="written to it since"):
+            weight.full_tensor()
+    dist.barrier()

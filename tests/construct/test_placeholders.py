@@ -51,6 +51,8 @@ READERS = {
     "thread": on_a_thread,
     "written by a thread": filled_by_a_thread,
 }
+if not hasattr(torch.jit, "script"):  # torch 2.16
+    del READERS["script"]
 
 
 @pytest.mark.filterwarnings("ignore")

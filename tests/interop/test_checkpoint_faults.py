@@ -337,3 +337,33 @@ def test_a_checkpoint_that_lacks_a_ranks_part_is_refused(tmp_path):
     dist.barrier()
     with pytest.raises(CheckpointError, match=r"only a part of model\.weight"):
         shardtensor.load(model[0], tmp_path, strict=False)
+
+
+FAILS_IN_THE_BACKGROUND = """
+import atexit, contextlib, errno, sys, torch, shardtensor
+from unittest import mock
+from shardtensor.interop.locations import Folder
+
+atexit.register(print, "the script's own handler has run")
+with shardtensor.init():
+    model, other = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)
+with mock.patch.object(Folder, "make_durable", side_effect=OSError(errno.ENOSPC, "full")):
+    future = shardtensor.async_save(model, sys.argv[1] + "/first")
+    while not future.done():
+        pass
+"""
+
+
+@pytest.mark.parametrize(
+    ("afterwards", "code"),
+    [
+        ("sys.exit(0)", 1),
+        ("shardtensor.async_save(other, sys.argv[1] + '/other')", 1),
+        ("shardtensor.async_save(model, sys.argv[1] + '/second')", 0),
+        ("with contextlib.suppress(shardtensor.CheckpointError): future.result()", 0),
+    ],
+)
+def test_a_script_fails_if_it_has_not_heard_that_its_last_save_did(afterwards, code, tmp_path):
+    (script := tmp_path / "job.py").write_text(FAILS_IN_THE_BACKGROUND + afterwards)
+    for output in scripts.finish(scripts.start(2, script, tmp_path), code):
+        assert "own handler has run" in output and ("exit code is 1" in output) == bool(code)

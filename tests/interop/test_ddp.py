@@ -1,5 +1,6 @@
 """The drop-in, and `shardtensor run`, beside torch's DDP."""
 
+import inspect
 import io
 
 import pytest
@@ -7,11 +8,19 @@ import torch
 import torch.distributed as dist
 from ranks import on_every_device, on_ranks
 from torch import nn
-from twins import assert_close, assert_same_bits, assert_same_state, batch, mlp
+from twins import (
+    assert_close,
+    assert_same_bits,
+    assert_same_gradients,
+    assert_same_state,
+    batch,
+    mlp,
+)
 
 import scripts
 import shardtensor
 from shardtensor import ShardedTensor
+from shardtensor.interop.hf import saving as hf_saving
 
 CLASSES = shardtensor.DistributedDataParallel, nn.parallel.DistributedDataParallel
 
@@ -70,6 +79,102 @@ def test_parameters_that_ddp_is_told_to_ignore_stay_the_ranks_own():
     own = model[0].bias.data.fill_(dist.get_rank()).clone()
     assert type(CLASSES[0](model).module[0].bias) is nn.Parameter
     assert_same_bits(model[0].bias, own)
+
+
+class Weighted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = mlp()
+        self.register_buffer("weights", torch.full((3,), 1.0 + dist.get_rank()))
+
+    def forward(self, x):
+        return self.body(x) * self.weights
+
+
+ARGUMENTS = [
+    {},
+    {"broadcast_buffers": False},
+    {"broadcast_buffers": False, "init_sync": False},
+    {"init_sync": False, "bucket_cap_mb": 3, "gradient_as_bucket_view": True, "dim": 1},
+    {"forward_sync_buffers": False},
+    {"forward_sync_buffers": True, "broadcast_buffers": False, "find_unused_parameters": True},
+]
+# Sizes of buckets, and objects that torch's class makes for itself.
+UNCOMPARED = "reducer", "logger", "module", "bucket_bytes_cap_", "use_side_stream"
+
+
+@pytest.mark.parametrize("is_built_sharded", [False, True])
+@on_every_device(2)
+def test_arguments_mean_what_they_do_to_torchs_class(is_built_sharded):
+    known = inspect.signature(CLASSES[1]).parameters.keys()
+    places = {} if batch(0).is_cpu else {"device_ids": [batch(0).device]}
+    for options in (given | places for given in ARGUMENTS if given.keys() <= known):
+        models = []
+        for kind in CLASSES:
+            torch.manual_seed(0)
+            with shardtensor.init(enabled=is_built_sharded and kind is CLASSES[0]):
+                module = Weighted()
+            models.append(kind(module, **options))
+        assert_same_state(*models)
+        for name in (name for name in vars(models[1]) if not name.startswith("_")):
+            got, want = (getattr(model, name) for model in models)
+            assert name.startswith(UNCOMPARED) or repr(got) == repr(want), name
+        assert models[0].will_sync_module_buffers() == models[1].will_sync_module_buffers()
+        assert_close(*(model(batch(0)) for model in models))
+        for model in models:
+            model.module.weights.add_(dist.get_rank())
+            model._sync_buffers()
+        assert_same_state(*models)
+
+
+@on_ranks(2)
+def test_bad_arguments_raise_before_anything_is_sharded():
+    torch.manual_seed(dist.get_rank())
+    model, mesh = mlp(), dist.init_device_mesh("cpu", (2,))
+    for options, text in (
+        ({"init_sync": False}, r"different values of 0\.weight"),
+        ({"device_mesh": mesh, "process_group": dist.group.WORLD}, "not both"),
+        ({"device_ids": [0, 1]}, "one device"),
+    ):
+        with pytest.raises(shardtensor.ShardError, match=text):
+            CLASSES[0](model, **options)
+    with pytest.raises(shardtensor.UsageError, match="first forward"):
+        CLASSES[0](nn.Sequential(model, nn.LazyLinear(2)))
+    assert all(type(p) is nn.Parameter for p in model.parameters())
+
+
+@on_ranks(2)
+def test_the_reducer_has_a_backward_averaged_whose_forward_ran_under_no_sync():
+    models = [model for model, _ in pair()]
+    for model in models:
+        with model.no_sync():
+            first, second = (model(batch(dist.get_rank(), step)).sin().sum() for step in (0, 1))
+        first.backward()
+        model.reducer.prepare_for_backward([])  # as accelerate's trigger_sync_in_backward does
+        second.backward()
+    assert_same_gradients(*models)
+    with pytest.raises(shardtensor.UnsupportedError, match="_remove_autograd_hooks"):
+        models[0]._remove_autograd_hooks()
+
+
+@on_ranks(2)
+def test_a_parameter_that_is_added_afterwards_is_the_ranks_own():
+    pairs = list(pair())
+    for model, _ in pairs:
+        torch.manual_seed(0)
+        model.module.append(nn.Linear(3, 2))(batch(0))
+        model(batch(dist.get_rank())).sin().sum().backward()
+    assert_close(*(model.module[-1].weight.grad for model, _ in pairs))
+
+
+@on_ranks(2)
+def test_buffers_that_were_compared_or_saved_can_still_be_resized(tmp_path):
+    model = CLASSES[0](Weighted())
+    model(batch(0))
+    model.module.body[0].bias.data[:3] += model.module.weights
+    shardtensor.save(model, tmp_path / "ours")
+    hf_saving.save_weights(model.module, tmp_path / "safetensors")
+    assert model.module.weights.resize_(1000).numel() == 1000
 
 
 BUILDS = {
@@ -142,3 +247,10 @@ def test_run_warns_of_a_script_that_makes_no_ddp(tmp_path):
     (tmp_path / "runner.py").write_text("from shardtensor.cli import main; main()")
     said = scripts.finish([scripts.Process(tmp_path / "runner.py", "run", "-m", "this")])[0]
     assert "Zen of Python" in said and "made no DistributedDataParallel" in said
+
+
+@pytest.mark.parametrize("first", ["--local_rank=1", "--local-rank=1"])
+def test_run_passes_on_the_local_rank_that_a_launcher_puts_first(first, tmp_path):
+    (script := tmp_path / "train.py").write_text("import sys; print(sys.argv[1:])")
+    (said,) = scripts.finish([scripts.Process("-m", "shardtensor", first, "run", script, "-x")])
+    assert f"['{first}', '-x']" in said

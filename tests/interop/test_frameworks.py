@@ -291,6 +291,10 @@ def lightning_by_hand(strategy):
             return torch.optim.SGD(self.parameters(), lr=0.2, momentum=0.9)
 
     ours = shardtensor.lightning.ShardTensorStrategy()
+    if strategy == "the class":  # as `shardtensor run` has it
+        lightning.pytorch.strategies.ddp.DistributedDataParallel = (
+            shardtensor.DistributedDataParallel
+        )
     trainer = lightning.Trainer(
         accelerator="cpu",
         devices=2,
@@ -307,8 +311,8 @@ def lightning_by_hand(strategy):
 
 
 def test_lightning_with_a_skipped_child_manual_steps_and_predict():
-    got, want = (ranks.run_afresh(2, lightning_by_hand, name) for name in ("ours", "ddp"))
-    for pair in zip(got, want, strict=True):
+    want, *got = (ranks.run_afresh(2, lightning_by_hand, n) for n in ("ddp", "ours", "the class"))
+    for pair in zip(got[0] + got[1], 2 * want, strict=True):
         assert_close(*map(torch.tensor, pair), atol=1e-4, rtol=0)
 
 

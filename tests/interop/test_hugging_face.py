@@ -167,18 +167,6 @@ def test_gradient_checkpointing(wrapped, reentrant):
     assert_same_gradients(model, dense)
 
 
-@pytest.mark.parametrize("wrapped", [False, True])
-@on_ranks(2)
-def test_ranks_generate_from_their_own_prompts_for_their_own_lengths(wrapped):
-    model, dense = twins()
-    model = shardtensor.wrap(model) if wrapped else model
-    prompt, options = tokens(dist.get_rank()), {"max_new_tokens": 2 + 4 * dist.get_rank()}
-    assert torch.equal(model.generate(prompt, **options), dense.generate(prompt, **options))
-    with shardtensor.gathered(model):
-        if dist.get_rank() == 0:
-            assert torch.equal(model.generate(prompt, **options), dense.generate(prompt, **options))
-
-
 @pytest.mark.parametrize("kind", ["gpt2", "mixtral"])
 @on_ranks(3)
 def test_plain_transformers_loads_what_is_saved(kind, tmp_path):

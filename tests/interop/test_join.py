@@ -115,3 +115,22 @@ def write_with_a_temporary():
 def test_a_write_that_joined_ranks_cannot_follow_raises():
     status, report = ranks.run_doomed(2, write_with_a_temporary, patience=1)[1]
     assert status == "failed" and "Under Join" in report and "average.add_" in report
+
+
+def join_with_no_backend_for_the_host(device):
+    backend = dist.get_backend_config().split(",")[-1]
+    group, results = dist.new_group(backend=backend), []
+    for kind in CLASSES:
+        torch.manual_seed(0)
+        results.append(model := kind(mlp().to(device), process_group=group))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with Join([model]):
+            for step in range(1 + 2 * dist.get_rank()):
+                model(batch(dist.get_rank(), step).to(device)).sin().mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+    assert_same_state(*results, assert_close)
+
+
+def test_a_group_with_only_a_devices_backend_is_joined_on_the_host():
+    ranks.run_afresh(2, join_with_no_backend_for_the_host, ranks.accelerator, on=ranks.accelerator)

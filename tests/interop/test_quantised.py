@@ -7,6 +7,7 @@ from unittest import mock
 import peft
 import pytest
 import ranks
+import safetensors.torch
 import torch
 import torch.distributed as dist
 import transformers
@@ -14,9 +15,12 @@ from ranks import on_ranks
 from test_trainer import QUIET, losses_of
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
+from transformers.quantizers.quantizer_torchao import TorchAoHfQuantizer
 from twins import (
     assert_close,
+    assert_cut,
     assert_same_bits,
+    assert_same_state,
     batch,
     held_memory,
     letter_tokenizer,
@@ -275,3 +279,62 @@ def test_the_whole_job_follows_ddp_and_resumes_on_other_ranks(tmp_path):
     for size, resume in [(2, None), (3, str(tmp_path / "on 2" / "checkpoint-2"))]:
         got = ranks.run_afresh(size, fine_tune, tmp_path, f"on {size}", resume)[0]
         assert got == (pytest.approx(losses, rel=1e-4), pytest.approx(adapter, abs=2e-4))
+
+
+def publish_quantised(folder, method, layers):
+    """A checkpoint that is published in FP8, or with experts in MXFP4."""
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": layers}
+    if method == "fp8":
+        config = tiny_config("llama", **sizes, head_dim=128)
+        settings = {"weight_block_size": [128, 128]}
+    else:
+        heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8}
+        config = transformers.GptOssConfig(vocab_size=64, num_local_experts=4, **sizes, **heads)
+        settings = {}
+    state = {}
+    for name, value in Causal.from_config(config).state_dict().items():
+        if method == "fp8" and name.endswith("proj.weight"):
+            state[name] = (value * 100).to(torch.float8_e4m3fn)
+            state[f"{name}_scale_inv"] = torch.rand(2, 2)
+        elif name.endswith(("gate_up_proj", "down_proj")):
+            groups = 4, value.shape[2], value.shape[1] // 32
+            state[f"{name}_blocks"] = torch.randint(256, (*groups, 16), dtype=torch.uint8)
+            state[f"{name}_scales"] = torch.randint(120, 128, groups, dtype=torch.uint8)
+        else:
+            state[name] = value
+    if dist.get_rank() == 0:
+        config.quantization_config = {"quant_method": method, **settings}
+        config.save_pretrained(folder)
+        safetensors.torch.save_file(state, folder / "model.safetensors", {"format": "pt"})
+    dist.barrier()
+
+
+@pytest.mark.parametrize("method", ["fp8", "mxfp4"])
+@on_ranks(2)
+def test_a_checkpoint_is_dequantised_with_a_share_on_each_rank(method, tmp_path):
+    kind = transformers.FineGrainedFP8Config if method == "fp8" else transformers.Mxfp4Config
+
+    def load(loader, *arguments):
+        return loader(*arguments, quantization_config=kind(dequantize=True), dtype=torch.float32)
+
+    publish_quantised(tmp_path / "tiny", method, 1), publish_quantised(tmp_path, method, 24)
+    load(shardtensor.hf.from_pretrained, Causal, tmp_path / "tiny")  # imports
+    with held_memory() as cost:
+        model = load(shardtensor.hf.from_pretrained, Causal, tmp_path)
+    plain = load(Causal.from_pretrained, tmp_path)
+    assert cost.peak_bytes < 0.7 * sum(p.nbytes for p in plain.parameters()), cost
+    assert_cut(model)
+    assert_same_state(model, plain)
+
+
+def quantise_before_a_device_is_chosen(folder):
+    ranks.prepare_device("sim")
+    publish(folder)
+    # As the stock method answers wherever CUDA is available.
+    answer = lambda _, given: given or {"": torch.sim.current_device()}  # noqa: E731
+    with mock.patch.object(TorchAoHfQuantizer, "update_device_map", answer):
+        return ours(folder, "torchao").lm_head.weight.device.index
+
+
+def test_the_quantiser_does_not_send_every_rank_to_the_first_device(tmp_path):
+    assert ranks.run_afresh(2, quantise_before_a_device_is_chosen, tmp_path) == [0, 1]

@@ -125,14 +125,46 @@ def train_in_bfloat16(folder):
         )
         with peak_memory() as cost:
             shardtensor.hf.Trainer(model, arguments, train_dataset=data).train()
-    assert seen == {(torch.bfloat16, torch.float32)}
+    assert seen == {(torch.float32, torch.float32)}
     assert model.score.weight.dtype == torch.float32
     # A copy of the whole in bfloat16 would be half.
-    assert cost.peak_bytes < 0.3 * LARGE_BYTES, cost
+    assert cost.peak_bytes < 0.4 * LARGE_BYTES, cost
 
 
-def test_bf16_gathers_in_bfloat16_and_keeps_only_a_few_units(tmp_path):
+def test_bf16_keeps_only_a_few_units(tmp_path):
     ranks.run_afresh(2, train_in_bfloat16, tmp_path)
+
+
+class Timed(torch.nn.Module):
+    """Its input and its buffer need float32, and one weight meets the buffer outside autocast."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = torch.nn.ModuleList(torch.nn.Linear(4, 4) for _ in range(2))
+        self.rates = torch.nn.Parameter(torch.rand(4))
+        self.register_buffer("own", torch.rand(4) + dist.get_rank())
+
+    def forward(self, time, labels):
+        x = torch.lerp(self.own, self.rates, 0.5) * time[:, None]
+        for block in self.blocks:
+            x = block(x.sin())
+        return {"loss": (x.float() - labels).square().mean()}
+
+
+def train_timed(folder):
+    data = [{"time": t, "labels": t.cos().expand(4)} for t in torch.linspace(600.3, 998.4, 16)]
+    options = {"bf16": True, "ddp_broadcast_buffers": False, "save_strategy": "no", **QUIET}
+    models = []
+    for kind in (shardtensor.hf.Trainer, transformers.Trainer):
+        torch.manual_seed(0)
+        models.append(Timed())
+        arguments = transformers.TrainingArguments(folder, learning_rate=0.05, **options)
+        kind(models[-1], arguments, train_dataset=data).train()
+    assert_same_state(*models, assert_close)
+
+
+def test_bf16_and_own_buffers_give_the_stock_trainers_weights(tmp_path):
+    ranks.run_afresh(2, train_timed, tmp_path)
 
 
 def save_in_its_own_way(folder):

@@ -1,15 +1,20 @@
 """`torch.sim`, which has what torch and our tests use of `torch.cuda`."""
 
 import contextlib
+import threading
 import types
 
 import torch
+import torch.distributed as dist
 
 DEVICES = 8
 
 
 def device_module(native):
     module, generators = types.ModuleType("torch.sim"), tuple(map(native.generator, range(DEVICES)))
+    properties = types.SimpleNamespace(
+        name="Simulated", multi_processor_count=4, max_threads_per_multi_processor=2048
+    )
     is_used = False
 
     def init():
@@ -36,6 +41,13 @@ def device_module(native):
             yield
         finally:
             native.set_device(before)
+
+    def queue_collective():
+        """As NCCL's: the stream waits for the other ranks, and the host goes on."""
+        number, work = native.stall(), dist.all_reduce(torch.zeros(1), async_op=True)
+        thread = threading.Thread(target=lambda: (work.wait(), native.unstall(number)), daemon=True)
+        thread.start()
+        return thread
 
     class Stream(torch.Stream):
         def __new__(cls, device=None, priority=0):
@@ -74,5 +86,10 @@ def device_module(native):
         set_sync_debug_mode=lambda mode: native.forbid_waits(mode == "error"),
         host_waits=native.waits,
         set_busy=native.set_busy,
+        get_device_properties=lambda device=None: properties,
+        is_current_stream_capturing=lambda: False,
+        take_races=native.take_races,
+        contexts_on_first_device=native.contexts_on_first_device,
+        queue_collective=queue_collective,
     )
     return module

@@ -296,9 +296,8 @@ def test_forward_may_assign_its_weights_to_modules():
 
     model, dense = twins(True, lambda: Does(swap))
     for twin in (model, dense):
-        twin.borrower = nn.Linear(5, 5, bias=False)
-    with pytest.warns(UserWarning, match="plain trainable"):
-        train(model, dense, lambda m, rank: m(batch(rank)).square().mean())
+        twin.borrower = nn.Linear(5, 5, bias=False).requires_grad_(False)
+    train(model, dense, lambda m, rank: m(batch(rank)).square().mean())
     assert model.borrower.weight is model.stem.weight
 
 

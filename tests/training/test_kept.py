@@ -6,6 +6,7 @@ import torch.distributed as dist
 from ranks import on_every_device, on_ranks
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.tensor import Shard, distribute_tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from twins import (
     assert_close,
@@ -123,6 +124,19 @@ def test_every_write_drops_what_it_outdates(tmp_path):
         assert_close(loss_of(model, 0), loss_of(dense, 0))
     shardtensor.load(model, tmp_path)
     assert_close(loss_of(model, 0), first)
+
+
+@on_ranks(2)
+def test_a_write_through_a_dtensor_that_shares_the_memory_is_seen():
+    model, dense = build_twins(blocks)
+    dtensor = distribute_tensor(
+        dense[1].weight.detach().clone(), model[1].weight.device_mesh, [Shard(0)]
+    )
+    model[1].weight.data = shardtensor.ShardedTensor.from_dtensor(dtensor)
+    shardtensor.wrap(model, keep_gathered="1MB")
+    for _ in range(2):
+        assert_close(loss_of(model, 0), loss_of(dense, 0))
+        dtensor.mul_(2), dense[1].weight.data.mul_(2)
 
 
 @on_ranks(2)

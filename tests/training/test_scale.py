@@ -23,9 +23,12 @@ BLOCKS = 4
 
 
 def calls_in(work):
+    """Apart from those of torch's fake backend, which in 2.16 loops over the ranks."""
     with cProfile.Profile() as profile:
         work()
-    return pstats.Stats(profile).total_calls
+    stats = pstats.Stats(profile)
+    callers = (pair for *_, by_caller in stats.stats.values() for pair in by_caller.items())
+    return stats.total_calls - sum(n for (file, *_), (n, *_) in callers if file.endswith("fake.py"))
 
 
 class Operators(TorchDispatchMode):

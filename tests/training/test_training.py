@@ -154,7 +154,7 @@ class Block(nn.Module):
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
-        self.tokens = nn.Embedding(11, 5, sparse=torch.get_default_device().type != "sim")
+        self.tokens = nn.Embedding(11, 5)
         self.blocks = nn.ModuleList(Block() for _ in range(3))
         self.blocks[2].norm.weight = self.blocks[0].norm.weight
         self.head = nn.Linear(5, 11, bias=False)
@@ -359,12 +359,17 @@ def test_autocast(wrapped):
 
 
 @on_every_device(2)
-def test_a_plain_parameter_is_reported_until_it_is_adopted():
+def test_a_plain_parameter_is_refused_until_it_is_adopted():
     model, dense = twins(False)
     dense.append(nn.Linear(3, 2))
     model.append(copy.deepcopy(dense[-1]))
     model[-1].weight.data.add_(dist.get_rank())
-    with pytest.warns(UserWarning, match=r"5\.weight is a plain trainable parameter"):
+    for _ in range(2):
+        with pytest.raises(
+            shardtensor.UnsupportedError, match=r"5\.weight is a plain.*shard.*ignored"
+        ):
+            model(batch(0))
+    with torch.no_grad():
         model(batch(0))
     backward_twins(shardtensor.wrap(model), dense, loss)
     assert_same_gradients(model, dense)

@@ -18,6 +18,7 @@ _WEIGHTS = re.compile(
     r"|.*(?:model|weights|checkpoint|ckpt).*\.(?:bin|pkl|npz|h5|msgpack|index|tar(?:\.gz)?)",
     re.IGNORECASE,
 )
+_DEEPSPEED = re.compile(r"zero_to_fp32\.py|.*mp_rank_\d+_(?:model|optim)_states\.pt")
 _MOST_SUBFOLDERS = 10_000
 _REMEDY = "Give a folder that shardtensor.save() or torch.distributed.checkpoint has written."
 
@@ -55,9 +56,20 @@ def on_all_ranks(folder: Folder, action: str, consequence: str) -> bytes:
     return contents
 
 
+def refuse_deepspeed(folder: Folder) -> None:
+    """Given the folder of one step, or the one around it."""
+    names = {} if folder.is_something_else() else folder.sizes()
+    if marker := next(filter(_DEEPSPEED.fullmatch, names), None):
+        raise CheckpointError(
+            f"its {marker} shows that DeepSpeed has written it, in a format that only DeepSpeed "
+            "reads. Convert the weights with the zero_to_fp32.py that is in it or beside it, and "
+            "load those. The optimizer's state cannot be carried over."
+        )
+
+
 def _read(folder: Folder) -> bytes | None:
     try:
-        return folder.read(metadata.FILE)
+        return folder.read(metadata.FILE, at_most=metadata.MOST_BYTES)
     except (FileNotFoundError, NotADirectoryError):
         return None
 
@@ -103,6 +115,7 @@ def _after_missing(folder: Folder) -> bytes:
         raise CheckpointError(f"it is a file or a broken link, and not a folder. {_REMEDY}")
     if folder.is_broken_link(metadata.FILE):
         raise metadata.Damage(f"its {metadata.FILE} is a link to a file that does not exist.")
+    refuse_deepspeed(folder)
     names = folder.sizes()
     for _ in folder.attempts() if metadata.FILE in names else ():
         if (contents := _read(folder)) is not None:

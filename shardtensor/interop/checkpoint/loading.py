@@ -12,7 +12,7 @@ from shardtensor.comm import world
 from shardtensor.construct.names import without_wrappers
 from shardtensor.errors import CheckpointError
 from shardtensor.interop import together
-from shardtensor.interop.checkpoint import finding, optimizers, parts, saving, values
+from shardtensor.interop.checkpoint import background, finding, optimizers, parts, saving, values
 from shardtensor.interop.checkpoint.fetching import Fetcher, Likeness
 from shardtensor.interop.checkpoint.names import Item, items_of
 from shardtensor.interop.checkpoint.reader import Saved
@@ -32,7 +32,7 @@ def load(
     *,
     with_weights: bool = True,
 ) -> Any:
-    saving.wait_for_background()
+    background.wait()
     action = f"load {folder}"
     contents = finding.on_all_ranks(folder, action, _UNCHANGED)
     with together.on_all_ranks(action, _UNCHANGED):
@@ -77,7 +77,7 @@ def read(folder: Folder, like: dict[str, Any]) -> tuple[dict[str, Any], dict[str
         endings = (key.split(".", steps)[-1] for steps in range(key.count(".") + 1))
         return next((like[name] for name in endings if isinstance(like.get(name), Tensor)), None)
 
-    saving.wait_for_background()
+    background.wait()
     contents = finding.on_all_ranks(folder, f"load {folder}", _UNCHANGED)
     with together.on_all_ranks(f"load {folder}", _UNCHANGED, is_slow=True):
         fetcher = Fetcher(saved := Saved(folder, contents))
@@ -180,7 +180,7 @@ class _Optimizers:
                 if path := self._states.get(member):
                     self.wanted[path] = likeness
             if path := self.others.pop(str(position), None):
-                self.wanted[path] = None
+                self.wanted[path] = optimizers.likeness_of_rest(entry, saved)
         self._root = root
         if saved.names(saving.random_path()):
             self.wanted[saving.random_path()] = None

@@ -3,12 +3,14 @@
 Torch passes over both, so the folder stays a standard checkpoint.
 """
 
+import io
 import math
 import pickle
 import re
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 import torch.distributed.checkpoint as dcp
 import xxhash
 
@@ -17,15 +19,57 @@ from shardtensor.interop.locations import Folder
 
 FILE = ".metadata"
 VERSION = 2
+# About forty million pieces of tensors, whose table would take each rank several times that.
+MOST_BYTES = 4 << 30
 
 _NOTES = "shardtensor"
 _TRAILER = re.compile(rb"\nshardtensor (\w{16}) (\w{16})\n")
 _TRAILER_BYTES = 47
 _CHECKSUM_BYTES = 17
 
+# All that a table of contents is made of, apart from dtypes. These only hold data.
+_ALLOWED = {
+    "builtins": {"frozenset", "set"},
+    "collections": {"OrderedDict"},
+    "pathlib": {"PosixPath", "PurePosixPath", "PureWindowsPath"},
+    "torch": {"Size"},
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.distributed.checkpoint.metadata": {
+        "BytesStorageMetadata",
+        "ChunkStorageMetadata",
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "TensorStorageMetadata",
+        "_MEM_FORMAT_ENCODING",
+    },
+    "torch.serialization": {"_get_layout"},
+}
+
 
 class Damage(CheckpointError):
     """The metadata is lost or broken, rather than unreachable or too new."""
+
+
+class _Unpickler(pickle.Unpickler):
+    """A pickle calls whatever it names, so it is given nothing else."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
+        if is_dtype or name in _ALLOWED.get(module.removesuffix("._local"), ()):
+            return super().find_class(module.removesuffix("._local"), name)
+        for entry in torch.serialization.get_safe_globals():
+            found: Any = entry[0] if isinstance(entry, tuple) else entry
+            path = (
+                entry[1] if isinstance(entry, tuple) else f"{found.__module__}.{found.__qualname__}"
+            )
+            if path == f"{module}.{name}":
+                return found
+        raise CheckpointError(
+            f"its {FILE} file names {f'{module}.{name}'[:200]!r}, and reading it would run that "
+            "code. If you trust it, allow it with torch.serialization.add_safe_globals()."
+        )
 
 
 def combine(of_ranks: Iterable[dcp.Metadata]) -> dcp.Metadata:
@@ -51,6 +95,11 @@ def combine(of_ranks: Iterable[dcp.Metadata]) -> dcp.Metadata:
 def encode(table: dcp.Metadata, save_id: str, **notes: Any) -> bytes:
     vars(table)[_NOTES] = {"version": VERSION, **notes}
     body = pickle.dumps(table) + f"\nshardtensor {save_id} ".encode()
+    if len(body) + _CHECKSUM_BYTES > MOST_BYTES:
+        raise CheckpointError(
+            f"its table of contents would have {len(body):,} bytes, more than load() reads. Save "
+            "the model and each optimizer to folders of their own."
+        )
     return body + f"{xxhash.xxh3_64_hexdigest(body)}\n".encode()
 
 
@@ -62,7 +111,9 @@ def decode(contents: bytes) -> tuple[dcp.Metadata, dict[str, Any]]:
     if trailer and trailer[2] != xxhash.xxh3_64_hexdigest(body).encode():
         raise damaged
     try:
-        table = pickle.loads(contents)
+        table = _Unpickler(io.BytesIO(contents)).load()
+    except CheckpointError:
+        raise
     except Exception as error:
         raise damaged from error
     notes = getattr(table, _NOTES, {})
@@ -79,7 +130,7 @@ def decode(contents: bytes) -> tuple[dcp.Metadata, dict[str, Any]]:
 def current_save(folder: Folder) -> str | None:
     """The id of the save that wrote the folder's checkpoint, if that is one of this format."""
     try:
-        trailer = _TRAILER.fullmatch(folder.read(FILE, last=_TRAILER_BYTES))
+        trailer = _TRAILER.fullmatch(folder.read_end(FILE, _TRAILER_BYTES))
     except FileNotFoundError:
         return None
     return trailer[1].decode() if trailer else None

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardtensor.construct.placements import is_distributed
+from shardtensor.construct.placements import is_distributed, mesh_of
 from shardtensor.errors import CheckpointError
 from shardtensor.interop import together
-from shardtensor.interop.checkpoint import values
+from shardtensor.interop.checkpoint import outer_optimizers, values
 from shardtensor.interop.checkpoint.fetching import Likeness
 from shardtensor.interop.checkpoint.names import parameter_names
 from shardtensor.interop.checkpoint.reader import Saved
@@ -55,7 +55,11 @@ def state_of(named: list[Named]) -> tuple[dict[str, Any], list[Group], dict[str,
     """Each parameter's state, the groups, and whatever else an optimizer keeps, by its position."""
     states, groups, others = {}, [], {}
     for position, (optimizer, _, names) in enumerate(named):
-        rest = dict(optimizer.state_dict())
+        if not (rest := outer_optimizers.state_dict(optimizer)):
+            raise CheckpointError(
+                f"the state dict of {type(optimizer).__name__} has no param_groups, by which its "
+                "state could be named. Pass the optimizer inside it, and the rest as `extra`."
+            )
         numbered = rest["state"] = dict(rest["state"])
         for group, members in zip(rest.pop("param_groups"), names, strict=True):
             for number, member in dict(zip(group["params"], members, strict=True)).items():
@@ -120,8 +124,9 @@ def match_groups(named: Named, saved: list[Group], strict: bool) -> list[Group]:
         if not names and position < len(saved) and not saved[position].get("params"):
             found = {position: ""}
         theirs = _settings(saved[min(found)]) if found else _settings(own)
-        absent = set(optimizer.defaults) - set(theirs)
-        if len(absent) > len(optimizer.defaults) // 3 or ("betas" in theirs) != ("betas" in own):
+        defaults = outer_optimizers.innermost(optimizer).defaults
+        absent = set(defaults) - set(theirs)
+        if len(absent) > len(defaults) // 3 or ("betas" in theirs) != ("betas" in own):
             raise CheckpointError(
                 f"it was saved with another kind of optimizer than {type(optimizer).__name__}. "
                 "Use that kind."
@@ -135,7 +140,7 @@ def match_groups(named: Named, saved: list[Group], strict: bool) -> list[Group]:
 
 def likenesses(named: Named, saved: Saved) -> dict[str, Likeness]:
     """For each parameter, how to lay out the tensors of its state as they are read."""
-    inner = getattr(named.optimizer, "optimizer", named.optimizer)
+    inner = outer_optimizers.innermost(named.optimizer)
     owners = inner._owners() if isinstance(inner, WholeTensorOptimizer) else {}
 
     def like(parameter: Tensor, key: str) -> Tensor | None:
@@ -144,6 +149,21 @@ def likenesses(named: Named, saved: Saved) -> dict[str, Likeness]:
         return None if key.endswith(".step") else parameter
 
     return {member: functools.partial(like, p) for member, p in named.parameters.items()}
+
+
+def likeness_of_rest(named: Named, saved: Saved) -> Likeness | None:
+    """An outer optimizer keeps its state under keys of its own, so only shapes tell whose it is."""
+    if outer_optimizers.innermost(named.optimizer) is named.optimizer:
+        return None
+    by_shape: dict[Any, Tensor | None] = {}
+    for parameter in named.parameters.values():
+        other = by_shape.setdefault(parameter.shape, parameter)
+        if other is not None and (mesh_of(other), other.device) != (
+            mesh_of(parameter),
+            parameter.device,
+        ):
+            by_shape[parameter.shape] = None
+    return lambda key: by_shape.get(entry.size) if (entry := saved.tensor(key)) else None
 
 
 def fill(
@@ -178,15 +198,14 @@ def fill(
 
     def put_back(_: Optimizer) -> None:
         for parameter, key, value in kept:
-            optimizer.state[parameter][key] = _on_device_of(parameter, value)
+            inner.state[parameter][key] = _on_device_of(parameter, value)
 
-    # A wrapper, such as accelerate's, is an `Optimizer` without hooks of its own.
-    inner = getattr(optimizer, "optimizer", optimizer)
+    inner = outer_optimizers.innermost(optimizer)
     with (
         inner.register_load_state_dict_pre_hook(set_aside),
         inner.register_load_state_dict_post_hook(put_back, prepend=True),
     ):
-        optimizer.load_state_dict(state_dict)
+        outer_optimizers.load_state_dict(optimizer, state_dict)
 
 
 def _would_change(key: Any, value: Any, parameter: Tensor, is_exact: bool) -> bool:

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from shardtensor import internals, layout
 from shardtensor.comm import world
+from shardtensor.comm.channel import meetings_among
 from shardtensor.construct.placements import is_distributed, local_boxes, mesh_of
 from shardtensor.tensor import chunks, digest
 from shardtensor.tensor.sharded_tensor import ShardedTensor
@@ -63,7 +64,9 @@ def to_fill(name: str, tensor: Tensor) -> Parts:
     """Where a load puts this rank's values. A lazy tensor draws nothing first."""
     if isinstance(tensor, ShardedTensor):
         store, window = tensor._store, tensor._window
-        store.record("loading a checkpoint", window, digest.of_text(name), replaces=True)
+        # The name says nothing of the values, so the digest also has which load this is.
+        which = hash((digest.of_text(name), meetings_among(range(world.size()))))
+        store.record("loading a checkpoint", window, which, replaces=True)
         if store.whole is not None:
             tensor = layout.lay(window, store.whole)
     return _of(name, tensor)

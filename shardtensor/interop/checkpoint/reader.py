@@ -2,6 +2,7 @@
 
 import io
 import math
+import zipfile
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator
 from typing import Any
@@ -22,6 +23,8 @@ from shardtensor.interop.checkpoint.values import KeyPath, Outline
 from shardtensor.interop.locations import Folder
 from shardtensor.progress import progress
 
+# Small enough to stay in the processor's cache while it is hashed.
+BLOCK_BYTES = 256 << 10
 _OTHER_ROOTS = ("optimizer", "optim", "random", "extra")
 
 
@@ -131,6 +134,22 @@ class Saved:
         for name, state in self.unfit_files():
             raise CheckpointError(f"its file {name} is {state}. Use another checkpoint.")
 
+    def is_intact(self, file: str, place: Any, record: Any) -> bool:
+        """Check a record, given as a stream, a block at a time."""
+        if checksums := self.notes.get("checksums", {}).get(file):
+            checksum = xxhash.xxh3_64()
+            while block := record.read(BLOCK_BYTES):
+                checksum.update(block)
+            return checksum.intdigest() == checksums[place.offset]
+        stream = _decompressing(place, record)  # a missing extension is no damage
+        try:
+            _unzip(record if stream is None else io.BytesIO(stream.read()))
+        except (OSError, MemoryError):
+            raise
+        except Exception:  # each layer has errors of its own for bytes that it cannot parse
+            return False
+        return True
+
     def read_objects(self, keys: Iterable[str]) -> dict[str, Any]:
         objects = {}
         for index, record in self._records(map(MetadataIndex, keys)):
@@ -162,16 +181,14 @@ class Saved:
     def _records(self, indices: Iterable[MetadataIndex]) -> Iterator[tuple[MetadataIndex, bytes]]:
         """The bytes of these entries or chunks, checked, in the order in which they are stored."""
         for name, places in self.places(indices).items():
-            checksums = self.notes.get("checksums", {}).get(name)
             with self.folder.open(name) as stream:
                 for place, index in places:
                     stream.seek(place.offset)
                     record = stream.read(place.length)
-                    if checksums and checksums[place.offset] != xxhash.xxh3_64_intdigest(record):
+                    if not self.is_intact(name, place, io.BytesIO(record)):
                         raise self._damaged(index)
-                    if getattr(place, "transform_descriptors", None):
-                        record = internals.undo_checkpoint_transforms(place, io.BytesIO(record))
-                    yield index, record
+                    inner = _decompressing(place, io.BytesIO(record))
+                    yield index, record if inner is None else inner.read()
 
     def _unpack(self, index: MetadataIndex, record: bytes) -> Any:
         try:
@@ -191,6 +208,21 @@ class Saved:
         return CheckpointError(
             f"its file {name} is damaged at {index.fqn}. Use another checkpoint."
         )
+
+
+def _decompressing(place: Any, record: Any) -> Any:
+    """None for a record that is stored as it is."""
+    is_compressed = getattr(place, "transform_descriptors", None)
+    return internals.undo_checkpoint_transforms(place, record) if is_compressed else None
+
+
+def _unzip(record: Any) -> None:
+    """A record with no checksum of ours is a zip archive, and reading that checks its own."""
+    with zipfile.ZipFile(record) as archive:
+        for member in archive.infolist():
+            with archive.open(member) as stream:
+                while member.CRC and stream.read(BLOCK_BYTES):  # torch can leave them out
+                    pass
 
 
 def _narrow(tensor: Tensor, offsets: torch.Size, lengths: torch.Size) -> Tensor:

@@ -2,11 +2,8 @@
 
 import contextlib
 import functools
-import logging
 import operator
 import pickle
-import threading
-import weakref
 from collections.abc import Callable, Mapping
 from concurrent import futures
 from typing import Any
@@ -16,15 +13,23 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardtensor import internals
-from shardtensor.comm import leaving, world
+from shardtensor.comm import world
 from shardtensor.comm.agreement import agree
 from shardtensor.comm.channel import channel_of
 from shardtensor.construct.names import named_tensors
 from shardtensor.construct.placements import mesh_of
 from shardtensor.errors import CheckpointError, RankLostError
 from shardtensor.interop import together
-from shardtensor.interop.checkpoint import commit, copies, metadata, optimizers, parts, values
+from shardtensor.interop.checkpoint import (
+    background,
+    commit,
+    copies,
+    metadata,
+    optimizers,
+    parts,
+    values,
+)
+from shardtensor.interop.checkpoint.background import INTACT
 from shardtensor.interop.checkpoint.copies import Entry
 from shardtensor.interop.checkpoint.names import items_of
 from shardtensor.interop.checkpoint.values import KeyPath
@@ -35,13 +40,6 @@ from shardtensor.tensor.rng_sync import generators_for
 from shardtensor.tensor.sharded_tensor import ShardedTensor
 
 OTHERS = ("others",)
-
-_INTACT = "Any earlier checkpoint there is intact."
-
-_log = logging.getLogger("shardtensor")
-# By the thread that waits for each, and then runs the callbacks of its future.
-_writers: "weakref.WeakKeyDictionary[threading.Thread, Writer]" = weakref.WeakKeyDictionary()
-_in_background: list[futures.Future[None]] = []
 
 
 def save(
@@ -57,14 +55,13 @@ def save(
     job = _Save(stages, folder, optimizers, extra, weights, others or {})
     with progress(f"Saving {folder}", tensor_bytes(job.state)) as advance:
         job.finish(lambda: job.writer.write(job.state, advance))
+    background.note_saved(stages)
 
 
 def async_save(
     stages: list[nn.Module], folder: Folder, optimizers: list[Optimizer], extra: Any
 ) -> futures.Future[None]:
     job = _Save(stages, folder, optimizers, extra, None, {})
-    future: futures.Future[None] = futures.Future()
-    future.set_running_or_notify_cancel()
     staged: futures.Future[Callable[[], Written]] = futures.Future()
     try:
         group = job.channel.message_group if job.channel else None
@@ -73,39 +70,7 @@ def async_save(
         staged.set_exception(error)
     job.state.clear()
 
-    def finish() -> None:
-        try:
-            job.finish(lambda: staged.result()())
-            future.set_result(None)
-        except Exception as error:
-            _log.error("A background save has failed. %s", error)  # nobody may ever ask
-            future.set_exception(error)
-
-    _wait_at_exit()
-    _in_background.append(future)
-    thread = threading.Thread(target=finish, name="shardtensor save", daemon=True)
-    _writers[thread] = job.writer
-    thread.start()
-    return future
-
-
-def wait_for_background() -> None:
-    futures.wait(_in_background)
-    _in_background.clear()
-
-
-@functools.cache
-def _wait_at_exit() -> None:
-    internals.before_threads_end(_finish_or_abandon)
-
-
-def _finish_or_abandon() -> None:
-    seconds = leaving.GRACE_SECONDS if leaving.has_crashed() else None
-    for thread, writer in list(_writers.items()):
-        thread.join(seconds)
-        if thread.is_alive():
-            writer.abandon()
-            _log.error("This rank has crashed, and abandons its background save. %s", _INTACT)
+    return background.start(lambda: job.finish(lambda: staged.result()()), job.writer, stages)
 
 
 def random_path() -> KeyPath:
@@ -130,7 +95,7 @@ class _Save:
         weights: Mapping[str, Any] | None,
         others: Mapping[str, Any],
     ) -> None:
-        wait_for_background()
+        background.wait()
         self._folder, self._action, self._rank = folder, f"save to {folder}", world.rank()
         together.meet("save a checkpoint")
         everyone = range(world.size())
@@ -139,7 +104,7 @@ class _Save:
         names = (n for s in stages for n, t in named_tensors(s) if isinstance(t, nn.Parameter))
         differing = {name for name in names if f"model.{name}" in self._firsts}
         self._differing_parameters = together.merge(self._action, differing, operator.or_)
-        with together.on_all_ranks(self._action, _INTACT):
+        with together.on_all_ranks(self._action, INTACT):
             packed = None if extra is None else values.pack(extra, "`extra`")
             own = {(*random_path(), g.device.type): g.get_state() for g in generators_of(stages)}
             if packed is not None and self._rank == 0:
@@ -171,7 +136,7 @@ class _Save:
         others: Mapping[str, Any],
     ) -> dict[str, Entry]:
         leaves = _Leaves()
-        with together.on_all_ranks(self._action, _INTACT):
+        with together.on_all_ranks(self._action, INTACT):
             for item in {i.name: i for i in items_of(stages, weights)}.values():
                 is_bare = parts.is_dense(item.value) and not item.is_extra_state
                 leaves.add_nested(("model", item.name), item.value, is_bare=is_bare)
@@ -183,7 +148,7 @@ class _Save:
         for position, group in enumerate(optimizers.groups_of_all_ranks(groups)):
             if group:
                 leaves.add_nested(("optimizer", "param_groups", position), group)
-        with together.on_all_ranks(self._action, _INTACT):
+        with together.on_all_ranks(self._action, INTACT):
             entries = leaves.entries()
         return entries
 
@@ -239,7 +204,7 @@ class _Save:
         if failure:
             rank, reason = failure
             raise CheckpointError(
-                f"Could not {self._action} on rank {rank}: {reason} {_INTACT}"
+                f"Could not {self._action} on rank {rank}: {reason} {INTACT}"
             ) from cause
         return result
 

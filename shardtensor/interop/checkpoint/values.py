@@ -24,6 +24,7 @@ from torch.distributed.tensor import DTensor
 from shardtensor.construct.placements import is_distributed
 from shardtensor.errors import CheckpointError
 from shardtensor.interop.checkpoint import parts
+from shardtensor.memory import host_bytes
 
 KeyPath = tuple[str | int, ...]
 Outline = Any
@@ -122,9 +123,8 @@ def _numpy_globals() -> list[Any]:
 def fingerprint(value: Any) -> int:
     """Equal for equal values in any process, which a pickle's bytes are not."""
     if isinstance(value, Tensor) and parts.is_dense(value):
-        plain = parts.whole(value).resolve_conj().resolve_neg().cpu().contiguous()
-        raw = plain.as_strided((plain.numel(),), (1,)).view(torch.uint8).numpy()
-        value = f"{plain.dtype} {plain.shape} {xxhash.xxh3_64_intdigest(raw.data)}"
+        plain = parts.whole(value)
+        value = f"{plain.dtype} {plain.shape} {xxhash.xxh3_64_intdigest(host_bytes(plain))}"
     elif isinstance(value, Tensor):
         value = pack(value.cpu(), "a tensor")
     elif isinstance(value, Mapping):

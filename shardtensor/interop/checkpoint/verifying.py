@@ -2,17 +2,11 @@
 
 import io
 import math
-import zipfile
-import zlib
 from collections.abc import Iterator
 from typing import Any
 
-import xxhash
-
 from shardtensor.interop.checkpoint.reader import Saved
 from shardtensor.progress import Advance
-
-BLOCK_BYTES = 4 << 20
 
 
 def damage_in(saved: Saved, advance: Advance) -> Iterator[str]:
@@ -27,39 +21,12 @@ def damage_in(saved: Saved, advance: Advance) -> Iterator[str]:
             yield f"Its file {name} is {unfit[name]}."
             advance(sum(place.length for place, _ in places))
             continue
-        checksums = saved.notes.get("checksums", {}).get(name)
         with saved.folder.open(name) as stream:
             for place, index in places:
-                record = _Record(stream, place.offset, place.length)
-                if checksums:
-                    is_whole = _checksum(record) == checksums[place.offset]
-                else:  # what torch has compressed is no archive
-                    is_whole = bool(getattr(place, "transform_descriptors", None)) or _unzips(
-                        record
-                    )
+                is_whole = saved.is_intact(name, place, _Record(stream, place.offset, place.length))
                 if not is_whole:
                     yield f"Its file {name} is damaged at {index.fqn}."
                 advance(place.length)
-
-
-def _checksum(record: "_Record") -> int:
-    checksum = xxhash.xxh3_64()
-    while block := record.read(BLOCK_BYTES):
-        checksum.update(block)
-    return checksum.intdigest()
-
-
-def _unzips(record: "_Record") -> bool:
-    """A record with no checksum of ours is a zip archive, whose members have theirs."""
-    try:
-        with zipfile.ZipFile(record) as archive:
-            for member in archive.infolist():
-                with archive.open(member) as stream:
-                    while member.CRC and stream.read(BLOCK_BYTES):  # torch can leave them out
-                        pass
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError):
-        return False
-    return True
 
 
 class _Record(io.RawIOBase):
@@ -67,6 +34,9 @@ class _Record(io.RawIOBase):
 
     def __init__(self, stream: Any, offset: int, length: int) -> None:
         self._stream, self._offset, self._length, self._at = stream, offset, length, 0
+
+    def readable(self) -> bool:
+        return True
 
     def seekable(self) -> bool:
         return True

@@ -27,7 +27,7 @@ from shardtensor.comm.groups import environment, local_device
 from shardtensor.comm.sharding import Mesh, resolve
 from shardtensor.construct.init import init
 from shardtensor.construct.placements import part_of
-from shardtensor.construct.quantised import require_known_method
+from shardtensor.construct.quantised import is_dequantising, require_known_method
 from shardtensor.construct.session import Session
 from shardtensor.errors import CheckpointError, UnsupportedError, UsageError
 from shardtensor.interop.hf.quantising import SharedQuantising
@@ -204,12 +204,15 @@ def _reading_lazily(model_class: Any) -> Any:
 @contextlib.contextmanager
 def _quantising(quantizer: Any, model: nn.Module, session: Session) -> Iterator[Callable[[], None]]:
     """Have the ranks share a quantiser's work. Yields what does it, once all weights are noted."""
-    if quantizer is None:
+    if quantizer is None or is_dequantising(quantizer):
         yield lambda: None
         return
     require_known_method(quantizer, model)
     # Where the stock loader would quantise, since kernels may round differently, and put the model.
-    device = local_device((quantizer.update_device_map(None) or {"": session.device or "cpu"})[""])
+    # Only the type counts: its index is the current device, which nobody may have chosen yet.
+    usual = torch.device((quantizer.update_device_map(None) or {"": session.device or "cpu"})[""])
+    is_given = session.device is not None and session.device.type == usual.type
+    device = local_device(session.device if is_given else usual.type)  # type: ignore[arg-type]
     session.device = session.device or (None if device.type == "cpu" else device)
     shared = SharedQuantising(quantizer.get_quantize_ops(), session.sharding, device)
     quantizer.get_quantize_ops = lambda: shared

@@ -20,6 +20,7 @@ from shardtensor.deferred.evaluate import stamp_of
 from shardtensor.deferred.writes import Copy, FileRead, Write
 from shardtensor.errors import CheckpointError
 from shardtensor.layout import Window
+from shardtensor.memory import host_bytes
 from shardtensor.tensor import digest
 from shardtensor.tensor.base import sharded
 from shardtensor.tensor.sharded_tensor import ShardedTensor
@@ -69,7 +70,7 @@ def write_header(file: BinaryIO, tensors: Mapping[str, Tensor], notes: Mapping[s
 
 
 def write_tensor(file: BinaryIO, tensor: Tensor) -> None:
-    file.write(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    file.write(host_bytes(tensor))
 
 
 def _from_safetensors(file: Path) -> dict[str, ShardedTensor]:

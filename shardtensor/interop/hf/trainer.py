@@ -12,13 +12,13 @@ import torch
 import torch.distributed as dist
 import transformers
 from torch import Tensor, nn
-from torch.distributed.fsdp import MixedPrecisionPolicy
+from transformers import TrainingArguments
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINING_ARGS_NAME
 
 from shardtensor.comm import world
 from shardtensor.construct.gathered import gathered
 from shardtensor.construct.placements import shard_state
-from shardtensor.construct.shard import shard
+from shardtensor.construct.shard import place
 from shardtensor.errors import (
     CheckpointError,
     CheckpointNotFoundError,
@@ -26,6 +26,7 @@ from shardtensor.errors import (
     UsageError,
 )
 from shardtensor.interop import together
+from shardtensor.interop.checkpoint.finding import refuse_deepspeed
 from shardtensor.interop.checkpoint.loading import load
 from shardtensor.interop.checkpoint.saving import save
 from shardtensor.interop.ddp import ForTrainers
@@ -40,7 +41,6 @@ from shardtensor.training.unit import UNIT
 from shardtensor.training.wrap import offload_of, wrap
 
 _OPTIMIZER_FOLDER = "optimizer"
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Trainer(transformers.Trainer):
@@ -58,23 +58,27 @@ class Trainer(transformers.Trainer):
         self, *args: Any, keep_gathered: int | str = 0, offload: Any = None, **kwargs: Any
     ) -> None:
         self._keep_gathered, self._offload = checked_size(keep_gathered), offload
+        given = (*args, *kwargs.values())
+        wishes = (a.ddp_broadcast_buffers for a in given if isinstance(a, TrainingArguments))
+        self._broadcasts_buffers = False not in wishes
         # TRL's trainers load further models, and move each to the device at once.
         is_trl = any(base.__module__.startswith("trl.") for base in type(self).__mro__)
-        for model in _models_in((*args, *kwargs.values())) if is_trl else ():
-            if not layouts.has_dtensors(model):
-                shard(model)
+        for model in _models_in(given) if is_trl else ():
+            self._shard(model)
         with sharding_what_is_loaded() if is_trl else contextlib.nullcontext():
             super().__init__(*args, **kwargs)
         self._check_setup()
-        if not layouts.has_dtensors(self.model):
-            shard(self.model)
+        self._shard(self.model)
         for model in _models_in(vars(self).values()) if is_trl else ():
             if model not in set(self.model.modules()):
                 self._wrap_once(model)
 
-    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+    def _shard(self, model: nn.Module) -> None:
         if not layouts.has_dtensors(model):
-            shard(model)  # the whole may not fit there
+            place(model, syncs_buffers=self._broadcasts_buffers)
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        self._shard(model)  # the whole may not fit there
         if Offload.of(self._offload, model) is None and offload_of(model) is None:
             super()._move_model_to_device(model, device)
 
@@ -87,7 +91,7 @@ class Trainer(transformers.Trainer):
         if layouts.has_dtensors(self.model):
             self._ranks_per_batch = layouts.ranks_per_batch(self.model)
         elif not dist.is_initialized():
-            shard(self.model)  # starts the process group
+            self._shard(self.model)  # starts the process group
         if self.args.n_gpu > 1 or world.size() != self.args.world_size:
             raise UnsupportedError(
                 f"The training arguments see {self.args.world_size} process(es) and "
@@ -121,18 +125,16 @@ class Trainer(transformers.Trainer):
         model = self.accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
         if not training or layouts.has_dtensors(model) or UNIT not in vars(model):
             return model
-        return ForTrainers(model, broadcast_buffers=self.args.ddp_broadcast_buffers is not False)
+        return ForTrainers(model, broadcast_buffers=self._broadcasts_buffers)
 
     def _wrap_once(self, model: nn.Module) -> None:
         if layouts.has_dtensors(model):
             return
-        shard(model)
+        self._shard(model)
         if not _is_wrapped(model):
-            dtype = self.accelerator.native_amp and _DTYPES.get(self.accelerator.mixed_precision)
             wrap(
                 model,
-                precision=MixedPrecisionPolicy(dtype, torch.float32) if dtype else None,
-                broadcast_buffers=self.args.ddp_broadcast_buffers is not False,
+                broadcast_buffers=self._broadcasts_buffers,
                 keep_gathered=self._keep_gathered if model is self.model else 0,
                 offload=self._offload,
             )
@@ -241,6 +243,8 @@ class Trainer(transformers.Trainer):
         self.lr_scheduler.load_state_dict(_for_groups(schedule, len(self.optimizer.param_groups)))
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
+        with together.on_all_ranks(f"resume from {resume_from_checkpoint}", "Nothing has changed."):
+            refuse_deepspeed(Folder(resume_from_checkpoint))
         if not load_original_format(self.model, Path(resume_from_checkpoint)):
             with layouts.taking_whole_tensors(self.model):
                 super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from shardtensor import internals, layout
+from shardtensor.comm.channel import meetings_among
 from shardtensor.deferred import elementwise, writes
 from shardtensor.deferred.writes import TARGET, Part, View
 from shardtensor.internals import Args, Kwargs, Op
@@ -80,6 +81,8 @@ def _write(op: Op, args: Args, kwargs: Kwargs, target: Sharded) -> Any:
         and (is_copy or _pairs_up(t, window))
     }
     plain = [t for t in others if t.dim() and not isinstance(t, Sharded)]
+    if replaces and any(map(digest.is_sampled, plain)):
+        history = hash((history, store.digest.next_sample(meetings_among(store.sharding.ranks))))
     can_wait = not store.is_materialized and window.dtype == store.dtype
     can_wait = can_wait and len(views) == len({*map(id, sources)})
     can_wait = can_wait and (not plain or store.can_keep(*map(_memory_of, plain)))

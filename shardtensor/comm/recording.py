@@ -1,0 +1,35 @@
+"""Refusing what records a model's calls in order to replay them without Python.
+
+The ranks meet in Python before data moves, and whole weights are in other memory at each call.
+"""
+
+import functools
+from collections.abc import Callable
+
+import torch
+
+from shardtensor.errors import UnsupportedError
+
+GRAPH_REMEDY = (
+    "A replay would read weights at addresses that sharding has freed. Run the model without CUDA "
+    "graphs; torch.compile on each block saves most of the same overhead."
+)
+
+
+def refuse(subject: str) -> None:
+    if torch.jit.is_tracing():
+        raise UnsupportedError(
+            f"{subject} cannot run under torch.jit.trace, which would not record its gathers. "
+            "Trace a plain model, filled from shardtensor.full_state_dict(model)."
+        )
+    if _capture_test()():
+        raise UnsupportedError(f"{subject} cannot be captured in a CUDA graph. {GRAPH_REMEDY}")
+
+
+@functools.cache
+def _capture_test() -> Callable[[], bool]:
+    accelerator = torch.accelerator.current_accelerator()
+    module = torch.get_device_module(accelerator) if accelerator else None
+    if module is None or not hasattr(module, "is_current_stream_capturing"):
+        return bool
+    return lambda: module.is_initialized() and module.is_current_stream_capturing()

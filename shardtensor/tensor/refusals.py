@@ -1,0 +1,44 @@
+"""Parts of torch that cannot work on sharded parameters, and would fail without saying why."""
+
+import sys
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from shardtensor import internals
+from shardtensor.errors import UnsupportedError
+
+
+class _RefusedWhileCompiling(UnsupportedError, AssertionError):
+    """The compiler lets an `AssertionError` through, and replaces most others with its own."""
+
+
+def require_no_shards_in_graph(module: torch.nn.Module) -> None:
+    """The compiler traces this, under `fullgraph=True`. A gathered block passes."""
+    if _any_is_sharded(module.parameters()):
+        _refuse_one_graph(type(module).__name__)
+
+
+@internals.at_trace_time
+def _refuse_one_graph(name: str) -> None:
+    raise _RefusedWhileCompiling(
+        f"{name} has sharded parameters, whose gathers cannot be part of a graph with "
+        "fullgraph=True. Leave that option out, or compile each block's own code with it: "
+        "`block.forward = torch.compile(block.forward, fullgraph=True)`, in a wrapped model."
+    )
+
+
+def refuse_zero_redundancy(optimizer: torch.optim.Optimizer) -> None:
+    kind = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", ())
+    parameters = (p for group in optimizer.param_groups for p in group["params"])
+    if isinstance(optimizer, kind) and _any_is_sharded(parameters):
+        raise UnsupportedError(
+            "ZeroRedundancyOptimizer has one rank step each whole parameter, and here no rank has "
+            "one. Use its optimizer_class directly: that state is sharded too."
+        )
+
+
+def _any_is_sharded(parameters: Iterable[Tensor]) -> bool:
+    """By a method, since the class cannot be imported here: its module imports this one."""
+    return any(hasattr(type(parameter), "from_dtensor") for parameter in parameters)

@@ -1,0 +1,97 @@
+"""Optimizers around another one, in the forms that Lookahead has in libraries and scripts."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import on_every_device
+from torch import nn
+from twins import assert_close, assert_same_state, batch, mlp
+
+import shardtensor
+from shardtensor import ShardedTensor
+
+
+class Bare(torch.optim.Optimizer):
+    """It does not call `Optimizer.__init__`, and has no state dict of its own."""
+
+    def __init__(self, inner):
+        self.inner, self.param_groups, self.defaults = inner, inner.param_groups, inner.defaults
+        self.state, self.steps = {}, 0
+
+    def slow(self, parameter):
+        return self.state.setdefault(parameter, {})
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            self.slow(parameter).setdefault("slow", parameter.detach().clone())
+        self.inner.step()
+        if self.count() % 2 == 0:
+            for parameter in self.param_groups[0]["params"]:
+                parameter.copy_(self.slow(parameter)["slow"].lerp_(parameter, 0.5))
+
+    def count(self):
+        self.steps += 1
+        return self.steps
+
+    def zero_grad(self):
+        self.inner.zero_grad()
+
+
+class Delegating(Bare):
+    """It keeps all of its state in the inner one's."""
+
+    def slow(self, parameter):
+        return self.inner.state[parameter]
+
+    def count(self):
+        self.param_groups[0]["count"] = self.param_groups[0].get("count", 0) + 1
+        return self.param_groups[0]["count"]
+
+    def state_dict(self):
+        return self.inner.state_dict()
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state)
+        self.param_groups = self.inner.param_groups
+
+
+class Nesting(Delegating):
+    slow = Bare.slow
+
+    def state_dict(self):
+        slow = {(0, at): self.state[p] for at, p in enumerate(self.param_groups[0]["params"])}
+        return {"slow": slow, "fast": super().state_dict()}
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state["fast"])
+        self.state = {
+            p: state["slow"][0, at] for at, p in enumerate(self.param_groups[0]["params"])
+        }
+
+
+def start(kind, around):
+    torch.manual_seed(0)
+    model = around(mlp())
+    return model, kind(torch.optim.SGD(model.parameters(), 0.1, momentum=0.9))
+
+
+def train(model, optimizer, steps):
+    for step in steps:
+        model(batch(dist.get_rank(), step)).sin().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@pytest.mark.parametrize("kind", [Bare, Delegating, Nesting])
+@on_every_device(2)
+def test_it_trains_saves_and_resumes_as_under_ddp(kind, tmp_path):
+    train(*(reference := start(kind, nn.parallel.DistributedDataParallel)), range(6))
+    model, optimizer = start(kind, shardtensor.DistributedDataParallel)
+    train(model, optimizer, range(3))
+    shardtensor.save(model, tmp_path, optimizer=optimizer)
+    model, optimizer = start(kind, shardtensor.DistributedDataParallel)
+    shardtensor.load(model, tmp_path, optimizer=optimizer)
+    assert isinstance(optimizer.slow(model.module[0].weight)["slow"], ShardedTensor)
+    train(model, optimizer, range(3, 6))
+    assert_same_state(model, reference[0], assert_close)

@@ -1,0 +1,165 @@
+"""What cannot work on a sharded model says so by name, and the job goes on."""
+
+import copy
+import warnings
+from unittest import mock
+
+import pytest
+import ranks
+import torch
+import torch.distributed as dist
+from ranks import on_accelerators, on_ranks
+from torch import nn
+from twins import assert_same_gradients, backward_twins, batch, build_twins, mlp
+
+import shardtensor
+from shardtensor import UnsupportedError
+
+
+def blocks():
+    return nn.Sequential(*(nn.Sequential(nn.Linear(5, 5), nn.Tanh()) for _ in range(3)))
+
+
+def goes_on(model, dense, inputs=batch):
+    model.zero_grad(), dense.zero_grad()
+    backward_twins(model, dense, lambda m, rank: m(inputs(rank)).square().sum())
+    assert_same_gradients(model, dense)
+
+
+def twins(wrapped, build=blocks, **options):
+    model, dense = build_twins(build, **options)
+    return shardtensor.wrap(model) if wrapped else model, dense
+
+
+both_ways = pytest.mark.parametrize("wrapped", [False, True])
+
+
+@both_ways
+@on_ranks(2)
+def test_a_sparse_gradient(wrapped):
+    model, dense = twins(wrapped, lambda: nn.Sequential(nn.Embedding(9, 5, sparse=True), mlp()))
+    loss = model(torch.tensor([1, 2])).sum()
+    assert torch.autograd.grad(loss, model[0].weight, retain_graph=True)[0].is_sparse
+    with pytest.raises(UnsupportedError, match=r"0\.weight.*sparse=False"):
+        loss.backward()
+    model[0].sparse = False
+    goes_on(model, dense, lambda rank: torch.tensor([rank, 4]))
+
+
+@both_ways
+@on_ranks(2)
+def test_zero_redundancy_optimizer(wrapped):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    model, dense = twins(wrapped)
+    goes_on(model, dense)
+    with pytest.raises(UnsupportedError, match=r"ZeroRedundancyOptimizer.*optimizer_class"):
+        ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=1).step()
+    goes_on(model, dense)
+
+
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="torch 2.16 has none"
+)
+
+
+@needs_torchscript
+@on_ranks(2)
+def test_a_torchscript_module_unless_it_has_no_parameters():
+    model = copy.deepcopy(dense := blocks())
+    plain, model[1] = model[1], torch.jit.script(model[1])
+    for enter in (shardtensor.shard, shardtensor.wrap, shardtensor.DistributedDataParallel):
+        with pytest.raises(UnsupportedError, match="1 is a TorchScript module"):
+            enter(model)
+    assert all(type(p) is nn.Parameter for p in model.parameters())
+    model[1], plain[1] = plain, torch.jit.script(nn.Tanh())
+    goes_on(shardtensor.DistributedDataParallel(model), dense)
+
+
+@needs_torchscript
+@both_ways
+@on_ranks(2)
+def test_tracing_and_scripting(wrapped):
+    model, dense = twins(wrapped)
+    with pytest.raises(UnsupportedError, match=r"trace.*full_state_dict"):
+        torch.jit.trace(model, batch(0))
+    goes_on(model, dense)
+
+
+@both_ways
+@on_ranks(2)
+def test_one_graph_around_gathers(wrapped):
+    torch.compiler.reset()
+    model, dense = twins(wrapped)
+    for whole in (model, lambda x: model(x) * 2):
+        with pytest.raises(UnsupportedError, match=r"fullgraph=True.*each block"):
+            torch.compile(whole, backend="eager", fullgraph=True)(batch(0))
+    for block in model if wrapped else ():  # the remedy
+        block.forward = torch.compile(block.forward, backend="aot_eager", fullgraph=True)
+    goes_on(model, dense)
+
+
+@on_ranks(2)
+def test_float8_gathers_of_torchao():
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    def build(gathers):
+        config = Float8LinearConfig(enable_fsdp_float8_all_gather=gathers, emulate=True)
+        return convert_to_float8_training(nn.Sequential(nn.Linear(16, 16)), config=config)
+
+    for refused in (
+        lambda: shardtensor.wrap(build(True)),
+        lambda: twins(True, lambda: build(True)),
+    ):
+        with pytest.raises(UnsupportedError, match="enable_fsdp_float8_all_gather=False"):
+            refused()
+    goes_on(*twins(True, lambda: build(False)), lambda rank: torch.full((16, 16), 1.0 + rank))
+
+
+@on_ranks(2)
+def test_a_graphed_module():
+    model = blocks()
+    model[2].forward = mock.Mock(__module__="torch.cuda.graphs")
+    with pytest.raises(UnsupportedError, match="2 has been through make_graphed_callables"):
+        shardtensor.DistributedDataParallel(model)
+
+
+@both_ways
+@on_accelerators(2)
+def test_a_capture(wrapped, device):
+    model, dense = twins(wrapped, device=device)
+    x, module = batch(0).to(device), torch.get_device_module(device)
+    with mock.patch.object(module, "is_current_stream_capturing", lambda: True):
+        for use in (lambda: model(x), model[0][0].weight.full_tensor):
+            with pytest.raises(UnsupportedError, match="CUDA graph"):
+                use()
+    goes_on(model, dense, lambda rank: batch(rank).to(device))
+
+
+def compile_to_reduce_overhead():
+    from torch._inductor import compile_fx, config
+
+    asked = []
+
+    def backend(graph, _inputs, config_patches, **_):
+        asked.append(config_patches.get("triton.cudagraphs", config.triton.cudagraphs))
+        return graph.forward
+
+    model, dense = twins(True)
+    for block in model:
+        block.forward = torch.compile(block.forward, mode="reduce-overhead")
+    with (
+        mock.patch.object(compile_fx, "compile_fx", backend),
+        warnings.catch_warnings(record=True) as caught,
+    ):
+        warnings.simplefilter("always")
+        goes_on(model, dense)
+        ours = list(asked)
+        torch.compile(nn.Linear(5, 5).forward, mode="reduce-overhead")(batch(dist.get_rank()))
+    assert any("without CUDA graphs" in str(warning.message) for warning in caught)
+    # The first block's input needs no gradient. The other two share their code.
+    assert ours == [False, False] and asked[-1] is True
+
+
+def test_reduce_overhead_compiles_gathered_weights_without_cuda_graphs():
+    ranks.run_afresh(2, compile_to_reduce_overhead)
