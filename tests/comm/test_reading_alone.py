@@ -31,6 +31,7 @@ from twins import (
 import scripts
 import shardtensor
 from shardtensor.comm.deputy import Deputy
+from shardtensor.tensor import digest
 
 
 def saved(value):
@@ -286,15 +287,16 @@ def overwrite_by_loading(weight, value, folder):
     shardtensor.load(holder, folder / str(value))
 
 
-def overwrite_two_rows(weight, value, _):
+def overwrite_one_value(weight, value, _):
     values = torch.zeros(weight.shape)
-    values[1000:1002] = value
+    values[1500, 7] = value
+    assert digest.of_values(values) == digest.of_values(torch.zeros(weight.shape))
     weight.data.copy_(values)
 
 
 OVERWRITES = {
     "checkpoint": overwrite_by_loading,
-    "rows that the digest's sample misses": overwrite_two_rows,
+    "a value that the digest's sample misses": overwrite_one_value,
     "a new local view": lambda weight, value, _: weight.data.to_local().fill_(value),
     "an old local view": lambda weight, value, _: weight.kept.fill_(value),
 }
@@ -320,7 +322,7 @@ def test_a_copy_keeps_its_values_when_the_original_gets_others_with_one_digest(w
 def test_a_reader_is_not_served_a_later_write_that_looks_alike():
     weight = shardtensor.shard(nn.Parameter(torch.zeros(2100, 512)))
     for value in (1, 3)[: 1 + dist.get_rank()]:
-        overwrite_two_rows(weight, value, None)
+        overwrite_one_value(weight, value, None)
     dist.barrier()
     if dist.get_rank() == 0:
         with pytest.raises(shardtensor.DivergenceError, match="written to it since"):
