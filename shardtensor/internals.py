@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import io
 import logging
 import operator
 import threading
@@ -48,6 +49,14 @@ MODULE_HOOK_DEPTH = 2
 # The same for a call of `backward()` or `autograd.grad()`.
 BACKWARD_CALL = torch.autograd.graph._engine_run_backward.__code__
 
+# The same for `copy.deepcopy` of a parameter, and for unpickling one. Neither calls a hook.
+PARAMETER_COPY = torch.nn.Parameter.__deepcopy__.__code__
+PARAMETER_REBUILDS = tuple(
+    getattr(torch._utils, f"_rebuild_parameter{kind}").__code__ for kind in ("", "_with_state")
+)
+# The one function that a mode sees of the second, with the new parameter.
+SET_HOOKS = Tensor._backward_hooks.__set__  # type: ignore[union-attr]
+
 # Where the functions in C++ are that torch's public modules hand out, or call.
 BINDINGS = tuple(
     getattr(torch._C, name)
@@ -67,6 +76,7 @@ flatten_rnn_weights = torch._cudnn_rnn_flatten_weight
 
 _CACHES = checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_share_storage = torch._functionalize_unsafe_set
 _BASE_GRAD: Any = torch._C.TensorBase.__dict__["grad"]
 _BASE_DATA: Any = torch._C.TensorBase.__dict__["data"]
 
@@ -110,6 +120,24 @@ def without_torch_function(attribute: Any) -> Any:
     return property(getter, setter, lambda tensor: setter(tensor, None))
 
 
+class _Anchor(Tensor):
+    __torch_function__: Any = no_torch_function
+
+    @classmethod
+    def __torch_dispatch__(cls, *call: Any, **options: Any) -> Any:
+        return NotImplemented
+
+
+def make_anchor(nbytes: int, device: torch.device) -> Tensor:
+    """A tensor with no elements, whose storage has this size and no memory."""
+    anchor = Tensor._make_wrapper_subclass(
+        _Anchor, (0,), (1,), 0, None, torch.uint8, device=device, storage_size=nbytes
+    )
+    # C++ code that asks for its memory, such as `to_dlpack`, must not be handed a null pointer.
+    torch._C._set_throw_on_mutable_data_ptr(anchor)
+    return anchor
+
+
 def make_wrapper(
     cls: type[T],
     shape: tuple[int, ...],
@@ -117,11 +145,11 @@ def make_wrapper(
     offset: int,
     dtype: torch.dtype,
     device: torch.device,
+    anchor: Tensor,
 ) -> T:
-    """A tensor with this metadata and no memory."""
+    """A tensor with this metadata and no memory. Torch takes those on one anchor for aliases."""
     tensor = Tensor._make_wrapper_subclass(cls, shape, stride, offset, None, dtype, device=device)
-    # C++ code that asks for its memory, such as `to_dlpack`, must not be handed a null pointer.
-    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    _share_storage(tensor, anchor)
     return tensor
 
 
@@ -617,10 +645,26 @@ def undo_checkpoint_transforms(place: Any, record: Any) -> Any:
     return transforms.transform_load_stream(None, place.transform_descriptors, record)
 
 
-def offset_in_archive(tensor: Tensor) -> int:
-    """Where a tensor begins in the file from which `torch.load` has put it on the meta device."""
-    memory: Any = tensor.untyped_storage()
-    return memory._checkpoint_offset + tensor.storage_offset() * tensor.itemsize
+def unpickle_without_values(data: bytes) -> tuple[Any, dict[torch.UntypedStorage, str]]:
+    """The `data.pkl` of a `torch.save`, read with `weights_only`, on the meta device.
+
+    Also returns the key of each storage. `torch.load` gives only an offset, which it guesses.
+    """
+    memories: dict[str, torch.UntypedStorage] = {}
+
+    def storage_for(saved: tuple[Any, ...]) -> Any:
+        _, kind, key, _, numel = saved
+        dtype = torch.uint8 if kind is torch.UntypedStorage else kind.dtype
+        blank = torch.UntypedStorage(numel * dtype.itemsize, device="meta")
+        memory = memories.setdefault(key, blank)
+        return torch.TypedStorage(wrap_storage=memory, dtype=dtype, _internal=True)
+
+    unpickler: Any = torch._weights_only_unpickler.Unpickler(io.BytesIO(data), encoding="utf-8")
+    unpickler.persistent_load = storage_for
+    try:
+        return unpickler.load(), {memory: key for key, memory in memories.items()}
+    finally:
+        torch._utils._sparse_tensors_to_validate.clear()  # the next load would look at them
 
 
 def before_threads_end(callback: Callable[[], None]) -> None:

@@ -93,6 +93,15 @@ class Window:
         """Whether the elements lie one after another, in the order of their indices."""
         return self.dense and self.order == tuple(sorted(self.order))
 
+    @property
+    def has_rows(self) -> bool:
+        """A scalar has none to be cut by, and those of an expanded tensor share their memory."""
+        return bool(self.shape) and self.nested
+
+    def spans(self, numel: int, dtype: torch.dtype) -> bool:
+        """Whether this window reaches from the first element of such a storage to the last."""
+        return (self.offset, self.end, self.dtype) == (0, numel, dtype)
+
     def covers(self, numel: int, dtype: torch.dtype) -> bool:
         """Whether this window is exactly a storage of `numel` elements of `dtype`."""
         plain = self.dtype == dtype and not (self.conj or self.neg)
@@ -265,6 +274,12 @@ def compact(window: Window, dtype: torch.dtype) -> Window:
 
 
 @_cached
+def at_start(window: Window) -> Window:
+    """A window with the same strides, gaps included, on a storage of its own."""
+    return Window(window.shape, window.stride, 0, window.dtype)
+
+
+@_cached
 def compact_cuts(window: Window, cuts: Cuts) -> Cuts:
     """The cuts of `compact(window)` that leave each element with its owner."""
     if window.dense and window.numel == cuts.numel:
@@ -320,11 +335,12 @@ def lone_cuts(numel: int, shards: int, holder: int) -> Cuts:
 
 @_cached
 def row_cuts(window: Window, shards: int) -> Cuts:
-    """Cut a dense window by rows: those of dimension 0, unless another is outside it in memory."""
-    if not window.shape or not window.numel:
-        return chunk_cuts(1, shards, window.numel)
-    rows = window.shape[0] if window.shape[0] == 1 else window.shape[window.order[0]]
-    return chunk_cuts(rows, shards, window.numel // rows)
+    """Cut a window's span by rows: those of dimension 0, unless another is outside it in memory."""
+    span = window.end - window.offset
+    if not (window.numel and window.has_rows) or window.shape[0] == 1:
+        return chunk_cuts(1, shards, span)
+    d = window.order[0]
+    return Cuts(shards, span, min(-(-window.shape[d] // shards) * window.stride[d], span))
 
 
 @_cached

@@ -1,5 +1,5 @@
 """Lightning's `Trainer` on sharded models. Importing this imports lightning."""
 
-from shardtensor.interop.lightning import ShardTensorStrategy
+from shardtensor.interop.lightning.strategy import ShardTensorStrategy
 
 __all__ = ["ShardTensorStrategy"]

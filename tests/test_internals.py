@@ -2,6 +2,7 @@
 
 import io
 import sys
+import zipfile
 
 import pytest
 import ranks
@@ -27,10 +28,16 @@ class Wrapper(torch.Tensor):
             return torch.tensor([1j]).conj() * 1
 
 
-def wrapper(*shape, dtype=torch.float32):
-    return internals.make_wrapper(
-        Wrapper, shape, torch.empty(shape).stride(), 0, dtype, torch.device("cpu")
-    )
+def wrapper(*shape, dtype=torch.float32, anchor=None):
+    cpu, like = torch.device("cpu"), torch.empty(shape, dtype=dtype)
+    anchor = internals.make_anchor(like.nbytes, cpu) if anchor is None else anchor
+    return internals.make_wrapper(Wrapper, shape, like.stride(), 0, dtype, cpu, anchor)
+
+
+def test_wrappers_on_one_anchor_are_aliases():
+    anchor = internals.make_anchor(24, torch.device("cpu"))
+    first, second = wrapper(2, 3, anchor=anchor), wrapper(6, anchor=anchor)
+    assert torch._C._is_alias_of(first, second) and not torch._C._is_alias_of(first, wrapper(6))
 
 
 def test_wrappers():
@@ -250,10 +257,12 @@ def test_the_default_group():
     assert ranks.run_afresh(2, abort_beside_a_store) == [False, False]
 
 
-def test_offset_in_archive(tmp_path):
+def test_unpickle_without_values(tmp_path):
     torch.save([torch.ones(3), torch.arange(9, dtype=torch.int16)[5:]], path := tmp_path / "a.bin")
-    offset = internals.offset_in_archive(torch.load(path, "meta", weights_only=True)[1])
-    assert path.read_bytes()[offset : offset + 4] == bytes([5, 0, 6, 0])
+    with zipfile.ZipFile(path) as archive:
+        (_, last), keys = internals.unpickle_without_values(archive.read("a/data.pkl"))
+        record = archive.read(f"a/data/{keys[last.untyped_storage()]}")
+    assert last.is_meta and record[2 * last.storage_offset() :][:4] == bytes([5, 0, 6, 0])
 
 
 def test_records_of_a_checkpoint(tmp_path):

@@ -7,7 +7,6 @@ import multiprocessing.connection
 import os
 import sys
 import tempfile
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -85,8 +84,8 @@ def _work(options: argparse.Namespace, rank: int, ranks: int, folder: str, pipe:
     try:
         with output_to_stderr():
             backend = default_backend(torch.device("cpu"))
-            address = Path(folder, "store").as_uri()
-            dist.init_process_group(backend, init_method=address, rank=rank, world_size=ranks)
+            store = dist.FileStore(os.path.join(folder, "store"), ranks)
+            dist.init_process_group(backend, store=store, rank=rank, world_size=ranks)
             report = compare.check(
                 options, lambda text: None if rank else pipe.send(("progress", text))
             )

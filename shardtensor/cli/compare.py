@@ -2,10 +2,12 @@
 
 import argparse
 import dataclasses
+import random
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -42,7 +44,7 @@ def check(options: argparse.Namespace, show: Callable[[str], None]) -> Report:
             nn.Linear(64, 64)
         if rank == 0:
             show("Building it in one process")
-            torch.manual_seed(options.seed)
+            _seed(options.seed)
             with (
                 explaining(f"could not build {options.model}"),
                 measured(device) as plain_cost,
@@ -57,7 +59,7 @@ def check(options: argparse.Namespace, show: Callable[[str], None]) -> Report:
 
     twin = _under_tensor_parallelism(build, options.tp, ranks) if options.tp else None
     show(f"Building it on {ranks} rank{'s' * (ranks > 1)}")
-    torch.manual_seed(options.seed)
+    _seed(options.seed)
     try:
         with (
             shardtensor.on_gather("allow"),
@@ -110,6 +112,12 @@ def _under_tensor_parallelism(build: Builder, size: int, ranks: int) -> nn.Modul
         sizes = {"tp_size": size, "fsdp_size": ranks // size}
         config, _, meshes = model.prepare_distribute_model(sizes)
         return model.maybe_distribute_model(model, config, meshes)
+
+
+def _seed(seed: int) -> None:
+    torch.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
 
 
 def failure(options: argparse.Namespace, ranks: int, reason: str) -> Report:

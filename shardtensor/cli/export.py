@@ -26,6 +26,10 @@ def run(options: argparse.Namespace) -> int:
         saved = Saved(source)
         saved.check_files()
         keys = _tensor_keys(saved)
+    # As safetensors' own `save_model` does, the header names the one that a tied weight stands for.
+    ties = saved.notes.get("ties", {})
+    ties = {name: first for name, first in ties.items() if first in keys and first not in ties}
+    keys = {name: key for name, key in keys.items() if name not in ties}
     entries: dict[str, Any] = {name: saved.tensor(key) for name, key in keys.items()}
     blanks = {n: weight_folder.blank(e.size, e.properties.dtype, dtype) for n, e in entries.items()}
     total = sum(blank.nbytes for blank in blanks.values())
@@ -41,7 +45,9 @@ def run(options: argparse.Namespace) -> int:
         progress("Exporting", total) as advance,
         replacing(target, weight_folder.pattern()) as (staging, attempt),
     ):
-        weight_folder.write(staging, attempt, blanks, fetch, most_bytes=options.max_shard_size)
+        weight_folder.write(
+            staging, attempt, blanks, fetch, most_bytes=options.max_shard_size, header=ties
+        )
     print(f"Wrote {len(blanks)} tensors, {format_bytes(total)}, to {target}")
     return 0
 

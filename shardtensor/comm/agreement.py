@@ -28,7 +28,9 @@ _SAME_ORDER_REMEDY = (
     "ranks must be under `torch.no_grad()`."
 )
 DIVERGENCE_REMEDY = (
-    "Each rank applies a write to its own part only, so all must make the same one. To write on "
+    "Each rank applies a write to its own part only, so all must make the same one. If the values "
+    "are random, give all ranks the same seed before they are drawn: only torch's generators, and "
+    "only inside init() or in a draw into a sharded tensor, follow the first rank's. To write on "
     "one rank, do it inside `with shardtensor.gathered(params, modifier_rank=0):`. After a "
     "backward under no_sync(), `.grad` is each rank's own, and so is a write that uses it."
 )

@@ -8,22 +8,19 @@ import sys
 import threading
 from collections.abc import Container, Iterator
 from types import CodeType, FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from shardtensor import internals
 
-_LIBRARY_FOLDERS = (
-    os.path.dirname(torch.__file__) + os.sep,
-    os.path.dirname(internals.__file__) + os.sep,
-)
+_TORCH, _OURS = (os.path.dirname(module.__file__ or "") + os.sep for module in (torch, internals))
 _STANDARD_LIBRARY = os.path.dirname(contextlib.__file__)
 
 
 class _IsLibrary(dict[str, bool]):
     def __missing__(self, file: str) -> bool:
-        self[file] = file.startswith(_LIBRARY_FOLDERS) or os.path.dirname(file) == _STANDARD_LIBRARY
+        self[file] = file.startswith((_TORCH, _OURS)) or os.path.dirname(file) == _STANDARD_LIBRARY
         return self[file]
 
 
@@ -63,6 +60,13 @@ def user_position(depth: int = 1) -> tuple[CodeType, int]:
     if _is_library[frame.f_code.co_filename] and internals.in_backward():
         frame = _caller_of_backward() or frame
     return frame.f_code, frame.f_lasti
+
+
+def is_ours(depth: int) -> bool:
+    """Whether shardtensor has made the call that is `depth` frames out from the caller's."""
+    files = (frame.f_code.co_filename for frame in _outwards(sys._getframe(depth + 1)))
+    caller = next((file for file in files if not file.startswith(_TORCH)), "")
+    return caller.startswith(_OURS)
 
 
 def _caller_of_backward() -> FrameType | None:
@@ -116,6 +120,13 @@ def has_returned(ended: FrameType) -> bool:
 def innermost_of(codes: Container[CodeType]) -> CodeType | None:
     """The one of these that this thread has entered last, and is still running."""
     return next((f.f_code for f in _outwards(sys._getframe(1)) if f.f_code in codes), None)
+
+
+def argument_of(code: CodeType, name: str) -> Any:
+    """What the innermost running call of a function was given, or None."""
+    return next(
+        (f.f_locals.get(name) for f in _outwards(sys._getframe(1)) if f.f_code is code), None
+    )
 
 
 def class_being_made(*, by_torch: bool) -> type | None:

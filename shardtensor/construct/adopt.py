@@ -12,11 +12,11 @@ from torch.nn import Module, Parameter
 
 from shardtensor import internals, layout
 from shardtensor.comm.sharding import Sharding
-from shardtensor.construct.placeholders import is_placeholder, tensors_on, turn_plain
 from shardtensor.layout import Window
 from shardtensor.tensor.assign import turn_sharded
 from shardtensor.tensor.base import Unsharded, behind
 from shardtensor.tensor.gradients import is_ranks_own
+from shardtensor.tensor.plain import is_placeholder, tensors_on, turn_plain
 from shardtensor.tensor.sharded_tensor import ShardedTensor
 from shardtensor.tensor.storage import Storage
 

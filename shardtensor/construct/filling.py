@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 
+from shardtensor import rng
 from shardtensor.progress import progress
 from shardtensor.tensor import building
 from shardtensor.tensor.storage import Storage
@@ -24,5 +25,7 @@ def fill(stores: Sequence[Storage]) -> None:
     sizes = [(store.stop - store.start) * store.dtype.itemsize for store in stores]
     with progress(_TITLE, sum(sizes)) as advance:
         for store, size in zip(stores, sizes, strict=True):
-            store.materialize()
+            with rng.keeping_whole_draws() as used:
+                store.materialize()
+            _for_the_next = used  # which may be cut from the same draw
             advance(size)

@@ -15,9 +15,10 @@ from shardtensor.comm.sharding import Mesh, resolve
 from shardtensor.construct import conventions, quantised
 from shardtensor.construct.arguments import require_floating
 from shardtensor.construct.filling import counting_early_fills, fill
-from shardtensor.construct.placeholders import PlaceholderMode, turn_all_plain
+from shardtensor.construct.placeholders import PlaceholderMode
 from shardtensor.construct.session import Session
 from shardtensor.tensor import building, rng_sync
+from shardtensor.tensor.plain import turn_all_plain
 
 
 @contextlib.contextmanager
@@ -80,7 +81,8 @@ def init(
         for model in session.roots():
             quantised.refuse_other_methods(model)
             conventions.announce(model)
-        fill([s for s in session.stores if not s.lazy and s.sharding.index is not None])
+        stores = (s for s in session.stores if not s.lazy and s.sharding.index is not None)
+        fill(sorted(stores, key=lambda store: store.digest.serial))
 
 
 @contextlib.contextmanager

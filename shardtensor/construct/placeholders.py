@@ -16,23 +16,20 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from shardtensor import internals, layout
+from shardtensor import internals
 from shardtensor.comm import callsite
 from shardtensor.comm.sharding import alone
 from shardtensor.internals import Args, Kwargs
 from shardtensor.layout import Window
 from shardtensor.tensor import building, scope
 from shardtensor.tensor.base import (
-    OWN_ATTRIBUTES,
-    former_placeholders,
     placeholders,
-    plain_class,
     sharded,
 )
 from shardtensor.tensor.functions import facts_of
 from shardtensor.tensor.operands import tensors_in
+from shardtensor.tensor.plain import is_placeholder, turn_plain
 from shardtensor.tensor.rng_sync import use_device
-from shardtensor.tensor.sharded_tensor import ShardedTensor
 from shardtensor.tensor.storage import Role, Storage
 
 Function = Callable[..., Any]
@@ -48,6 +45,7 @@ _FILLS: dict[str, Function] = {
     "randn": Tensor.normal_,
 }
 _FACTORIES = {getattr(torch, name + like): name for name in _FILLS for like in ("", "_like")}
+_COPYING = {Tensor.clone, internals.SET_HOOKS}
 
 
 class PlaceholderMode(TorchFunctionMode):
@@ -55,8 +53,8 @@ class PlaceholderMode(TorchFunctionMode):
         self, func: Function, types: Any, args: Args = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if building.now.session is not None:  # it is not, on a thread of backward
-            building.now.session.before_call(args, kwargs)
+        if (session := building.now.session) is not None:  # it is not, on a thread of backward
+            session.before_call(args, kwargs)
         if _has_accelerator() and (
             facts_of(func).may_draw or func is torch.nn.init.kaiming_uniform_
         ):
@@ -67,48 +65,21 @@ class PlaceholderMode(TorchFunctionMode):
             result = func(*args, **kwargs)
             if _FACTORIES.get(func) == "empty" and type(result) is Tensor and not result.is_meta:
                 result.detach().zero_()  # ranks compare first values, and garbage differs
-        for tensor in tensors_in((result, *args), kwargs) if placeholders else ():
-            if is_placeholder(tensor) and tensor._store.is_materialized:  # type: ignore[attr-defined]
-                turn_plain(tensor._store)  # type: ignore[attr-defined]
+        if placeholders:
+            _turn_filled_plain(tensors_in((result, *args), kwargs))
+        if func in _COPYING and session is not None and building.now.is_enabled:
+            if func is Tensor.clone and callsite.innermost_of([internals.PARAMETER_COPY]):
+                return session.on_copy(result)
+            if func is not Tensor.clone and callsite.innermost_of(internals.PARAMETER_REBUILDS):
+                session.on_unpickled(args[0])
         return result
 
 
-def is_placeholder(tensor: object) -> bool:
-    return isinstance(tensor, ShardedTensor) and tensor._store.role is Role.PLACEHOLDER
-
-
-def tensors_on(store: Storage) -> list[ShardedTensor]:
-    return [t for t in placeholders.get(store, {}).values() if t._store is store]
-
-
-def turn_plain(store: Storage) -> None:
-    """Fill a placeholder, and make each tensor on it plain. All go on sharing its memory."""
-    with internals.outside_user_modes():
-        memory = store.local.data  # with no write counted yet
-        former_placeholders[store.digest] = memory.untyped_storage()
-        for tensor in tensors_on(store):
-            if tensor.requires_grad and not (tensor.is_leaf and _is_unused(tensor)):
-                continue  # a graph refers to it as it is
-            with torch.inference_mode(tensor.is_inference()):
-                former: Any = layout.lay(tensor._window, memory).detach()
-            former.requires_grad, cls = tensor.requires_grad, plain_class(tensor)
-            with internals.keeping_hooks(tensor):
-                internals.swap_implementations(tensor, former)
-                tensor.__class__, former.__class__ = cls, ShardedTensor  # type: ignore[assignment]
-            # Views keep the former implementation alive as their base.
-            vars(former).update(
-                {n: vars(tensor).pop(n) for n in OWN_ATTRIBUTES if n in vars(tensor)}
-            )
-    placeholders.pop(store, None)
-
-
-def turn_all_plain() -> None:
-    for store in filter(tensors_on, list(placeholders)):
-        turn_plain(store)
-
-
-def _is_unused(leaf: Tensor) -> bool:
-    return leaf.grad is None and not internals.references_in_torch(leaf)
+def _turn_filled_plain(tensors: list[Any]) -> None:
+    for tensor in tensors:
+        # Our own code goes on with what it has been given, and does not expect it to change.
+        if is_placeholder(tensor) and tensor._store.is_materialized and not callsite.is_ours(2):
+            turn_plain(tensor._store)
 
 
 @functools.cache

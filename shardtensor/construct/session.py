@@ -1,26 +1,27 @@
 """What one `init()` block knows of the modules and parameters that are made inside it."""
 
 import functools
+import gc
 import itertools
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from shardtensor import internals
 from shardtensor.comm.agreement import agree, first_difference
 from shardtensor.comm.sharding import Sharding
 from shardtensor.comm.trace import format_shape
 from shardtensor.construct import adopt, quantised
-from shardtensor.construct.placeholders import is_placeholder
 from shardtensor.errors import MismatchError
 from shardtensor.internals import Args, Kwargs
 from shardtensor.tensor import digest
 from shardtensor.tensor.assign import cut, turn_sharded
 from shardtensor.tensor.base import rebind
 from shardtensor.tensor.operands import tensors_in
+from shardtensor.tensor.plain import is_placeholder
 from shardtensor.tensor.quantised import is_quantised
 from shardtensor.tensor.sharded_tensor import ShardedTensor
 from shardtensor.tensor.storage import Role, Storage
@@ -64,6 +65,9 @@ class Session:
         self._numbers: dict[Place, int] = {}
         self._waiting: dict[int, tuple[nn.Parameter, Place, str, int]] = {}
         self._log: dict[tuple[int, str], list[str]] = {}
+        # Parameters that were unpickled in the block and are still plain, in that order.
+        self._unpickled: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._copies = itertools.count()
         self._serial = 0 if sharding.index is None else sharding.channel().meetings
 
     def on_module(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
@@ -72,6 +76,8 @@ class Session:
         place = self._place(child)
         if place.parent is None or place.parent[0].module() is None:
             place.parent = self._place(parent), name
+        if self._unpickled:
+            self._register_unpickled(child)
         # A deep copy of a meta module calls no hook, and neither does its `to_empty`.
         first = next(child.parameters(), None) if not place.is_new else None
         if first is not None and not isinstance(first, ShardedTensor) and first.is_meta:
@@ -99,6 +105,49 @@ class Session:
             self._waiting.setdefault(id(parameter), (parameter, place, name, identity))
         latest = itertools.islice(reversed(self._waiting.values()), _RETRIED)
         self._retry([entry[0] for entry in latest])
+
+    def on_copy(self, clone: Tensor) -> Tensor:
+        """`copy.deepcopy` is about to make a parameter of `clone`, and calls no hook."""
+        if not adopt.can_adopt(clone):
+            return clone
+        identity = hash((self._serial, next(self._copies), digest.of_name("deepcopy")))
+        part = cut(clone, self.sharding, self.destination or clone.device, identity)
+        part._store.role = Role.PARAMETER
+        self.stores.add(part._store)
+        return part
+
+    def on_unpickled(self, parameter: Tensor) -> None:
+        """Its memory may not have been read yet, and it may never belong to a module."""
+        if adopt.can_adopt(parameter):
+            self._unpickled[id(parameter)] = parameter
+
+    def _register_unpickled(self, root: nn.Module) -> None:
+        """Make up for the hooks that unpickling has left out."""
+        modules = list(root.modules())
+        if not any(id(parameter) in self._unpickled for parameter in root.parameters()):
+            return
+        for module in modules:
+            for name, child in module.named_children():
+                place = self._place(child)
+                place.parent = place.parent or (self._place(module), name)
+            for name, parameter in list(module.named_parameters(recurse=False)):
+                if self._unpickled.pop(id(parameter), None) is not None:
+                    self.on_parameter(module, name, parameter)
+
+    def _find_unpickled_models(self) -> None:
+        """Only the garbage collector knows of one that has not been attached to another module."""
+        order = {key: position for position, key in enumerate(self._unpickled)}
+        owners = []
+        for module in [o for o in gc.get_objects() if issubclass(type(o), nn.Module)]:
+            is_made = "_modules" in vars(module)
+            if (
+                places := [order[id(p)] for p in module.parameters() if id(p) in order]
+                if is_made
+                else ()
+            ):
+                owners.append((min(places), -len(list(module.modules())), module))
+        for *_, module in sorted(owners, key=lambda owner: owner[:2]):
+            self._register_unpickled(module)
 
     def _cut_parts(self, module: nn.Module, name: str, weight: nn.Parameter, identity: int) -> None:
         """See [Note: quantised weights]."""
@@ -138,6 +187,8 @@ class Session:
     def finish(self) -> None:
         """Shard what is still plain, and check that the ranks have built the same."""
         with internals.without_torch_functions():
+            if self._unpickled:
+                self._find_unpickled_models()
             self._cut_the_rest()
         if self.sharding.index is not None:
             self._compare_with_other_ranks()
@@ -215,5 +266,6 @@ class Session:
         raise MismatchError(
             f"The ranks have built different models. They first differ at parameter {at + 1}:\n"
             f"{sides}\nBuild the same model on every rank of the mesh. For "
-            "pipeline stages, give each stage a mesh of its own."
+            "pipeline stages, give each stage a mesh of its own. If a random choice decides what "
+            "is built, give all ranks the same seeds, also for Python's and numpy's generators."
         )

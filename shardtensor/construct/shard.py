@@ -19,6 +19,7 @@ from shardtensor.layout import Window
 from shardtensor.tensor import digest, gradients, quantised, transfer
 from shardtensor.tensor.assign import cut, turn_sharded
 from shardtensor.tensor.base import behind, sharded
+from shardtensor.tensor.operands import span_of
 from shardtensor.tensor.sharded_tensor import ShardedTensor
 from shardtensor.tensor.storage import Role, Storage
 
@@ -75,7 +76,7 @@ def place(
     elif isinstance(module_or_tensor, nn.Parameter):
         adopt_parameters(plain, sharding, [])
     elif plain:
-        (result,) = _cut_first_ranks(plain, sharding)
+        (result,) = _cut_first_ranks(plain, sharding, pack=True)
         store = result._store
         if store.is_resident and store.is_materialized:  # it has taken over the plain memory
             store.recut(store.sharding, store.cuts, store.local.clone())
@@ -150,15 +151,15 @@ def _move(tensor: ShardedTensor, sharding: Sharding) -> None:
             store, window = part._store, part._window
             if store.whole is not None:
                 raise UsageError(f"{store.name} cannot move inside gathered(). Move it outside.")
-            if window.covers(store.numel, store.dtype):
-                target = sharding if window.shape else sharding.replicated
+            if window.spans(store.numel, store.dtype):
+                target = sharding if window.has_rows else sharding.replicated
                 cuts = layout.row_cuts(window, target.shards)
             else:
                 target, cuts = sharding, layout.chunk_cuts(store.numel, sharding.shards)
             transfer.redistribute(store, target, cuts, "shard()")
 
 
-def _cut_first_ranks(named: Named, sharding: Sharding) -> Any:
+def _cut_first_ranks(named: Named, sharding: Sharding, *, pack: bool = False) -> Any:
     """Yield this rank's part of each of the first rank's tensors. Equal ones are not sent."""
     facts = _compare(named, sharding)
     for (name, _), (_, device_type, _) in zip(named, facts, strict=True):
@@ -172,8 +173,9 @@ def _cut_first_ranks(named: Named, sharding: Sharding) -> Any:
         window, device_type, is_same = fact
         device = local_device(device_type) if plain.is_meta else plain.device
         if is_same:
-            part = cut(plain, sharding, device, identity)
+            part = cut(plain, sharding, device, identity, pack=pack)
         else:
+            window = layout.compact(window, window.dtype) if pack else window
             part = sharded(Storage.for_window(window, sharding, device, identity), window)
             if sharding.index is not None:
                 _scatter(plain, window, part._store, name)
@@ -196,9 +198,12 @@ def _scatter(plain: Tensor, window: Window, store: Storage, name: str) -> None:
     sharding = store.sharding
     with internals.outside_user_modes():
         is_first = sharding.rank == sharding.first_rank
-        whole = (
-            gradients.flatten(plain.detach(), window) if is_first else store.allocate(store.numel)
-        )
+        if not is_first:
+            whole = store.allocate(store.numel)
+        elif window.dense:
+            whole = gradients.flatten(plain.detach(), window)
+        else:
+            whole = span_of(plain.detach())
         trace.record("scatter", "shard()", name, window.nbytes)
         transfer.broadcast(sharding.channel(), sharding.first_rank, whole.to(store.device), name)
         store.local.copy_(whole[store.start : store.stop])
@@ -210,7 +215,7 @@ def _compare(named: Named, sharding: Sharding) -> list[tuple[Window, str, bool]]
     with internals.outside_user_modes():
         for name, tensor in named:
             values = digest.of_values(tensor, exact=True) if len(sharding.ranks) > 1 else 0
-            window = layout.compact(Window.of(tensor), tensor.dtype)
+            window = layout.at_start(Window.of(tensor))
             text = f"{name} ({trace.format_shape(tensor.shape)}, {tensor.dtype})"
             own.append((text, window, tensor.device.type, values))
     if sharding.index is None or not named:
@@ -253,6 +258,7 @@ def _take_first_ranks_values(named: Named, sharding: Sharding) -> None:
                     device = local_device(device_type)
                     memories[blank] = torch.empty(blank.nbytes(), dtype=torch.uint8, device=device)
                 internals.give_memory(buffer, layout.lay(Window.of(buffer), memories[blank]))
+            window = layout.compact(window, window.dtype)
             store = Storage.for_window(window, sharding.replicated, buffer.device, 0)
             _scatter(buffer, window, store, name)
             # An expanded buffer takes each of its values once.

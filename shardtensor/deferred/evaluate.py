@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardtensor import internals, layout
+from shardtensor import internals, layout, rng
 from shardtensor.deferred import elementwise, writes
 from shardtensor.deferred.plan import Graph, Node, Plan, Span, Step, run_in, span_of
+from shardtensor.deferred.settings import Settings
 from shardtensor.deferred.writes import TARGET, Contents, Part, View
 from shardtensor.errors import CheckpointError
 from shardtensor.layout import Window
@@ -99,6 +100,7 @@ class _Held:
 _NOTHING = _Held(0)
 
 
+@rng.keeping_whole_draws()
 def _in_blocks(graph: Graph, buffer: Tensor, start: int) -> None:
     size, at, end = BLOCK * torch.get_num_threads(), start, start + buffer.numel()
     held = _Held(size)
@@ -143,6 +145,12 @@ def _evaluate(node: Node, buffer: Tensor, start: int, held: _Held) -> None:
 
 def _apply(write: writes.Write, buffer: Tensor, start: int, held: _Held) -> None:
     match write:
+        case (
+            writes.Elementwise(settings=Settings() as then)
+            | writes.Copy(settings=Settings() as then)
+        ) if then != Settings.now():
+            with then.restored(with_dtype=_reads_integers(write)):
+                _apply(write._replace(settings=None), buffer, start, held)
         case writes.Fill(window, value):
             for _, piece in _pieces(window, buffer, start):
                 layout.lay(piece, buffer, start).fill_(value)
@@ -164,6 +172,16 @@ def _apply(write: writes.Write, buffer: Tensor, start: int, held: _Held) -> None
             _read(write, buffer, start)
 
 
+def _reads_integers(write: writes.Elementwise | writes.Copy) -> bool:
+    """Only those, and booleans, are computed in the default dtype."""
+    if isinstance(write, writes.Copy):
+        return False
+    given = [write if a is TARGET else a for a in (*write.args, *write.kwargs.values())]
+    dtypes = [a.dtype for a in given if isinstance(a, Tensor)]
+    dtypes += [a.window.dtype for a in given if isinstance(a, View | Part | writes.Elementwise)]
+    return not all(dtype.is_floating_point for dtype in dtypes)
+
+
 def _copy(contents: Contents, window: Window, out: Tensor, held: _Held) -> None:
     if contents not in held:
         fill_window(contents, window, out)
@@ -174,6 +192,7 @@ def _copy(contents: Contents, window: Window, out: Tensor, held: _Held) -> None:
     out.copy_(layout.lay(window, values if window.dtype == values.dtype else values.clone(), start))
 
 
+@rng.keeping_whole_draws()
 def _fill_from_rows(contents: Contents, window: Window, out: Tensor) -> None:
     size = min(max(ROWS_BYTES // contents.dtype.itemsize, 1), window.end - window.offset)
     memory, first = _empty(contents, size), 0
@@ -187,6 +206,7 @@ def _fill_from_rows(contents: Contents, window: Window, out: Tensor) -> None:
         first = last
 
 
+@rng.keeping_whole_draws()
 def _draw(write: writes.Draw, buffer: Tensor, start: int) -> None:
     window, values = write
     first, last = _run(window, buffer, start)
@@ -201,7 +221,7 @@ def _draw(write: writes.Draw, buffer: Tensor, start: int) -> None:
 
 
 def _compute(write: writes.Elementwise, buffer: Tensor, start: int, held: _Held) -> None:
-    window, op, args, kwargs = write
+    window, op, args, kwargs, _ = write
     first, last = _run(window, buffer, start)
     if first >= last:
         return

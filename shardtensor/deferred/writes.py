@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from shardtensor import rng
+from shardtensor.deferred.settings import Settings
 from shardtensor.internals import Args, Kwargs, Op
 from shardtensor.layout import Window
 
@@ -52,6 +53,8 @@ class Contents:
         return sum(self.kept.values())
 
     def after(self, write: "Write") -> "Contents":
+        if isinstance(write, Elementwise | Copy):
+            write = write._replace(settings=Settings.now())
         depth, copies, kept = self.depth, self.copies, self.kept
         for view in views_in(write):
             depth = max(depth, view.contents.depth + 1)
@@ -107,6 +110,8 @@ class Elementwise(NamedTuple):
     op: Op
     args: Args
     kwargs: Kwargs
+    # Those of the call, once the write has been put off.
+    settings: Settings | None = None
 
 
 class Copy(NamedTuple):
@@ -114,6 +119,7 @@ class Copy(NamedTuple):
 
     window: Window
     source: Tensor | View
+    settings: Settings | None = None
 
 
 class Scatter(NamedTuple):

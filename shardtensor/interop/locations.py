@@ -17,7 +17,7 @@ import os
 import posixpath
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,8 @@ _READ_AHEAD = 4 << 20
 # NFS's default for `acdirmax`, and a margin.
 CACHE_SECONDS = 65.0
 _PAUSE_SECONDS = 0.25
+# How long an object store may take over a copy, and how much of its end is compared.
+_COPY_SECONDS, _COMPARED_BYTES = 600.0, 64
 
 _log = logging.getLogger("shardtensor")
 
@@ -70,6 +72,10 @@ class Folder:
 
     def __str__(self) -> str:
         return self._shown
+
+    @property
+    def local_path(self) -> Path | None:
+        return Path(self._path) if self.is_local else None
 
     def make(self) -> None:
         """Make the folder, but never its bucket: a typo would send the weights to a new one."""
@@ -192,15 +198,22 @@ class Folder:
             raise
 
     def require_bucket(self) -> None:
-        try:
-            if self._bucket:
-                self._system.info(self._bucket)
-        except PermissionError:  # a role may have the right to write, and not to see the bucket
-            pass
-        except FileNotFoundError as error:
-            raise CheckpointError(
-                f"the bucket {self._bucket} does not exist. Check its name, or create it first."
-            ) from error
+        if not self._bucket:
+            return
+        # gcsfs lists the bucket for a role that may not read it, and takes an empty one for none.
+        for ask in (self._system.info, self._system.ls):
+            try:
+                ask(self._bucket)
+                return
+            except FileNotFoundError as error:
+                failure = error
+            except OSError as error:
+                if not _is_forbidden(error):
+                    raise
+                return  # a role may have the right to write, and not to see the bucket
+        raise CheckpointError(
+            f"the bucket {self._bucket} does not exist. Check its name, or create it first."
+        ) from failure
 
     def start_flushing(self, stream: Any, offset: int, length: int) -> None:
         """Let the disk work on these bytes while the next are made, and not only at the end."""
@@ -215,12 +228,42 @@ class Folder:
 
     def replace(self, source: str, target: str) -> None:
         """Readers see all of the old `target` or all of the new, also after a power cut."""
-        if not self.is_local:
+        if self.is_local:
+            sync_folder(self._path)
+            os.replace(self._of(source), self._of(target))
+            sync_folder(self._path)
+        elif self._bucket:
+            self._copy_and_wait(source, target)
+            self.remove_all([source])
+        else:
             self._system.mv(self._of(source), self._of(target))
-            return
-        sync_folder(self._path)
-        os.replace(self._of(source), self._of(target))
-        sync_folder(self._path)
+
+    def _copy_and_wait(self, source: str, target: str) -> None:
+        """Azure only starts a copy, which fails if its source is removed."""
+        end, deadline = self.read_end(source, _COMPARED_BYTES), time.monotonic() + _COPY_SECONDS
+        self._system.cp_file(self._of(source), self._of(target))
+        while not (self.has(target) and self.read_end(target, _COMPARED_BYTES) == end):
+            if time.monotonic() > deadline or not self.has(source):
+                raise CheckpointError(f"the store has not finished writing {target}. Save again.")
+            time.sleep(_PAUSE_SECONDS)
+
+    def remove_all(self, names: Iterable[str]) -> None:
+        """Remove those of these files that are there. An object store takes many in one request."""
+        paths = [self._of(name) for name in names]
+        if self._bucket and paths:
+            with contextlib.suppress(FileNotFoundError):
+                self._system.rm(paths)
+        for path in () if self._bucket else paths:
+            with contextlib.suppress(FileNotFoundError):
+                self._system.rm_file(path)
+
+    def is_file(self) -> bool:
+        """In an object store, a folder of the same name may be there as well."""
+        self._system.invalidate_cache()
+        return self._system.isfile(self._path)
+
+    def remove_file(self) -> None:
+        self._system.rm_file(self._path)
 
     def remove(self, name: str) -> bool:
         """Returns whether the file was there."""
@@ -261,6 +304,10 @@ def sync_folder(folder: PathLike) -> None:
         pass
 
 
+def _is_forbidden(error: OSError) -> bool:
+    return isinstance(error, PermissionError) or str(error).startswith("Forbidden")  # as gcsfs says
+
+
 def _absolute(path: str) -> str:
     """Resolves `link/..` as the system does, unless an earlier release has saved beside `link`."""
     beside_link, parts = os.path.abspath(path), Path(path).absolute().parts
@@ -297,4 +344,8 @@ def _uncached(url: str) -> tuple[Any, str]:
 def _text_of(path: object) -> str:
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"The path must be a string or a Path, not {type(path).__name__}.")
+    if not os.fspath(path):
+        raise UsageError(
+            "The path is empty, as from a variable that is not set. For this folder, give '.'."
+        )
     return os.fspath(path)

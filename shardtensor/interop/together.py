@@ -68,7 +68,7 @@ def on_all_ranks(action: str, consequence: str, *, is_slow: bool = False) -> Ite
 @contextlib.contextmanager
 def staging(folder: Path, action: str, consequence: str) -> Iterator[Path]:
     """Yield an empty folder inside `folder`. What is still in it at the end is removed."""
-    path = folder / ".staging"
+    path = folder / ".shardtensor-staging"
     with on_all_ranks(action, consequence):
         if world.rank() == 0:
             shutil.rmtree(path, ignore_errors=True)

@@ -1,6 +1,10 @@
 """A random draw of which any slice can be computed, at any later time."""
 
+import contextlib
+import contextvars
 import warnings
+import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -16,9 +20,25 @@ _SLICERS: dict[str, ModuleType] = {"cpu": cpu, "cuda": philox}
 _ALWAYS_WHOLE = 48
 
 _verdicts: dict[tuple[Any, ...], bool] = {}
+_wholes: "weakref.WeakValueDictionary[Draw, Tensor]" = weakref.WeakValueDictionary()
+_kept = contextvars.ContextVar[dict["Draw", Tensor] | None]("kept", default=None)
 
 
-@dataclass(frozen=True)
+@contextlib.contextmanager
+def keeping_whole_draws() -> Iterator[object]:
+    """Make a draw that cannot be sliced only once for all the slices that are asked for inside.
+
+    Those that were used last as long as the object that this yields.
+    """
+    kept = _kept.get()
+    token = _kept.set({} if kept is None else kept)
+    try:
+        yield _kept.get()
+    finally:
+        _kept.reset(token)
+
+
+@dataclass(frozen=True, eq=False)
 class Draw:
     """`numel` values from `kernel`, beginning at the generator state `state`."""
 
@@ -30,9 +50,13 @@ class Draw:
         """Fill the flat `out` with the draw's values from element `first` on."""
         if slicer := self._slicer():
             slicer.fill(self.kernel, self.state, self.numel, out, first)
-        else:
-            whole = self.kernel.sample(self.numel, self.kernel.generator_at(self.state))
-            out.copy_(whole[first : first + len(out)])
+            return
+        if (whole := _wholes.get(self)) is None:
+            generator = self.kernel.generator_at(self.state)
+            whole = _wholes[self] = self.kernel.sample(self.numel, generator)
+        if (kept := _kept.get()) is not None:
+            kept[self] = whole
+        out.copy_(whole[first : first + len(out)])
 
     def end_state(self) -> Tensor:
         """The state in which the whole draw leaves the generator. Bad arguments raise here."""

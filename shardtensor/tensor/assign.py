@@ -8,11 +8,11 @@ from torch.nn import Parameter
 
 from shardtensor import internals, layout
 from shardtensor.comm.sharding import Sharding
-from shardtensor.deferred.writes import Copy, View
+from shardtensor.deferred.writes import View
 from shardtensor.errors import UnsupportedError
 from shardtensor.layout import Window
 from shardtensor.tensor import building, digest, engine, former_alias, gradients, scope, transfer
-from shardtensor.tensor.base import Sharded, bind, rebind, sharded, sharded_class
+from shardtensor.tensor.base import Sharded, bind, rebind, sharded, sharded_class, unbind
 from shardtensor.tensor.fallback import read_values
 from shardtensor.tensor.storage import Role, Storage
 
@@ -20,29 +20,41 @@ _in_use = threading.local()
 
 
 def cut(
-    source: Tensor, sharding: Sharding, device: torch.device, identity: int, *, share: bool = False
+    source: Tensor,
+    sharding: Sharding,
+    device: torch.device,
+    identity: int,
+    *,
+    share: bool = False,
+    pack: bool = False,
 ) -> Sharded:
     """This rank's part of a plain or unplaced tensor that every rank has. Nothing is sent.
 
-    With `share`, a part that is all of `source` lies on its memory even in a lazy build.
+    With `share`, a part that is all of `source` lies on its memory even in a lazy build. Gaps
+    stay unless `pack` is given, since kernels choose their loops and their draws by the strides.
     """
     with internals.outside_user_modes():
         if isinstance(source, Sharded) and source._store.is_materialized:
             source = read_values(source, "sharding")
-        window = layout.compact(Window.of(source), source.dtype)
+        view = Window.of(source)
+        pack = pack or (isinstance(source, Sharded) and source._store.role is Role.UNREAD)
+        window = layout.compact(view, view.dtype) if pack else layout.at_start(view)
         store = Storage.for_window(window, sharding, device, identity)
         store.lazy = building.now.is_lazy
-        if isinstance(source, Sharded):
-            origin, view = source._store, source._window
+        # An element that the window shows several times is written once.
+        once = window if window.nested else layout.cover(window, window.dtype)
+        values = source if window.nested else source.as_strided(once.shape, once.stride)
+        if isinstance(values, Sharded):
+            origin, view = values._store, values._window
             is_all = view.covers(origin.numel, origin.dtype) and origin.device == store.device
             store.restart(
                 hash((origin.digest.value, view.key)), origin.contents if is_all else None
             )
             if not is_all:
-                store.write(Copy(window, View(origin.contents, view)))
+                store.copy_in(once, View(origin.contents, view), can_wait=True)
             store.limit_kept()
         else:
-            store.fill_from(source, window, share=share)
+            store.fill_from(values, once, share=share)
         former_alias.note_cut(store, source)
         return sharded(store, window)
 
@@ -115,7 +127,7 @@ def take_ownership(parameter: Sharded) -> None:
     if store.role is Role.PARAMETER or store.is_unplaced:
         return
     if store.whole is None and window.covers(store.numel, store.dtype):
-        sharding = store.sharding if window.shape else store.sharding.replicated
+        sharding = store.sharding if window.has_rows else store.sharding.replicated
         transfer.redistribute(
             store, sharding, layout.row_cuts(window, sharding.shards), "Parameter"
         )
@@ -140,6 +152,7 @@ def turn_sharded(tensor: Tensor, store: Storage, window: Window) -> Tensor:
                     f"{store.name} cannot be sharded while a profiler or autocast holds on to it. "
                     "Shard it before its first use in that block, or after the block."
                 ) from error
+            unbind(former)
             tensor.__class__, former.__class__ = cls, Tensor
             vars(tensor).update(vars(former), _is_param=is_parameter)
             vars(former).clear()

@@ -82,8 +82,11 @@ def behind(parameter: Any) -> Any:
 def sharded(store: Storage, window: Window) -> Any:
     """A new `ShardedTensor` for `window` on `store`."""
     scope.install_hooks()
-    place = window.shape, window.stride, window.offset
-    tensor = internals.make_wrapper(Sharded._public_class, *place, window.dtype, store.device)
+    if (anchor := store.anchor) is None:
+        nbytes = store.numel * store.dtype.itemsize
+        anchor = store.anchor = internals.make_anchor(nbytes, store.device)
+    place = window.shape, window.stride, window.offset, window.dtype
+    tensor = internals.make_wrapper(Sharded._public_class, *place, store.device, anchor)
     bind(tensor, store, window)
     if window.conj or window.neg:
         internals.set_lazy_bits(tensor, window.conj, window.neg)
@@ -94,6 +97,7 @@ def rebind(tensor: Sharded, store: Storage, window: Window) -> None:
     """Make `tensor` another window, perhaps on another storage. Its views keep the old one."""
     with torch.inference_mode(tensor.is_inference()):
         internals.copy_metadata(tensor, sharded(store, window))
+    unbind(tensor)
     bind(tensor, store, window)
 
 
@@ -101,6 +105,12 @@ def bind(tensor: Sharded, store: Storage, window: Window) -> None:
     tensor._store, tensor._window = store, window
     if store.role is Role.PLACEHOLDER:
         placeholders.setdefault(store, weakref.WeakValueDictionary())[id(tensor)] = tensor
+
+
+def unbind(tensor: Sharded) -> None:
+    """Call this before `tensor` leaves its storage."""
+    if tensor._store.role is Role.PLACEHOLDER:
+        placeholders.get(tensor._store, {}).pop(id(tensor), None)
 
 
 def sharded_dim(tensor: Sharded) -> int | None:

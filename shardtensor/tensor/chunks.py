@@ -52,7 +52,9 @@ def pieces(tensor: Sharded) -> tuple[Piece, ...]:
     store, window = tensor._store, tensor._window
     if store.sharding.index is None:
         return ()
-    if not window.numel:  # it still needs an entry
+    if not window.numel or (
+        store.is_resident and not window.nested
+    ):  # the first needs an entry too
         return (Piece(tuple(slice(0, size) for size in window.shape), window),)
     if not window.nested or window.dtype.itemsize != store.dtype.itemsize:
         raise UnsupportedError(

@@ -37,7 +37,7 @@ def deep_copy(tensor: Sharded, memo: dict[int, Any]) -> Tensor:
     store, window, is_param = tensor._store, tensor._window, tensor._is_param
     if is_param and not window.covers(store.numel, store.dtype):
         with torch.no_grad():
-            result = tensor.clone()
+            result = torch.empty_like(tensor).copy_(tensor)
     else:
         # As in torch, plain copies keep their aliasing and each parameter gets its own memory.
         key = id(tensor.__dict__) if is_param else id(store)
@@ -51,7 +51,7 @@ def deep_copy(tensor: Sharded, memo: dict[int, Any]) -> Tensor:
             result = layout.lay(window, memo[key]).detach()
     if is_param:
         result = Parameter(result, tensor.requires_grad)
-        cls: Any = type(tensor) if store.whole is None else plain_class(tensor)
+        cls: Any = type(tensor) if isinstance(result, Sharded) else plain_class(tensor)
         result.__class__ = cls
     else:
         result.requires_grad_(tensor.requires_grad)

@@ -132,9 +132,8 @@ def rehearse(op: Op, args: Args, kwargs: Kwargs) -> torch.dtype:
     So bad arguments raise at the call and on every rank, even if the rank has nothing to write,
     or writes later.
     """
-    return _rehearse(
-        op, tuple(map(_sketch, args)), tuple((k, _sketch(v)) for k, v in kwargs.items())
-    )
+    options = tuple((name, _sketch(value)) for name, value in kwargs.items())
+    return _rehearse(op, tuple(map(_sketch, args)), options, torch.get_default_dtype())
 
 
 def _sketch(value: Any) -> tuple[Any, ...]:
@@ -146,7 +145,7 @@ def _sketch(value: Any) -> tuple[Any, ...]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _rehearse(op: Op, args: tuple[Any, ...], kwargs: tuple[tuple[str, Any], ...]) -> torch.dtype:
+def _rehearse(op: Op, args: Args, kwargs: Args, default_dtype: torch.dtype) -> torch.dtype:
     def sample(kind: type, *facts: Any) -> Any:
         if kind is not Tensor:
             return facts[0]
@@ -171,3 +170,14 @@ def empty_plain(like: Sharded, device: str | None = None) -> Tensor:
     return torch.empty_strided(
         window.shape, window.stride, dtype=like.dtype, device=device or like.device
     )
+
+
+def span_of(plain: Tensor) -> Tensor:
+    """The memory from a tensor's first element to its last, with any gaps."""
+    window = Window.of(plain)
+    return plain.as_strided((window.end - window.offset,), (1,))
+
+
+def snapshot(plain: Tensor) -> Tensor:
+    """A copy with the same strides, on which a kernel's choice of loop depends."""
+    return span_of(plain).clone().as_strided(plain.shape, plain.stride())

@@ -34,6 +34,7 @@ from shardtensor.tensor.base import (
     sharded_class,
     sharded_dim,
 )
+from shardtensor.tensor.plain import needs_memory
 from shardtensor.tensor.storage import Role, Storage
 
 if TYPE_CHECKING:
@@ -162,9 +163,11 @@ class ShardedTensor(Sharded):
 
     # What never reaches the dispatcher
 
+    @needs_memory
     def tolist(self) -> Any:
         return fallback.read_values(self, "tolist()").tolist()
 
+    @needs_memory
     def numpy(self, *, force: bool = False) -> "np.ndarray":
         """The values as an array. It is read-only unless it can share the tensor's memory."""
         values = fallback.read_values(self, "numpy()").requires_grad_(self.requires_grad)
@@ -176,18 +179,22 @@ class ShardedTensor(Sharded):
             store.expose()
         return array
 
+    @needs_memory
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> "np.ndarray":
         array = self.numpy()
         return array.astype(dtype or array.dtype, copy=bool(copy))
 
+    @needs_memory
     def __format__(self, spec: str) -> str:
         if self._window.shape:
             return object.__format__(self, spec)
         return format(fallback.read_values(self, "format()").item(), spec)
 
+    @needs_memory
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return display.describe(self)
 
+    @needs_memory
     def data_ptr(self) -> int:
         """The real address if all the memory is here; otherwise one that only tells ties apart."""
         global _next_address
@@ -200,6 +207,7 @@ class ShardedTensor(Sharded):
             _next_address += (store.numel * store.dtype.itemsize // 512 + 1) * 512
         return base + window.offset * window.dtype.itemsize if window.numel else 0
 
+    @needs_memory
     def untyped_storage(self) -> torch.UntypedStorage:
         """For savers. An entry of a state dict gets a copy that lasts while it does."""
         if _is_temporary(self):
@@ -210,9 +218,11 @@ class ShardedTensor(Sharded):
         self._saved_memory = copying.gathered_memory(self._store, "untyped_storage()")
         return self._saved_memory
 
+    @needs_memory
     def storage(self) -> Any:
         return _memory(self, "storage()").storage()
 
+    @needs_memory
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         return (
             _memory(self, "DLPack").requires_grad_(self.requires_grad).__dlpack__(*args, **kwargs)
@@ -227,15 +237,24 @@ class ShardedTensor(Sharded):
     def is_shared(self) -> bool:
         return False
 
+    @needs_memory
     def share_memory_(self) -> NoReturn:
         refuse_memory(self, "share_memory_()")
 
+    @needs_memory
     def apply_(self, callable: Callable[..., Any]) -> Tensor:
         return self.copy_(self.full_tensor().apply_(callable))
 
+    @needs_memory
     def map_(self, other: Tensor, callable: Callable[..., Any]) -> Tensor:
         other = other.full_tensor() if isinstance(other, ShardedTensor) else other
         return self.copy_(self.full_tensor().map_(other, callable))
+
+    @needs_memory
+    def as_subclass(self, cls: Any) -> Any:
+        if cls not in (Tensor, ShardedTensor):
+            refuse_memory(self, f"as_subclass({cls.__name__})")
+        return self[...]
 
     def __copy__(self) -> Tensor:
         return copying.shallow_copy(self)
@@ -243,6 +262,7 @@ class ShardedTensor(Sharded):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return copying.deep_copy(self, memo)
 
+    @needs_memory
     def __reduce_ex__(self, protocol: Any) -> Any:
         return copying.reduce_to_plain(self, protocol)
 

@@ -59,6 +59,8 @@ class Storage:
     accelerator: ClassVar[torch.device | None] = None
     # The device that computes with any that are offloaded.
     offloaded_from: ClassVar[torch.device | None] = None
+    # What torch takes for the memory of all tensors on this storage.
+    anchor: Tensor | None = None
     # An `origin.Origin`, if this is a temporary.
     origin: Any = None
     # Names the parameter that owns this storage, or that it was computed from.
@@ -110,8 +112,8 @@ class Storage:
     def for_window(
         window: Window, sharding: Sharding, device: torch.device, identity: int
     ) -> "Storage":
-        """An unwritten storage for a dense window, cut by rows. A scalar has none to cut by."""
-        if not window.shape:
+        """An unwritten storage that a window spans, cut by rows if it has any."""
+        if not window.has_rows:
             sharding = sharding.replicated
         cuts = layout.row_cuts(window, sharding.shards)
         return Storage(sharding, cuts, window.dtype, device, hash((identity, window.key)))
@@ -342,14 +344,18 @@ class Storage:
         """Take the first values from this rank's copy of a plain tensor."""
         self.digest.begin_with(digest.of_values(plain), self.numel, callsite.user_position())
         can_share = self.is_resident and plain.device == self.device and is_whole_memory(plain)
-        if can_share and (share or not building.now.is_lazy):
+        if can_share and window.dense and (share or not building.now.is_lazy):
             self.recut(self.sharding, self.cuts, plain.detach().as_strided((self.numel,), (1,)))
         else:
             can_wait, source = self.can_keep(plain), plain.detach()
             is_part = can_wait and not is_whole_memory(plain)  # which would keep the rest alive
-            self.write(
-                writes.Copy(window, source.clone() if is_part else source), can_wait=can_wait
-            )
+            self.copy_in(window, source.clone() if is_part else source, can_wait=can_wait)
+
+    def copy_in(self, window: Window, source: Tensor | writes.View, *, can_wait: bool) -> None:
+        """Write the first values. Gaps get zeros, since they are gathered and saved too."""
+        if not window.dense:
+            self.write(writes.Fill(Window.flat(0, self.numel, self.dtype), 0))
+        self.write(writes.Copy(window, source), can_wait=can_wait)
 
     def watch_former_alias(self, plain: Tensor) -> None:
         """Raise on later reads if `plain` is written to, as one process would see that write."""

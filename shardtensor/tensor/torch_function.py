@@ -22,6 +22,7 @@ from shardtensor.tensor.operands import (
     activation_dtypes,
     empty_plain,
     replace,
+    snapshot,
     tensors_in,
     written_names,
 )
@@ -41,7 +42,9 @@ def call(func: Function, args: Args, kwargs: Kwargs) -> Any:
     elif facts.is_like and _is_noise(facts) and _is_recorded(tensors_in(args, kwargs)):
         args, kwargs = replace(Sharded, empty_plain, args, kwargs)
     result = func(*args, **kwargs)
-    if kwargs and kwargs.get("requires_grad") and isinstance(result, Sharded):
+    is_marked = kwargs and kwargs.get("requires_grad")
+    # `nn.init.eye_` passes that for a view too, whose gradient goes to its base.
+    if is_marked and isinstance(result, Sharded) and internals.base_of(result) is result:
         engine.current.watch(result)
     return result
 
@@ -79,7 +82,7 @@ def _call_with_plain_out(func: Function, args: Args, kwargs: Kwargs) -> Any:
 
     def plain(out: Sharded) -> Tensor:
         name = f"torch.{func.__name__}"
-        values = read_values(out, name).clone() if out.numel() else out.new_empty(out.shape)
+        values = snapshot(read_values(out, name)) if out.numel() else out.new_empty(out.shape)
         originals[id(values)] = values, out
         return values
 

@@ -17,7 +17,7 @@ import shardtensor
 from shardtensor.cli import main, models
 
 _MODELS = """
-import torch, shardtensor
+import numpy, random, torch, shardtensor
 
 def gathers():
     print("[red]noise")
@@ -29,6 +29,11 @@ def differs():
     layer = torch.nn.Linear(5, 5)
     if isinstance(layer.bias, shardtensor.ShardedTensor):
         layer.bias.data[0] += 0.5
+    return layer
+
+def draws_elsewhere():
+    layer = torch.nn.Linear(5, 5)
+    layer.weight.data.copy_(torch.from_numpy(numpy.random.randn(5, 5)) * random.random())
     return layer
 
 def fails():
@@ -78,6 +83,12 @@ def test_check_reports_a_match_and_each_gather(folder):
     ):
         assert part in done.stdout
     assert "noise" not in done.stdout
+
+
+def test_check_seeds_every_generator_and_takes_any_temporary_folder(folder, monkeypatch):
+    (folder / "a space").mkdir()
+    monkeypatch.setenv("TMPDIR", str(folder / "a space"))
+    assert '"match": true' in forked_command(folder, "check", "toys:draws_elsewhere", "--json")
 
 
 def test_check_fills_a_model_under_its_tensor_parallel_plan(folder):
@@ -193,9 +204,15 @@ def test_export_writes_what_plain_transformers_loads(folder, capsys):
     assert_same_state(loaded, copy.deepcopy(dense).bfloat16())
     assert main(["export", "saved", "out"]) == 0
     exported = safetensors.torch.load_file("out/model.safetensors")
-    torch.testing.assert_close(
-        exported, {**dense.state_dict(), "ids": torch.arange(3)}, rtol=0, atol=0
-    )
+    wanted = {**dense.state_dict(), "ids": torch.arange(3)}
+    del wanted["lm_head.weight"]  # which is tied
+    torch.testing.assert_close(exported, wanted, rtol=0, atol=0)
+    assert main(["export", "saved", ""]) == 2
+    assert "empty" in capsys.readouterr().err and not os.path.exists("model.safetensors")
+    for name in (".staging", ".earlier"):
+        (folder / "own" / name / "notes").mkdir(parents=True)
+    assert main(["export", "saved", "own"]) == 0
+    assert len(list(folder.glob("own/.*/notes"))) == 2
 
     data = next(folder.glob("saved/__2_*"))
     data.write_bytes(data.read_bytes().replace(b"archive", b"archivE"))

@@ -1,9 +1,13 @@
 """Large factories inside `init()`: nothing reads unfilled memory, and nothing is made whole."""
 
+import cProfile
+import pickle
+import pstats
 import resource
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import ranks
 import torch
@@ -150,3 +154,51 @@ def test_ranks_whose_sets_have_other_orders_build_the_same(tmp_path):
     outcomes = ranks.run_doomed(2, load_with_a_new_head, tmp_path, hash_seeds=(2, 1))
     assert [status for status, _ in outcomes] == ["ok", "ok"], outcomes
     assert outcomes[0][1] != outcomes[1][1]
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def given_to_a_plain_tensor(x):
+    plain = torch.empty(0)
+    plain.data = x
+    return plain
+
+
+def written_through_numpy(x):
+    x.numpy()[3] = 7
+    return x
+
+
+UNDISPATCHED = {
+    "numpy": written_through_numpy,
+    "array": lambda x: torch.from_numpy(np.tril(x)),
+    "list": lambda x: torch.tensor(x.tolist()),
+    "subclass": lambda x: x.as_subclass(Tagged).as_subclass(torch.Tensor),
+    "data": given_to_a_plain_tensor,
+    "pickled": lambda x: pickle.loads(pickle.dumps(x)),
+    "shared": lambda x: x.share_memory_(),
+    "storage": lambda x: torch.empty(0).set_(x.untyped_storage()),
+    "printed": lambda x: torch.tensor(list(repr(x).encode()), dtype=torch.float32),
+    "applied": lambda x: x.apply_(abs),
+}
+
+
+@pytest.mark.parametrize("name", UNDISPATCHED)
+@on_ranks(2)
+def test_a_call_that_cannot_be_deferred_sees_a_plain_tensor(name):
+    model, dense = build_twins(lambda: nn.ParameterList([UNDISPATCHED[name](torch.randn(SHAPE))]))
+    assert_same_state(model, dense)
+    assert_cut(model)
+
+
+@on_ranks(2)
+def test_rows_as_parameters_take_linear_work():
+    def calls(rows):
+        with cProfile.Profile() as profile, shardtensor.init():
+            nn.ParameterList([nn.Parameter(row) for row in torch.randn(rows, 512).unbind()])
+        return pstats.Stats(profile).total_calls
+
+    calls(150)
+    assert calls(600) < 5 * calls(150)

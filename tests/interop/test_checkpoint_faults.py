@@ -107,7 +107,7 @@ def die_while_saving(place, victim, countdown, in_background):
         if dist.get_rank() == victim and (countdown := countdown - 1) == 0:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    with before_each(("create", "make_durable", "replace", "remove"), count):
+    with before_each(("create", "make_durable", "replace", "remove", "remove_all"), count):
         try:
             save_seed(1, place, in_background)
         except shardtensor.RankLostError:
@@ -158,7 +158,7 @@ def save_beside_a_rival(place, countdown, rivals_countdown):
             rival.start() if seed == 1 else our_turn.set()
             (our_turn if seed == 1 else its_turn).wait()
 
-    with before_each(("create", "replace", "remove", "has", "read", "sizes"), count):
+    with before_each(("create", "replace", "remove", "remove_all", "has", "read", "sizes"), count):
         job(1)
         if rival.ident:
             rival.join()

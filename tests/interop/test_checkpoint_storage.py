@@ -1,5 +1,6 @@
 """Caches, buckets, full disks and empty folders: a load never takes one state for another."""
 
+import asyncio
 import builtins
 import collections
 import contextlib
@@ -325,3 +326,45 @@ def test_an_extra_that_contains_itself_comes_back(tmp_path):
     shardtensor.save(model, tmp_path, extra=extra)
     loaded = shardtensor.load(model, tmp_path)
     assert loaded[0] == 1 and loaded[1] is loaded
+
+
+def with_a_slow_copy(url, variables):
+    """A simulation of Azure: a copy is only started, and needs its source until it is done."""
+    save_seed(0, (url, variables))
+    kind, copies, removals = type(Folder(url)._system), [], []
+    copy, call = kind._copy_basic, kind._call_s3
+
+    async def copy_later(*args, **kwargs):
+        await asyncio.sleep(0.5)
+        await copy(*args, **kwargs)
+
+    async def start_copy(*args, **kwargs):
+        copies.append(asyncio.create_task(copy_later(*args, **kwargs)))
+
+    async def noting(system, method, *args, **kwargs):
+        removals.extend([str(kwargs)] if "delete" in method else [])
+        return await call(system, method, *args, **kwargs)
+
+    with mock.patch.multiple(kind, _copy_basic=start_copy, _call_s3=noting):
+        save_seed(1, (url, variables))
+    assert seed_in((url, variables)) == 1
+    return len(copies), sum("distcp" in removal for removal in removals)
+
+
+def test_a_save_waits_for_the_stores_copy_and_removes_old_files_in_one_request(server):
+    client_of(server).mkdir(bucket := uuid.uuid4().hex)
+    assert ranks.run(3, with_a_slow_copy, f"s3://{bucket}/run", server)[0] == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("answer", "listing"), [(FileNotFoundError(), []), (OSError("Forbidden: b/a"), OSError())]
+)
+def test_a_bucket_that_the_role_may_not_see_is_not_missing(answer, listing):
+    """The answers are those in gcsfs's source."""
+    folder = Folder("memory://run")
+    folder._bucket, folder._system = "a", mock.Mock()
+    folder._system.info.side_effect, folder._system.ls.side_effect = answer, [listing]
+    folder.require_bucket()
+    folder._system.info.side_effect = folder._system.ls.side_effect = FileNotFoundError()
+    with pytest.raises(CheckpointError, match="does not exist"):
+        folder.require_bucket()

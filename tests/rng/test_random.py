@@ -1,5 +1,7 @@
 """A rank draws its slice of the single-process stream."""
 
+from unittest import mock
+
 import pytest
 import ranks
 import torch
@@ -121,6 +123,28 @@ def test_a_failed_self_check_warns_and_still_gives_the_values(monkeypatch):
     with pytest.warns(UserWarning, match="cannot reproduce a slice"):
         Draw(kernel, 1000, torch.get_rng_state()).fill(out, 500)
     assert torch.equal(out, torch.rand(1000)[500:600])
+
+
+def count_whole_draws():
+    sample, sizes = Kernel.sample, []
+
+    def counted(kernel, numel, generator):
+        sizes.append(numel)
+        return sample(kernel, numel, generator)
+
+    def build():
+        rows = (torch.randn(4096, 1024) * 0.02).chunk(16)
+        return nn.ParameterList([torch.randn(4096, 1024) * 0.02, *rows])
+
+    with mock.patch.object(Draw, "_slicer", lambda _: None):
+        with mock.patch.object(Kernel, "sample", counted):
+            twins = build_twins(build)
+        assert_same_state(*twins)
+    return sizes.count(4096 * 1024)
+
+
+def test_a_draw_that_cannot_be_sliced_is_not_made_again_for_each_block():
+    assert ranks.run(2, count_whole_draws) == [4, 4]  # for the generator, and for the values
 
 
 def test_each_range_of_integers_has_its_own_self_check(monkeypatch):

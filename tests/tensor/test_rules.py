@@ -51,7 +51,7 @@ WRITES = {
     "columns": lambda w: w.__setitem__((slice(None), [0, -1]), 7),
     "index_fill_": lambda w: w.index_fill_(0, -ROWS, 2),
     "index_copy_": lambda w: w.index_copy_(0, ROWS, torch.ones(3, 5)),
-    "index_add_": lambda w: w.index_add_(0, ROWS, torch.ones(3, 5), alpha=2),
+    "index_add_": lambda w: w.index_add_(0, ROWS, torch.ones(3, 5)),
     "scatter_": lambda w: w.scatter_(0, ROWS[None], 4.0),
     "broadcast": lambda w: w.mul_(torch.arange(5.0)).sub_(torch.arange(7.0)[:, None]),
     "itself": lambda w: w.addcmul_(w, w.abs()).clamp_(-1, 1),

@@ -91,6 +91,11 @@ def finish(folder: Folder, save_id: str, contents: bytes, sizes: dict[str, int])
             remove(folder, _ids(_MARKER, found) | _ids(_DATA, found))
 
 
+def is_own(name: str) -> bool:
+    """Whether a save may have made this file."""
+    return name in (metadata.FILE, _FIRST) or any(p.fullmatch(name) for p in (_MARKER, _DATA))
+
+
 def has_id(name: str) -> bool:
     """Whether this data file is one of ours, of any format version, and not torch's own."""
     return any(_ids(_DATA, [name]))
@@ -107,9 +112,8 @@ def remove(folder: Folder, ids: set[str | None]) -> None:
         if folder.remove(f"{metadata.FILE}.{save_id}") and not folder.is_local:
             spared.add(save_id)
     doomed = ids - spared - {metadata.current_save(folder) or ""}
-    for name in folder.sizes():
-        if (match := _DATA.fullmatch(name)) and match[1] in doomed:
-            folder.remove(name)
+    matches = map(_DATA.fullmatch, folder.sizes())
+    folder.remove_all(match[0] for match in matches if match and match[1] in doomed)
 
 
 def _require_not_stopped(folder: Folder, save_id: str) -> None:

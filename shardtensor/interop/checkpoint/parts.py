@@ -69,7 +69,15 @@ def to_fill(name: str, tensor: Tensor) -> Parts:
         store.record("loading a checkpoint", window, which, replaces=True)
         if store.whole is not None:
             tensor = layout.lay(window, store.whole)
-    return _of(name, tensor)
+    found = _of(name, tensor)
+    # An expanded tensor takes each of its values once.
+    found.boxes = {
+        at: box[tuple(slice(None if step else 1) for step in box.stride())]
+        if 0 in box.stride()
+        else box
+        for at, box in found.boxes.items()
+    }
+    return found
 
 
 def check(name: str, tensor: Tensor) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from shardtensor.comm import world
@@ -35,6 +36,7 @@ from shardtensor.interop.checkpoint.names import items_of
 from shardtensor.interop.checkpoint.values import KeyPath
 from shardtensor.interop.checkpoint.writer import State, Writer, Written, tensor_bytes
 from shardtensor.interop.locations import Folder
+from shardtensor.layout import Window
 from shardtensor.progress import progress
 from shardtensor.tensor.rng_sync import generators_for
 from shardtensor.tensor.sharded_tensor import ShardedTensor
@@ -100,10 +102,14 @@ class _Save:
         together.meet("save a checkpoint")
         everyone = range(world.size())
         self.channel = channel_of(everyone, for_files=True) if dist.is_initialized() else None
+        # Second names of tied weights, each with the first.
+        self._ties: dict[str, str] = {}
         entries, self._firsts = copies.share_out(self._collect(stages, chosen, weights, others))
         names = (n for s in stages for n, t in named_tensors(s) if isinstance(t, nn.Parameter))
         differing = {name for name in names if f"model.{name}" in self._firsts}
-        self._differing_parameters = together.merge(self._action, differing, operator.or_)
+        self._differing_parameters, self._ties = together.merge(
+            self._action, (differing, self._ties), lambda a, b: (a[0] | b[0], b[1] | a[1])
+        )
         with together.on_all_ranks(self._action, INTACT):
             packed = None if extra is None else values.pack(extra, "`extra`")
             own = {(*random_path(), g.device.type): g.get_state() for g in generators_of(stages)}
@@ -135,11 +141,14 @@ class _Save:
         weights: Mapping[str, Any] | None,
         others: Mapping[str, Any],
     ) -> dict[str, Entry]:
-        leaves = _Leaves()
+        leaves, first_names = _Leaves(), dict[Any, str]()
         with together.on_all_ranks(self._action, INTACT):
             for item in {i.name: i for i in items_of(stages, weights)}.values():
                 is_bare = parts.is_dense(item.value) and not item.is_extra_state
                 leaves.add_nested(("model", item.name), item.value, is_bare=is_bare)
+                first = first_names.setdefault(_place_of(item.value), item.name)
+                if is_bare and first != item.name:
+                    self._ties[item.name] = first
             states, groups, rest = optimizers.state_of(optimizers.name(stages, chosen))
             roots = {("optimizer", "state"): states, ("optimizer", "others"): rest, OTHERS: others}
             for root, by_name in roots.items():
@@ -165,6 +174,7 @@ class _Save:
                 checksums={written.file: written.checksums for written in files},
                 first_meshes=self._firsts,
                 differing_parameters=self._differing_parameters,
+                ties=self._ties,
             )
             commit.finish(self._folder, self._id, contents, {w.file: w.size for w in files})
         except Exception:
@@ -207,6 +217,14 @@ class _Save:
                 f"Could not {self._action} on rank {rank}: {reason} {INTACT}"
             ) from cause
         return result
+
+
+def _place_of(value: Any) -> Any:
+    """Equal for the entries of a state dict that are one tensor."""
+    if isinstance(value, ShardedTensor):
+        return value._store, value._window
+    local = value.to_local() if isinstance(value, DTensor) else value
+    return (local.untyped_storage(), Window.of(local)) if parts.is_dense(local) else object()
 
 
 class _Failure(Exception):

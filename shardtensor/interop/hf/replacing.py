@@ -12,7 +12,7 @@ from shardtensor.comm import world
 from shardtensor.interop import together
 from shardtensor.interop.locations import sync_folder
 
-_EARLIER = ".earlier"
+_EARLIER = ".shardtensor-earlier"
 _INTACT = "Any earlier model there is intact."
 
 

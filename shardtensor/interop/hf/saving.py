@@ -1,7 +1,9 @@
-"""`save_pretrained`, in which no rank ever holds more than one tensor of the model."""
+"""`save_pretrained`, in which no rank holds more than what becomes one tensor of a file."""
 
+import collections
 import contextlib
 import copy
+import functools
 import operator
 import os
 from collections.abc import Callable, Sequence
@@ -87,6 +89,7 @@ def _save_model(
     model, state = stages[0], WholeState(stages, quantizer)
     unwanted = together.merge("save the model", _unwanted(model, state.own), operator.or_)
     blanks = {key: blank for key, blank in state.blanks(dtype).items() if key not in unwanted}
+    convert: Any = functools.partial(_in_original_format, model) if save_original_format else dict
     with replacing(folder, weight_folder.pattern(variant)) as (staging, attempt):
         weight_folder.write(
             staging,
@@ -95,7 +98,8 @@ def _save_model(
             lambda key: state.fetch(key, dtype),
             most_bytes=convert_file_size_to_int(max_shard_size),
             variant=variant,
-            convert=_converter(model, blanks) if save_original_format else dict,
+            convert=convert,
+            groups=_converted_together(convert, blanks),
             header=state.header,
             total_parameters=sum(b.numel() for k, b in blanks.items() if state.is_parameter(k)),
         )
@@ -176,22 +180,35 @@ def _unwanted(model: Any, state: State) -> set[str]:
     return copies | set(getattr(model, "_keys_to_ignore_on_save", None) or ())
 
 
-def _converter(model: Any, blanks: State) -> Callable[[State], State]:
-    """What gives one tensor the names and layout of the original checkpoints.
+def _in_original_format(model: Any, part: State) -> State:
+    return revert_weight_conversion(model, dict(part))
 
-    If that would need several tensors at once, the model's own layout is kept; it loads as well.
+
+def _converted_together(convert: Callable[[State], State], blanks: State) -> list[list[str]]:
+    """Small sets of keys that convert to what all of them would, as q, k and v may to one tensor.
+
+    Keys that fail alone are tried with the others of their module, and then of its parent.
     """
 
-    def convert(part: State) -> State:
-        return revert_weight_conversion(model, dict(part))
+    def outline(keys: list[str]) -> dict[str, torch.Size]:
+        return {name: t.shape for name, t in convert({key: blanks[key] for key in keys}).items()}
 
-    def outline(part: State) -> dict[str, torch.Size]:
-        return {key: tensor.shape for key, tensor in part.items()}
-
-    expected = outline(convert(blanks))
-    is_renamed = expected != outline(blanks)
-    with contextlib.suppress(Exception):
-        parts = (convert({key: blank}) for key, blank in blanks.items())
-        if is_renamed and {key: t.shape for part in parts for key, t in part.items()} == expected:
-            return convert
-    return dict
+    waiting, found = list(blanks), []
+    missing = outline(waiting)
+    for steps in range(max((key.count(".") for key in blanks), default=0) + 1):
+        groups, made = collections.defaultdict(list), {}
+        for key in waiting:
+            groups[key.rsplit(".", steps)[0]].append(key)
+        for prefix, keys in groups.items():
+            with contextlib.suppress(Exception):  # a conversion that lacks one of its inputs
+                made[prefix] = outline(keys)
+        makers = collections.Counter(name for names in made.values() for name in names)
+        for prefix, shapes in made.items():
+            if shapes and all(makers[n] == 1 and missing.get(n) == s for n, s in shapes.items()):
+                found.append(groups.pop(prefix))
+                for name in shapes:
+                    del missing[name]
+        waiting = [key for keys in groups.values() for key in keys]
+    if waiting and outline(waiting) == missing:
+        return [*found, waiting]
+    return [list(blanks)] if waiting or missing else found

@@ -7,9 +7,12 @@ than its share of memory.
 
 import json
 import math
+import struct
+import sys
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
@@ -32,14 +35,17 @@ _DTYPES = {
     "I16": torch.int16, "U32": torch.uint32, "I32": torch.int32, "U64": torch.uint64,
     "I64": torch.int64, "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2,
     "F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64,
-    "C64": torch.complex64,
+    "C64": torch.complex64, "F8_E4M3FNUZ": torch.float8_e4m3fnuz, "F8_E8M0": torch.float8_e8m0fnu,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz, "F4": torch.float4_e2m1fn_x2,
 }
 # fmt: on
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _LENGTH_BYTES = 8
+# What precedes a record's name, its extra field and its bytes in a zip file: the first two's sizes.
+_ZIP_HEADER = struct.Struct("<26xHH")
 
 
-def unread_tensors(file: Path) -> dict[str, ShardedTensor]:
+def unread_tensors(file: Path) -> dict[str, Any]:
     """The tensors of a file, as storages whose one pending write reads the range that is wanted."""
     try:
         return _from_safetensors(file) if file.suffix == ".safetensors" else _from_pickle(file)
@@ -59,11 +65,10 @@ def write_header(file: BinaryIO, tensors: Mapping[str, Tensor], notes: Mapping[s
         if tensor.dtype not in _NAMES:
             raise CheckpointError(f"{name} is {tensor.dtype}, which safetensors cannot hold.")
         span = [at, at := at + tensor.nbytes]
-        header[name] = {
-            "dtype": _NAMES[tensor.dtype],
-            "shape": list(tensor.shape),
-            "data_offsets": span,
-        }
+        shape = list(tensor.shape)
+        if _NAMES[tensor.dtype] == "F4":  # the format counts values, and torch pairs of them
+            shape[-1] *= 2
+        header[name] = {"dtype": _NAMES[tensor.dtype], "shape": shape, "data_offsets": span}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % _LENGTH_BYTES)
     file.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
@@ -81,7 +86,14 @@ def _from_safetensors(file: Path) -> dict[str, ShardedTensor]:
         header = json.loads(stream.read(min(length, size)))
     header.pop("__metadata__", None)
     for name, entry in header.items():
+        if entry["dtype"] not in _DTYPES:
+            raise CheckpointError(
+                f"{name} in {file} has the dtype {entry['dtype']}, which torch has no tensors of. "
+                "Use a copy of the model in another dtype."
+            )
         dtype, shape = _DTYPES[entry["dtype"]], entry["shape"]
+        if entry["dtype"] == "F4":
+            shape[-1] //= 2
         start, stop = (_LENGTH_BYTES + length + at for at in entry["data_offsets"])
         if stop > size or stop - start != math.prod(shape) * dtype.itemsize:
             raise CheckpointError(
@@ -92,23 +104,53 @@ def _from_safetensors(file: Path) -> dict[str, ShardedTensor]:
     return tensors
 
 
-def _from_pickle(file: Path) -> dict[str, ShardedTensor]:
-    import zipfile
-
+def _from_pickle(file: Path) -> dict[str, Any]:
     with open(file, "rb") as stream:
-        stamp, is_archive = stamp_of(stream.fileno()), zipfile.is_zipfile(stream)
+        state = _by_ranges(stream, file) if zipfile.is_zipfile(stream) else None
+        if state is not None:
+            return state
         stream.seek(0)
         # A memory map would show whatever is written to the file later.
-        state = torch.load(stream, "meta" if is_archive else "cpu", weights_only=True)
-    tensors = {}
+        state = torch.load(stream, "cpu", weights_only=True)
     for name, tensor in state.items():
-        window, write = layout.compact(Window.of(tensor), tensor.dtype), None
-        if is_archive and Window.of(tensor).dense:
-            write = FileRead(file.absolute(), internals.offset_in_archive(tensor), stamp)
-        elif is_archive:
-            tensor = torch.load(file, "cpu", weights_only=True, mmap=True)[name].clone()
-        tensors[name] = _unread(name, window, write or Copy(window, tensor))
-    return tensors
+        if _is_dense(tensor):
+            window = layout.compact(Window.of(tensor), tensor.dtype)
+            state[name] = _unread(name, window, Copy(window, tensor.detach()))
+    return state
+
+
+def _by_ranges(stream: BinaryIO, file: Path) -> dict[str, Any] | None:
+    """The entries of a `torch.save`, or None unless its bytes are the tensors' memory as it is."""
+    with zipfile.ZipFile(stream) as archive:
+        records = {info.filename.partition("/")[2]: info for info in archive.infolist()}
+        order = archive.read(records["byteorder"]) if "byteorder" in records else b"little"
+        state, keys = internals.unpickle_without_values(archive.read(records["data.pkl"]))
+    if order.decode() != sys.byteorder:
+        return None
+    stamp = stamp_of(stream.fileno())
+    for name, tensor in state.items():
+        if not isinstance(tensor, Tensor):
+            continue
+        if not _is_dense(tensor) or tensor.is_conj() or tensor.is_neg():
+            return None
+        record = records[f"data/{keys[tensor.untyped_storage()]}"]
+        if record.compress_type != zipfile.ZIP_STORED:
+            return None
+        window, size = Window.of(tensor), tensor.itemsize
+        if window.end * size > record.file_size:
+            raise EOFError(record.filename)
+        stream.seek(record.header_offset)
+        lengths = _ZIP_HEADER.unpack(stream.read(_ZIP_HEADER.size))
+        start = stream.tell() + sum(lengths) + window.offset * size
+        state[name] = _unread(
+            name, layout.at_start(window), FileRead(file.absolute(), start, stamp)
+        )
+    return state
+
+
+def _is_dense(value: Any) -> bool:
+    is_plain = isinstance(value, Tensor) and internals.is_plain(value)
+    return is_plain and value.layout == torch.strided and not value.is_quantized
 
 
 def _unread(name: str, window: Window, write: Write) -> ShardedTensor:

@@ -21,9 +21,8 @@ Attempt = Callable[..., Any]
 
 def blank(shape: torch.Size, own: torch.dtype, wanted: torch.dtype | None) -> Tensor:
     """What stands for a tensor in a plan. Only floating ones take the dtype that is `wanted`."""
-    return torch.empty(
-        shape, dtype=wanted if wanted and own.is_floating_point else own, device="meta"
-    )
+    is_cast = wanted and own.is_floating_point and own != torch.float4_e2m1fn_x2  # which has pairs
+    return torch.empty(shape, dtype=wanted if is_cast else own, device="meta")
 
 
 def pattern(variant: str | None = None) -> str:
@@ -41,11 +40,16 @@ def write(
     most_bytes: float = float("inf"),
     variant: str | None = None,
     convert: Callable[[State], State] = dict,
+    groups: list[list[str]] | None = None,
     header: dict[str, str] | None = None,
     **metadata: int,
 ) -> None:
-    """`fetch` is called on every rank. `convert` gives one tensor its names and layout on disk."""
-    files, tag = _split(blanks, most_bytes), f".{variant}" if variant else ""
+    """`fetch` is called on every rank.
+
+    `convert` gives each of the `groups` its names and layout on disk. By default each key is one.
+    """
+    parts = [{key: blanks[key] for key in keys} for keys in groups or [[key] for key in blanks]]
+    files, tag = _split(parts, most_bytes), f".{variant}" if variant else ""
     weight_map, size = {}, 0
     with progress("Writing weights", sum(tensor.nbytes for tensor in blanks.values())) as advance:
 
@@ -64,33 +68,40 @@ def write(
         attempt((folder / f"model.safetensors.index{tag}.json").write_text, text)
 
 
-def _split(blanks: State, limit: float) -> list[State]:
-    files: list[State] = [{}]
+def _split(parts: list[State], limit: float) -> list[list[State]]:
+    files: list[list[State]] = [[]]
     size = 0
-    for key, tensor in blanks.items():
-        if files[-1] and size + tensor.nbytes > limit:
-            files.append({})
+    for part in parts:
+        nbytes = sum(tensor.nbytes for tensor in part.values())
+        if files[-1] and size + nbytes > limit:
+            files.append([])
             size = 0
-        files[-1][key] = tensor
-        size += tensor.nbytes
+        files[-1].append(part)
+        size += nbytes
     return files
 
 
 def _stream(
     file: Path,
     attempt: Attempt,
-    blanks: State,
+    parts: list[State],
     fetch: Callable[[str], Tensor],
     convert: Callable[[State], State],
     header: dict[str, str],
 ) -> State:
     """Write one file, and return blanks of what is in it."""
-    # Wide dtypes first, so that every tensor is aligned in the file.
-    order = sorted(blanks, key=lambda key: -blanks[key].itemsize)
-    written = {name: t for key in order for name, t in convert({key: blanks[key]}).items()}
 
-    def append(key: str, whole: Tensor) -> None:
-        for tensor in convert({key: whole.to(blanks[key].dtype)}).values():
+    # Wide dtypes first, so that every tensor is aligned in the file.
+    def converted(part: State) -> State:
+        return dict(sorted(convert(part).items(), key=lambda item: -item[1].itemsize))
+
+    parts = sorted(parts, key=lambda part: -min(tensor.itemsize for tensor in part.values()))
+    written = {name: tensor for part in parts for name, tensor in converted(part).items()}
+
+    def append(blanks: State, wholes: State) -> None:
+        for tensor in converted(
+            {key: wholes[key].to(b.dtype) for key, b in blanks.items()}
+        ).values():
             tensor_files.write_tensor(stream, tensor)
 
     def close() -> None:
@@ -101,8 +112,8 @@ def _stream(
     stream = attempt(open, file, "wb")
     try:
         attempt(tensor_files.write_header, stream, written, header)
-        for key in order:
-            attempt(append, key, fetch(key))
+        for part in parts:
+            attempt(append, part, {key: fetch(key) for key in part})
         attempt(close)
     finally:
         if stream is not None:

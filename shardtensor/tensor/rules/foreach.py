@@ -15,7 +15,7 @@ from shardtensor.tensor import digest, norms, scope, transfer
 from shardtensor.tensor.base import Sharded, sharded
 from shardtensor.tensor.dispatch import rule
 from shardtensor.tensor.fallback import gather_and_run
-from shardtensor.tensor.operands import by_name, digest_of, name_of, written_names
+from shardtensor.tensor.operands import by_name, digest_of, name_of, tensors_in, written_names
 from shardtensor.tensor.rules import reduce
 from shardtensor.tensor.storage import Role, Storage
 
@@ -232,7 +232,7 @@ def _wrap(op: Op, lead: Any, local: Tensor, history: int) -> Sharded:
 
 def _run_alone(op: Op, args: Args, kwargs: Kwargs) -> Any:
     """One position whose operands are plain, or are not laid out alike."""
-    if op is aten._foreach_copy_.default:
-        args[0][0].copy_(args[1][0])
-        return None
+    has_gaps = any(isinstance(t, Sharded) and not t._window.dense for t in tensors_in(args))
+    if op is aten._foreach_copy_.default or (has_gaps and name_of(op) not in _FUSED):
+        return internals.run_generic_kernel(op, args, kwargs)  # as any device does for gaps
     return gather_and_run(op, args, kwargs)

@@ -50,7 +50,10 @@ def write_at(op: Op, args: Args, kwargs: Kwargs) -> Any:
         return NotImplemented
     if any(isinstance(t, Sharded) and t._store is store for t in others):
         return NotImplemented
-    if _is_masked_fill(op, by_name(op, args, kwargs)):
+    arguments = by_name(op, args, kwargs)
+    if arguments.get("alpha", 1) != 1:  # the kernels differ in whether they round the product
+        return NotImplemented
+    if _is_masked_fill(op, arguments):
         (mask,), value = args[1:3]
         mask = mask.to(store.device) if mask.is_cpu else mask  # as indexing does by itself
         return target.masked_fill_(mask[(..., *[None] * (target.dim() - mask.dim()))], value)
@@ -59,12 +62,18 @@ def write_at(op: Op, args: Args, kwargs: Kwargs) -> Any:
     args, kwargs = replace(
         Sharded, lambda t: t if t is target else read_values(t, op), args, kwargs
     )
+    arguments = by_name(op, args, kwargs)
     try:
-        addresses, values, accumulate = _resolve(
-            op, by_name(op, args, kwargs), window, store.device
-        )
+        addresses, values, accumulate = _resolve(op, arguments, window, store.device)
+        # Torch has this for fewer dtypes than some of the others.
+        values.new_zeros(1).index_put_((addresses.new_zeros(1),), values.new_zeros(1), accumulate)
     except (RuntimeError, IndexError):
         return NotImplemented  # the real operator raises the real error
+    # Each kernel has its own order and precision for the values that meet in one element.
+    is_rounded = values.is_floating_point() or values.is_complex()
+    order_matters = is_rounded if accumulate else any(values.stride())
+    if order_matters and _has_repeats(op, arguments, addresses):
+        return NotImplemented
 
     if can_wait := store.can_keep(addresses, values):
         values = values.clone()
@@ -116,13 +125,25 @@ def _resolve(
         values = values.flatten()[: len(addresses)]
     if "indices" not in a and "value" not in a and values.shape != addresses.shape:
         raise RuntimeError("mismatched shapes")
-    if a.get("alpha", 1) != 1:
-        values = values * a["alpha"]
     return (
         addresses,
         values.to(device).expand(addresses.shape),
         "add" in name or bool(a.get("accumulate")),
     )
+
+
+def _has_repeats(op: Op, a: Kwargs, addresses: Tensor) -> bool:
+    """Whether any element is written twice. Of whole rows, it is enough to compare the first."""
+    dims = indexed = a["self"].dim()
+    if "indices" in a:
+        masks = torch.bool, torch.uint8
+        indexed = sum(i.dim() if i is not None and i.dtype in masks else 1 for i in a["indices"])
+    elif name_of(op).startswith("index_"):
+        indexed = a["dim"] % dims + 1
+    firsts = addresses
+    for d in range(indexed - dims, 0):
+        firsts = firsts.narrow(d, 0, min(firsts.shape[d], 1))
+    return op is not aten.masked_scatter_.default and len(firsts.unique()) < firsts.numel()
 
 
 def _wraps(name: str, a: Kwargs, window: Window) -> bool:

@@ -22,6 +22,8 @@ from shardtensor.tensor.operands import (
     overloads_named,
     rehearse,
     replace,
+    snapshot,
+    span_of,
     tensors_in,
     written_names,
 )
@@ -85,13 +87,13 @@ def _write(op: Op, args: Args, kwargs: Kwargs, target: Sharded) -> Any:
         history = hash((history, store.digest.next_sample(meetings_among(store.sharding.ranks))))
     can_wait = not store.is_materialized and window.dtype == store.dtype
     can_wait = can_wait and len(views) == len({*map(id, sources)})
-    can_wait = can_wait and (not plain or store.can_keep(*map(_memory_of, plain)))
+    can_wait = can_wait and (not plain or store.can_keep(*map(span_of, plain)))
 
     def prepare(operand: Tensor) -> Any:
         if operand is target:
             return TARGET
         if not isinstance(operand, Sharded):
-            return _part(_snapshot(operand) if can_wait else operand)
+            return _part(snapshot(operand) if can_wait else operand)
         if id(operand) in views:
             return View(operand._store.contents, operand._window)
         if store.sharding.index is None and operand._store.sharding.index is None:
@@ -227,13 +229,3 @@ def _localise(op: Op, operand: Sharded, lead: Sharded, cuts: Cuts) -> Any:
 
 def _part(plain: Tensor) -> Any:
     return Part.of(plain) if plain.dim() else plain
-
-
-def _memory_of(plain: Tensor) -> Tensor:
-    window = Window.of(plain)
-    return plain.as_strided((window.end - window.offset,), (1,))
-
-
-def _snapshot(plain: Tensor) -> Tensor:
-    """A copy with the same strides, on which the kernel's choice of loop depends."""
-    return _memory_of(plain).clone().as_strided(plain.shape, plain.stride())

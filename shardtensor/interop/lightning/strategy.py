@@ -2,40 +2,30 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from lightning.pytorch import LightningModule
-from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning_utilities.core.apply_func import apply_to_collection
-from torch import Tensor, nn
+from torch import nn
 
 from shardtensor.comm import world
 from shardtensor.comm.launchers import LIGHTNING_REMEDY
-from shardtensor.construct.host_copies import HostCopies
 from shardtensor.construct.init import init
-from shardtensor.construct.names import plain_name
-from shardtensor.construct.placements import is_distributed, shard_state
 from shardtensor.construct.shard import place
 from shardtensor.errors import UsageError
-from shardtensor.interop import together
-from shardtensor.interop.checkpoint import finding, loading, metadata, saving, values
 from shardtensor.interop.ddp import ForTrainers
-from shardtensor.interop.locations import Folder
+from shardtensor.interop.lightning.checkpoints import ShardedCheckpoints
 from shardtensor.training import units as planning
 from shardtensor.training.budget import checked_size
 from shardtensor.training.offload import Offload
 from shardtensor.training.unit import UNIT
 from shardtensor.training.wrap import offload_of, wrap
 
-# Where a checkpoint that Lightning is handed says that its optimizers' state is.
-_FOLDER = "shardtensor_folder"
-
 _wrapped_here: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
-class ShardTensorStrategy(DDPStrategy):
+class ShardTensorStrategy(ShardedCheckpoints):
     """DDP's training with every parameter sharded. `configure_model()` runs under `init()`.
 
     The arguments that are named here are those of `shardtensor.wrap()`; a model that
@@ -86,6 +76,9 @@ class ShardTensorStrategy(DDPStrategy):
     def setup(self, trainer: Any) -> None:
         self.accelerator.setup(trainer)
         model, is_fitting = self.lightning_module, trainer.state.fn == TrainerFn.FITTING
+        self._is_alone = False
+        if is_fitting:
+            self.refuse_takers_of_files(trainer)
         if is_fitting and self._layer_sync:
             self._layer_sync.apply(model)
         self.precision_plugin.convert_module(place(model, syncs_buffers=self._broadcast_buffers))
@@ -111,59 +104,3 @@ class ShardTensorStrategy(DDPStrategy):
     def _offloads(self) -> bool:
         is_on_device = self.root_device.type != "cpu"
         return is_on_device and Offload.of(self._offload, self.lightning_module) is not None
-
-    # Checkpoints
-
-    @property
-    def restore_checkpoint_after_setup(self) -> bool:
-        return True
-
-    def save_checkpoint(
-        self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
-    ) -> None:
-        """A sharded folder or, for weights alone, the one file that plain Lightning loads."""
-        path = self.broadcast(filepath)
-        if "optimizer_states" not in checkpoint:
-            whole = apply_to_collection(checkpoint, Tensor, HostCopies(0, "save_checkpoint()").of)
-            with together.on_all_ranks(f"save to {path}", "Training can go on.", is_slow=True):
-                super().save_checkpoint(whole, path, storage_options)
-            return
-        if storage_options is not None:
-            raise UsageError("ShardTensorStrategy takes no storage_options. Configure fsspec.")
-        rest = {**checkpoint, "optimizer_states": []}
-        weights = rest.pop("state_dict")
-        # Such as a callback's averaged weights.
-        others = {
-            k: rest.pop(k) for k in list(rest) if any(map(is_distributed, values.leaves(rest[k])))
-        }
-        saving.save(
-            [self.lightning_module],
-            Folder(path),
-            self.optimizers,
-            rest,
-            weights=weights,
-            others=others,
-        )
-
-    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> Any:
-        folder = Folder(self.broadcast(checkpoint_path))
-        if not folder.has(metadata.FILE):
-            with together.on_all_ranks(f"load {folder}", "Nothing has been changed."):
-                finding.refuse_deepspeed(folder)
-            return super().load_checkpoint(checkpoint_path, weights_only)
-        own = self.lightning_module.state_dict()
-        keys = {plain_name(self.lightning_module, key): key for key in own}
-        weights, others, rest = loading.read(folder, {name: own[key] for name, key in keys.items()})
-        state_dict = {keys.get(name, name): value for name, value in weights.items()}
-        return {**rest, **others, "state_dict": state_dict, _FOLDER: str(folder)}
-
-    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        if _FOLDER in checkpoint:
-            folder = Folder(checkpoint[_FOLDER])
-            loading.load(
-                [self.lightning_module], folder, self.optimizers, strict=True, with_weights=False
-            )
-            return
-        super().load_optimizer_state_dict(checkpoint)
-        for optimizer in self.optimizers:
-            shard_state(optimizer)
