@@ -474,9 +474,9 @@ def _tracer() -> Any:
 
 
 @at_trace_time
-def compiles_one_graph() -> bool:
-    """Whether the compiler is tracing with `fullgraph=True`."""
-    return bool(getattr(_tracer(), "one_graph", False))
+def compiles_one_graph(unless_of: str = "") -> bool:
+    """Whether the compiler is tracing with `fullgraph=True`, and not a function of this name."""
+    return bool(getattr(_tracer(), "one_graph", False)) and _tracer().f_code.co_name != unless_of
 
 
 def compile_without_cuda_graphs() -> bool:

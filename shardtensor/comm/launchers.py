@@ -99,11 +99,10 @@ def _require_inner(rank: _Variable, size: _Variable, launched: _Variable) -> Non
     ranks_of_task = max(size.value // launched.value, 1)
     if size.value % launched.value == 0 and task and rank.value // ranks_of_task == task.value:
         return
-    # srun's own variables, which it may repeat as PMI's, and the way to make its tasks a sweep.
-    is_sweep = size.value == 1 and str(launched.value) == os.getenv("SLURM_STEP_NUM_TASKS")
-    if os.getenv("TORCHELASTIC_RUN_ID") or (
-        is_sweep and launched.name.startswith(("SLURM", "PMI"))
-    ):
+    # Scripts under srun set it by themselves, for uneven hosts or a sweep. PMI's repeat srun's.
+    is_srun = str(launched.value) == os.getenv("SLURM_STEP_NUM_TASKS")
+    is_srun = is_srun and launched.name.startswith(("SLURM", "PMI"))
+    if os.getenv("TORCHELASTIC_RUN_ID") or (is_srun and size.value != launched.value):
         return
     raise UsageError(
         f"Two launchers disagree on this process's place: one says {rank}, {size}, and the other "

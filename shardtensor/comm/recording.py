@@ -4,7 +4,8 @@ The ranks meet in Python before data moves, and whole weights are in other memor
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
 
 import torch
 
@@ -16,14 +17,27 @@ GRAPH_REMEDY = (
 )
 
 
-def refuse(subject: str) -> None:
-    if torch.jit.is_tracing():
+def refuse(subject: str, weights: Callable[[], Iterable[Any]] | None = None) -> None:
+    """A trace may use `weights` that are plain, or frozen and inside `gathered()`."""
+    if torch.jit.is_tracing() and not (weights and all(map(_is_constant, weights()))):
         raise UnsupportedError(
             f"{subject} cannot run under torch.jit.trace, which would not record its gathers. "
             "Trace a plain model, filled from shardtensor.full_state_dict(model)."
         )
     if _capture_test()():
         raise UnsupportedError(f"{subject} cannot be captured in a CUDA graph. {GRAPH_REMEDY}")
+
+
+def refuse_script() -> NoReturn:
+    raise UnsupportedError(
+        "A wrapped model cannot go through torch.jit.script, which would leave out its gathers. "
+        "Script a plain model, filled from shardtensor.full_state_dict(model)."
+    )
+
+
+def _is_constant(weight: Any) -> bool:
+    store = getattr(weight, "_store", None)
+    return store is None or (store.whole is not None and not weight.requires_grad)
 
 
 @functools.cache

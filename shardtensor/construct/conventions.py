@@ -16,8 +16,17 @@ from shardtensor.tensor.sharded_tensor import ShardedTensor
 class Generate:
     """One model's `generate`, after which a rank serves the others. See [Note: generating]."""
 
-    def __init__(self, module: nn.Module, generate: Callable[..., Any]) -> None:
-        self._module, self.__wrapped__ = module, generate
+    def __init__(self, module: nn.Module, own: Callable[..., Any] | None) -> None:
+        """`own` is what the instance had in the place of its class's method."""
+        self._module, self._own = module, own
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        kind: Any = type(self._module)
+        return self._own or kind.generate.__get__(self._module)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if (parameter := _first_sharded(self._module)) is None:
@@ -26,7 +35,7 @@ class Generate:
             return self.__wrapped__(*args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Generate":
-        return Generate(*copy.deepcopy((self._module, self.__wrapped__), memo))
+        return Generate(*copy.deepcopy((self._module, self._own), memo))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickled model has plain parameters."""
@@ -46,9 +55,9 @@ def announce(model: nn.Module) -> None:
         if isinstance(module, nn.TransformerEncoder):
             padding.install_hook()
         can_generate = hasattr(type(module), "can_generate") and hasattr(type(module), "generate")
-        generate: Any = module.generate if can_generate else None
-        if generate and not isinstance(generate, Generate) and _first_sharded(module) is not None:
-            vars(module)["generate"] = Generate(module, generate)
+        own = vars(module).get("generate")
+        if can_generate and not isinstance(own, Generate) and _first_sharded(module) is not None:
+            vars(module)["generate"] = Generate(module, own)
 
 
 def _first_sharded(module: nn.Module) -> ShardedTensor | None:

@@ -16,7 +16,7 @@ from shardtensor.comm.sharding import members_of
 from shardtensor.comm.world import Ranks
 from shardtensor.errors import PlacementError
 from shardtensor.layout import Box, chunk_cuts
-from shardtensor.tensor import quantised
+from shardtensor.tensor import quantised, scope
 from shardtensor.tensor.sharded_tensor import ShardedTensor
 
 
@@ -47,9 +47,10 @@ def mesh_of(value: Any) -> Ranks:
 
 def part_of(whole: Tensor, *, like: Tensor) -> Tensor:
     """A plain tensor that every rank has, in the layout of another. Nothing is sent."""
-    result = torch.empty_like(like, dtype=whole.dtype, requires_grad=False)
-    if not isinstance(result, DTensor):
-        return result.copy_(whole)
+    with scope.editing():  # inside a module's call the result would be plain
+        result = torch.empty_like(like, dtype=whole.dtype, requires_grad=False)
+        if not isinstance(result, DTensor):
+            return result.copy_(whole)
     for box, place in local_boxes("a tensor", result):
         result.to_local()[place] = whole[box]
     return result

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import inspect
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, NoReturn
 
@@ -28,7 +29,7 @@ from shardtensor.tensor.gradients import RANKS_OWN
 from shardtensor.training import units as planning
 from shardtensor.training.buffers import Buffers
 from shardtensor.training.no_sync import average_next_backward, no_sync
-from shardtensor.training.plain_parameters import UNDER_DDP
+from shardtensor.training.plain_parameters import ddp_models
 from shardtensor.training.schedule import Schedule
 from shardtensor.training.unit import UNIT, Unit
 from shardtensor.training.wrap import offload_of, wrap
@@ -68,6 +69,8 @@ _FOLLOWED = "_shardtensor_is_followed"
 # The optimizers of the latest model, on all ranks but the first. That one may still be saving them
 # when the others have returned from the script's `main`.
 _latest: dict[int, Optimizer] = {}
+# Those that do not tell when they load their state, which is looked at before each forward instead.
+_without_hooks: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 
 
 class DistributedDataParallel(TorchsClass):
@@ -136,10 +139,10 @@ class DistributedDataParallel(TorchsClass):
         )
         if given["init_sync"] and at_start and (sharding := vars(module)[UNIT].sharding):
             sync_buffers(module, sharding)
-        for submodule in module.modules():
-            vars(submodule)[UNDER_DDP] = True
 
         self.module = module
+        if not isinstance(self, ForTrainers):
+            ddp_models.add(self)
         self._keep_arguments(given)
         self.require_backward_grad_sync = self.require_forward_param_sync = True
         self._has_run = False
@@ -215,6 +218,8 @@ class DistributedDataParallel(TorchsClass):
         if not self._has_run:  # before the activations need the memory
             self._has_run = True
             _follow_optimizers(self._is_saved_alone)
+        for optimizer in _without_hooks or ():
+            shard_state(optimizer)
         Join.notify_join_context(self)
         stack, unit = contextlib.ExitStack(), vars(self.module).get(UNIT)
         if unit is not None:
@@ -286,6 +291,7 @@ class DistributedDataParallel(TorchsClass):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         nn.Module.__setstate__(self, {**state, "process_group": dist.group.WORLD})
+        ddp_models.add(self)
 
 
 class ForTrainers(DistributedDataParallel):
@@ -413,3 +419,5 @@ def _follow(optimizer: Optimizer) -> None:
         # One that is around another, as Lookahead is, need not have called `Optimizer.__init__`.
         if internals.takes_hooks(optimizer):
             optimizer.register_load_state_dict_post_hook(shard_state)
+        else:
+            _without_hooks.add(optimizer)

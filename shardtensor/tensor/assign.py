@@ -11,7 +11,16 @@ from shardtensor.comm.sharding import Sharding
 from shardtensor.deferred.writes import View
 from shardtensor.errors import UnsupportedError
 from shardtensor.layout import Window
-from shardtensor.tensor import building, digest, engine, former_alias, gradients, scope, transfer
+from shardtensor.tensor import (
+    building,
+    digest,
+    engine,
+    former_alias,
+    gradients,
+    refusals,
+    scope,
+    transfer,
+)
 from shardtensor.tensor.base import Sharded, bind, rebind, sharded, sharded_class, unbind
 from shardtensor.tensor.fallback import read_values
 from shardtensor.tensor.storage import Role, Storage
@@ -62,6 +71,8 @@ def cut(
 def set_data(target: Sharded, source: Tensor) -> None:
     """`target.data = source`"""
     if scope.is_idle():
+        if not isinstance(source, Sharded):
+            refusals.refuse_zero_buckets()
         give_values(target, source)
     else:
         engine.current.assign(target, source)

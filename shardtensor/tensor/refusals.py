@@ -7,10 +7,17 @@ import torch
 from torch import Tensor
 
 from shardtensor import internals
+from shardtensor.comm import callsite
 from shardtensor.errors import UnsupportedError
 
+_ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
+_NO_ZERO = (
+    "ZeroRedundancyOptimizer has one rank step each whole parameter, and here no rank has one. Use "
+    "its optimizer_class directly: that state is sharded too."
+)
 
-class _RefusedWhileCompiling(UnsupportedError, AssertionError):
+
+class UnsupportedInGraphError(UnsupportedError, AssertionError):
     """The compiler lets an `AssertionError` through, and replaces most others with its own."""
 
 
@@ -22,7 +29,7 @@ def require_no_shards_in_graph(module: torch.nn.Module) -> None:
 
 @internals.at_trace_time
 def _refuse_one_graph(name: str) -> None:
-    raise _RefusedWhileCompiling(
+    raise UnsupportedInGraphError(
         f"{name} has sharded parameters, whose gathers cannot be part of a graph with "
         "fullgraph=True. Leave that option out, or compile each block's own code with it: "
         "`block.forward = torch.compile(block.forward, fullgraph=True)`, in a wrapped model."
@@ -30,13 +37,16 @@ def _refuse_one_graph(name: str) -> None:
 
 
 def refuse_zero_redundancy(optimizer: torch.optim.Optimizer) -> None:
-    kind = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", ())
+    kind = getattr(sys.modules.get(_ZERO), "ZeroRedundancyOptimizer", ())
     parameters = (p for group in optimizer.param_groups for p in group["params"])
     if isinstance(optimizer, kind) and _any_is_sharded(parameters):
-        raise UnsupportedError(
-            "ZeroRedundancyOptimizer has one rank step each whole parameter, and here no rank has "
-            "one. Use its optimizer_class directly: that state is sharded too."
-        )
+        raise UnsupportedError(_NO_ZERO)
+
+
+def refuse_zero_buckets() -> None:
+    """With `parameters_as_bucket_view`, its constructor assigns each parameter's `.data`."""
+    if _ZERO in sys.modules and callsite.find_caller([f"{_ZERO}._build_param_buckets"]):
+        raise UnsupportedError(_NO_ZERO)
 
 
 def _any_is_sharded(parameters: Iterable[Tensor]) -> bool:

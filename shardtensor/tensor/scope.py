@@ -137,7 +137,8 @@ def _enter_module(module: torch.nn.Module, args: object) -> None:
         recover()
         Traffic.has_computed = True
         Scope(module, callsite.frame(internals.MODULE_HOOK_DEPTH))
-    elif internals.compiles_one_graph():
+    # Under `block.compile()` each hook is compiled apart from forward, and so the gathers are too.
+    elif internals.compiles_one_graph(unless_of="_enter_module"):
         refusals.require_no_shards_in_graph(module)
 
 

@@ -23,11 +23,16 @@ from shardtensor.training.schedule import Schedule
 
 
 class Engine:
-    watch = staticmethod(gradients.watch)
     differentiate = staticmethod(link.differentiate)
 
+    def watch(self, tensor: Sharded) -> None:
+        gradients.watch(tensor)
+        # A forward may freeze or thaw a weight through an outside reference, as an optimizer's.
+        if (copy := tensor._store.in_unit()) is not None and copy.unit.users:
+            copy.unit.follow_requires_grad(tensor)
+
     def call(self, func: Function, args: Args, kwargs: Kwargs) -> object:
-        recording.refuse("A sharded model")
+        recording.refuse("A sharded model", lambda: tensors_in(args, kwargs))
         with Call.running() as call:
             assert call.forward is not None
             return self._call_on_copies(call.forward, func, args, kwargs)

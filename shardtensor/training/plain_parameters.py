@@ -1,5 +1,6 @@
 """Finding trainable parameters in a sharded model whose gradients nobody averages."""
 
+import weakref
 from typing import Any
 
 import torch
@@ -12,8 +13,8 @@ from shardtensor.errors import UnsupportedError
 from shardtensor.tensor.base import Sharded, Unsharded, behind
 from shardtensor.tensor.gradients import is_ranks_own
 
-# Marks the modules that the DDP class was given. As under DDP, what is added later is a rank's own.
-UNDER_DDP = "_shardtensor_is_under_ddp"
+# The user's instances of the DDP class. As under DDP, what is added to one later is a rank's own.
+ddp_models: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
 def require_averaged(model: Any) -> None:
@@ -28,7 +29,9 @@ def require_averaged(model: Any) -> None:
         if not isinstance(p, (Sharded, Unsharded, DTensor))
         if p is not None and p.requires_grad and not is_ranks_own(p)
     ]
-    if not plain or any(UNDER_DDP in vars(m) or internals.is_torchs_ddp(m) for m in modules):
+    if not plain or any(map(internals.is_torchs_ddp, modules)):
+        return
+    if any(not set(internals.submodules(ddp)).isdisjoint(modules) for ddp in ddp_models):
         return
     managed = {id(p) for m in modules if internals.is_under_fsdp(m) for p in m.parameters()}
     drifting = {id(p) for p in plain if not nn.parameter.is_lazy(p)} - managed

@@ -379,6 +379,14 @@ class Unit:
                 if is_recorded and (is_trained or autocasts):
                     member.watch()
 
+    def follow_requires_grad(self, parameter: Sharded) -> None:
+        with internals.without_torch_functions():
+            for member in self.members:
+                is_shown = member.parameter is parameter and member.unsharded.member is not None
+                if is_shown and member.unsharded.requires_grad != parameter.requires_grad:
+                    member.link_alone()
+                    member.watch()
+
     def average_later(
         self, parameter: Sharded, on: Storage, gradient: Storage, is_new: bool
     ) -> bool:

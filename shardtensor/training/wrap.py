@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
+from shardtensor.comm import recording
 from shardtensor.construct.arguments import require_module
 from shardtensor.construct.shard import place
 from shardtensor.errors import UsageError
@@ -26,6 +27,9 @@ if TYPE_CHECKING:
     from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy
 
 M = TypeVar("M", bound=nn.Module)
+
+# What `torch.jit.script` calls first on each module.
+_BEFORE_SCRIPT = "__prepare_scriptable__"
 
 
 def wrap(
@@ -156,6 +160,7 @@ def _remove_units(module: nn.Module) -> None:
     for submodule in module.modules():
         if (unit := vars(submodule).pop(UNIT, None)) is not None:
             unit.remove()
+            vars(submodule).pop(_BEFORE_SCRIPT, None)
 
 
 class _Inherited(NamedTuple):
@@ -228,6 +233,7 @@ def _add_units(root: nn.Module, scopes: dict[nn.Module, Settings]) -> None:
         )
         if budget is not None:
             budget.units.append(unit)
+        vars(module)[_BEFORE_SCRIPT] = recording.refuse_script
         unit.handles = [
             module.register_forward_pre_hook(hooks.enter, prepend=True, with_kwargs=True),
             module.register_forward_hook(hooks.leave, always_call=True),

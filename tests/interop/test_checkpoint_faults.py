@@ -339,6 +339,10 @@ def test_a_checkpoint_that_lacks_a_ranks_part_is_refused(tmp_path):
         shardtensor.load(model[0], tmp_path, strict=False)
 
 
+FORKS = (
+    "import multiprocessing; child = multiprocessing.get_context('fork').Process(); child.start(); "
+    "child.join(); assert child.exitcode == 0"
+)
 FAILS_IN_THE_BACKGROUND = """
 import atexit, contextlib, errno, sys, torch, shardtensor
 from unittest import mock
@@ -361,6 +365,7 @@ with mock.patch.object(Folder, "make_durable", side_effect=OSError(errno.ENOSPC,
         ("shardtensor.async_save(other, sys.argv[1] + '/other')", 1),
         ("shardtensor.async_save(model, sys.argv[1] + '/second')", 0),
         ("with contextlib.suppress(shardtensor.CheckpointError): future.result()", 0),
+        (FORKS + "; future.exception()", 0),
     ],
 )
 def test_a_script_fails_if_it_has_not_heard_that_its_last_save_did(afterwards, code, tmp_path):

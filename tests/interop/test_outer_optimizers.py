@@ -1,5 +1,7 @@
 """Optimizers around another one, in the forms that Lookahead has in libraries and scripts."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -95,3 +97,16 @@ def test_it_trains_saves_and_resumes_as_under_ddp(kind, tmp_path):
     assert isinstance(optimizer.slow(model.module[0].weight)["slow"], ShardedTensor)
     train(model, optimizer, range(3, 6))
     assert_same_state(model, reference[0], assert_close)
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+@on_every_device(2)
+def test_whole_state_is_sharded_whenever_it_is_loaded(is_nested):
+    kind = Nesting if is_nested else lambda inner: inner
+    train(*(reference := start(kind, nn.parallel.DistributedDataParallel)), range(2))
+    model, optimizer = start(kind, shardtensor.DistributedDataParallel)
+    for _ in range(2):  # before the first forward, and after it
+        optimizer.load_state_dict(copy.deepcopy(reference[1].state_dict()))
+        train(model, optimizer, [2])
+        tensors = [tensor for state in optimizer.state.values() for tensor in state.values()]
+        assert {type(tensor) for tensor in tensors} == {ShardedTensor}

@@ -277,3 +277,32 @@ def test_a_gradient_that_is_overwritten_while_its_mean_is_on_its_way_stays_so():
         twin[1][0].register_forward_hook(lambda _, x, y, f=overwrite: y.register_hook(f) and None)
         twin(batch(0)).sum().backward()
     assert_same_gradients(model, dense)
+
+
+class Toggling(nn.Module):
+    """As Lightning's `toggle_optimizer` does, forward freezes through the optimizers' references."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(5, 5), nn.Linear(5, 1)
+
+    def forward(self, x, groups):
+        loss = 0
+        for group in groups:
+            for parameter in group:
+                parameter.requires_grad = False
+            loss = loss + self.second(self.first(x)).square().mean()
+            for parameter in group:
+                parameter.requires_grad = True
+        return loss + self.second(self.first(x)).mean()
+
+
+@on_ranks(2)
+def test_forward_freezes_and_thaws_through_outside_references():
+    model, dense = build_twins(Toggling)
+    groups = {m: [list(m.second.parameters()), list(m.first.parameters())] for m in (model, dense)}
+    for twin in groups:
+        twin.second.requires_grad_(False)
+    shardtensor.wrap(model, units=[])
+    backward_twins(model, dense, lambda m, rank: m(batch(rank), groups[m]))
+    assert_same_gradients(model, dense)

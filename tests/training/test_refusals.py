@@ -1,5 +1,6 @@
 """What cannot work on a sharded model says so by name, and the job goes on."""
 
+import contextlib
 import copy
 import warnings
 from unittest import mock
@@ -14,6 +15,7 @@ from twins import assert_same_gradients, backward_twins, batch, build_twins, mlp
 
 import shardtensor
 from shardtensor import UnsupportedError
+from shardtensor.interop.ddp import ForTrainers
 
 
 def blocks():
@@ -55,6 +57,10 @@ def test_zero_redundancy_optimizer(wrapped):
     goes_on(model, dense)
     with pytest.raises(UnsupportedError, match=r"ZeroRedundancyOptimizer.*optimizer_class"):
         ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=1).step()
+    with pytest.raises(UnsupportedError, match="ZeroRedundancyOptimizer"):
+        ZeroRedundancyOptimizer(
+            model.parameters(), torch.optim.SGD, parameters_as_bucket_view=True, lr=1
+        )
     goes_on(model, dense)
 
 
@@ -72,6 +78,8 @@ def test_a_torchscript_module_unless_it_has_no_parameters():
         with pytest.raises(UnsupportedError, match="1 is a TorchScript module"):
             enter(model)
     assert all(type(p) is nn.Parameter for p in model.parameters())
+    frozen = nn.Sequential(blocks(), torch.jit.script(nn.Linear(5, 5).requires_grad_(False)))
+    shardtensor.wrap(frozen, ignored_params=frozen[1].parameters())(batch(0)).sum().backward()
     model[1], plain[1] = plain, torch.jit.script(nn.Tanh())
     goes_on(shardtensor.DistributedDataParallel(model), dense)
 
@@ -83,7 +91,16 @@ def test_tracing_and_scripting(wrapped):
     model, dense = twins(wrapped)
     with pytest.raises(UnsupportedError, match=r"trace.*full_state_dict"):
         torch.jit.trace(model, batch(0))
+    with (
+        pytest.raises(UnsupportedError, match="jit.script") if wrapped else contextlib.nullcontext()
+    ):
+        assert torch.equal(torch.jit.script(model)(batch(0)), dense(batch(0)))
     goes_on(model, dense)
+    with shardtensor.gathered(model, only_rank=0):
+        if dist.get_rank() == 0:
+            assert torch.equal(torch.jit.trace(model, batch(0))(batch(1)), dense(batch(1)))
+    with shardtensor.gathered(model.requires_grad_(False)):
+        assert torch.equal(torch.jit.trace(model, batch(0))(batch(1)), dense(batch(1)))
 
 
 @both_ways
@@ -97,6 +114,31 @@ def test_one_graph_around_gathers(wrapped):
     for block in model if wrapped else ():  # the remedy
         block.forward = torch.compile(block.forward, backend="aot_eager", fullgraph=True)
     goes_on(model, dense)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(5, 5)
+
+    def forward(self, x):
+        return self.layer(x).tanh()
+
+
+@on_ranks(2)
+def test_a_block_that_compiles_itself_to_one_graph_is_not_refused():
+    torch.compiler.reset()
+    model, dense = twins(True, lambda: nn.Sequential(Block(), Block()))
+    for block in model:
+        block.compile(backend="aot_eager", fullgraph=True)
+    goes_on(model, dense)
+
+
+@on_ranks(2)
+def test_a_head_that_is_added_after_a_trainer_has_run():
+    model = ForTrainers(blocks()).module.append(nn.Linear(5, 2))
+    with pytest.raises(UnsupportedError, match="plain trainable"):
+        model(batch(0))
 
 
 @on_ranks(2)

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -87,6 +88,7 @@ def _key(stages: Sequence[nn.Module]) -> int:
 @functools.cache
 def _wait_at_exit() -> None:
     internals.before_threads_end(_finish_or_abandon)
+    os.register_at_fork(after_in_child=_unnoticed.clear)  # a DataLoader's worker has not failed
 
 
 def _finish_or_abandon() -> None:

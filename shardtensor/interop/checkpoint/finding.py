@@ -120,6 +120,11 @@ def _after_missing(folder: Folder) -> bytes:
     for _ in folder.attempts() if metadata.FILE in names else ():
         if (contents := _read(folder)) is not None:
             return contents
+    if f"__0{metadata.FILE}" in names:
+        raise CheckpointError(
+            "torch has written it with use_collectives=False, so no file lists all of its parts. "
+            "Load it with torch.distributed.checkpoint.load(), and save it again."
+        )
     if metadata.FILE in names or commit.has_committed_data(names):
         raise metadata.Damage(
             f"{absent}, but it has the data files of a checkpoint. Use another checkpoint, or "

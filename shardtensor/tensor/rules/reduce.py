@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardtensor import rng
 from shardtensor.comm import trace, tree
 from shardtensor.comm.agreement import ALONE, agree
 from shardtensor.comm.tree import Merge
@@ -113,6 +114,7 @@ def compare(op: Op, args: Args, kwargs: Kwargs) -> Any:
     return NotImplemented if verdict is None else verdict
 
 
+@rng.keeping_whole_draws()
 def _in_blocks(op: Op, tensor: Sharded) -> Any:
     """`trunc_normal_` asks this of a placeholder, which is no reason to fill that."""
     store, block = tensor._store, evaluate.BLOCK
