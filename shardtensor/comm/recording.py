@@ -4,8 +4,8 @@ The ranks meet in Python before data moves, and whole weights are in other memor
 """
 
 import functools
-from collections.abc import Callable, Iterable
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import NoReturn
 
 import torch
 
@@ -17,9 +17,8 @@ GRAPH_REMEDY = (
 )
 
 
-def refuse(subject: str, weights: Callable[[], Iterable[Any]] | None = None) -> None:
-    """A trace may use `weights` that are plain, or frozen and inside `gathered()`."""
-    if torch.jit.is_tracing() and not (weights and all(map(_is_constant, weights()))):
+def refuse(subject: str, may_trace: Callable[[], bool] = bool) -> None:
+    if torch.jit.is_tracing() and not may_trace():
         raise UnsupportedError(
             f"{subject} cannot run under torch.jit.trace, which would not record its gathers. "
             "Trace a plain model, filled from shardtensor.full_state_dict(model)."
@@ -33,11 +32,6 @@ def refuse_script() -> NoReturn:
         "A wrapped model cannot go through torch.jit.script, which would leave out its gathers. "
         "Script a plain model, filled from shardtensor.full_state_dict(model)."
     )
-
-
-def _is_constant(weight: Any) -> bool:
-    store = getattr(weight, "_store", None)
-    return store is None or (store.whole is not None and not weight.requires_grad)
 
 
 @functools.cache

@@ -32,7 +32,7 @@ class Engine:
             copy.unit.follow_requires_grad(tensor)
 
     def call(self, func: Function, args: Args, kwargs: Kwargs) -> object:
-        recording.refuse("A sharded model", lambda: tensors_in(args, kwargs))
+        recording.refuse("A sharded model", may_trace=lambda: _are_constants(args, kwargs))
         with Call.running() as call:
             assert call.forward is not None
             return self._call_on_copies(call.forward, func, args, kwargs)
@@ -128,6 +128,12 @@ class Engine:
         if any(like.is_rounded for _, _, like in casts):
             watched.follow_results(result, func, *given)
         return result
+
+
+def _are_constants(args: Args, kwargs: Kwargs) -> bool:
+    """Whether the weights of a call are frozen, and inside `gathered()`."""
+    weights = (t for t in tensors_in(args, kwargs) if isinstance(t, Sharded))
+    return all(t._store.whole is not None and not t.requires_grad for t in weights)
 
 
 def _serve_forward(unit_key: int) -> None:

@@ -52,7 +52,7 @@ def enter(module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] 
             f"{unit.name} is wrapped, and cannot run under a torch.func transform. Call "
             "shardtensor.unwrap() first."
         )
-    recording.refuse(unit.name, module.parameters)
+    recording.refuse(unit.name, may_trace=lambda: unit.sharding is None)  # its weights are plain
     scope.leave(module)
     forward = _Forward(unit)
     if forward.call.parent is None and unit.settings:

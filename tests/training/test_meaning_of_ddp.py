@@ -280,7 +280,7 @@ def test_a_gradient_that_is_overwritten_while_its_mean_is_on_its_way_stays_so():
 
 
 class Toggling(nn.Module):
-    """As Lightning's `toggle_optimizer` does, forward freezes through the optimizers' references."""
+    """As with Lightning's `toggle_optimizer`, forward freezes through outside references."""
 
     def __init__(self):
         super().__init__()

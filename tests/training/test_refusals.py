@@ -92,14 +92,16 @@ def test_tracing_and_scripting(wrapped):
     with pytest.raises(UnsupportedError, match=r"trace.*full_state_dict"):
         torch.jit.trace(model, batch(0))
     with (
-        pytest.raises(UnsupportedError, match="jit.script") if wrapped else contextlib.nullcontext()
+        pytest.raises(UnsupportedError, match=r"jit\.script")
+        if wrapped
+        else contextlib.nullcontext()
     ):
         assert torch.equal(torch.jit.script(model)(batch(0)), dense(batch(0)))
     goes_on(model, dense)
     with shardtensor.gathered(model, only_rank=0):
         if dist.get_rank() == 0:
             assert torch.equal(torch.jit.trace(model, batch(0))(batch(1)), dense(batch(1)))
-    with shardtensor.gathered(model.requires_grad_(False)):
+    with shardtensor.gathered(shardtensor.unwrap(model).requires_grad_(False)):
         assert torch.equal(torch.jit.trace(model, batch(0))(batch(1)), dense(batch(1)))
 
 
