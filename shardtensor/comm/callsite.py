@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Container, Iterator
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -120,13 +120,6 @@ def has_returned(ended: FrameType) -> bool:
 def innermost_of(codes: Container[CodeType]) -> CodeType | None:
     """The one of these that this thread has entered last, and is still running."""
     return next((f.f_code for f in _outwards(sys._getframe(1)) if f.f_code in codes), None)
-
-
-def argument_of(code: CodeType, name: str) -> Any:
-    """What the innermost running call of a function was given, or None."""
-    return next(
-        (f.f_locals.get(name) for f in _outwards(sys._getframe(1)) if f.f_code is code), None
-    )
 
 
 def class_being_made(*, by_torch: bool) -> type | None:

@@ -262,6 +262,16 @@ class Channel:
         finally:
             self._expects_long_waits = before
 
+    @contextlib.contextmanager
+    def still_reading(self) -> Iterator[None]:
+        """Let a rank that is out of step for good read from the others' deputies, to save."""
+        failure, self._failure = self._failure, None
+        self.reader.is_broken |= failure is not None
+        try:
+            yield
+        finally:
+            self._failure = failure or self._failure
+
     def give_up(self, error: BaseException) -> None:
         """Note that an exchange was left half done."""
         self._failure = self._failure or f"{type(error).__name__}: {error}"

@@ -56,7 +56,7 @@ class Reader:
         # The meeting that this rank has stopped waiting for.
         self._abandoned: futures.Future[Any] | None = None
         # Whether the others wait for all ranks, and whether one has closed its connections.
-        self._is_awaited = self._is_broken = False
+        self._is_awaited = self.is_broken = False
 
     def note_full_meeting(self) -> None:
         self._is_awaited, self._abandoned, self.serial_at_meeting = False, None, next(serials)
@@ -104,7 +104,7 @@ class Reader:
             if seconds < next_look:
                 return
             next_look, rank = seconds + 1, channel.ranks[channel.index]
-            is_silent = self._is_broken and unanswered > leaving.GRACE_SECONDS
+            is_silent = self.is_broken and unanswered > leaving.GRACE_SECONDS
             if is_silent or any(deputy.has_left(peer) for peer, *_ in parts):
                 raise RankLostError(
                     f"Rank {rank} cannot {purpose()}: another rank has exited.\n  at "
@@ -129,7 +129,7 @@ class Reader:
         if self._abandoned is not None and self._abandoned.done():
             slip, self._abandoned = self._abandoned.result(), None
             self._is_awaited = slip is not None and slip.needs_all
-        is_open = self._channel.world is dist.group.WORLD and not self._is_broken
+        is_open = self._channel.world is dist.group.WORLD and not self.is_broken
         return is_open and self._abandoned is None and not self._is_awaited
 
     def _wait_to_read(self, own: Slip, merge: Merge, start: float) -> Slip | None:
@@ -148,7 +148,7 @@ class Reader:
                     return slip if line.talk(roll, min).value else None
                 return slip
             except RuntimeError:  # a rank has ended, and its deputy may still be there
-                self._is_broken = True
+                self.is_broken = True
                 return None
 
         self.rounds += 1

@@ -14,7 +14,7 @@ from shardtensor import internals
 from shardtensor.comm.agreement import agree, first_difference
 from shardtensor.comm.sharding import Sharding
 from shardtensor.comm.trace import format_shape
-from shardtensor.construct import adopt, quantised
+from shardtensor.construct import adopt, quantised, shard
 from shardtensor.errors import MismatchError
 from shardtensor.internals import Args, Kwargs
 from shardtensor.tensor import digest
@@ -67,7 +67,6 @@ class Session:
         self._log: dict[tuple[int, str], list[str]] = {}
         # Parameters that were unpickled in the block and are still plain, in that order.
         self._unpickled: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        self._copies = itertools.count()
         self._serial = 0 if sharding.index is None else sharding.channel().meetings
 
     def on_module(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
@@ -107,11 +106,14 @@ class Session:
         self._retry([entry[0] for entry in latest])
 
     def on_copy(self, clone: Tensor) -> Tensor:
-        """`copy.deepcopy` is about to make a parameter of `clone`, and calls no hook."""
+        """`copy.deepcopy` is about to make a parameter of `clone`, and calls no hook.
+
+        The original was not drawn in the block, so the ranks' values may differ, as for `shard()`.
+        """
         if not adopt.can_adopt(clone):
             return clone
-        identity = hash((self._serial, next(self._copies), digest.of_name("deepcopy")))
-        part = cut(clone, self.sharding, self.destination or clone.device, identity)
+        with internals.without_torch_functions():
+            (part,) = shard.cut_first_ranks([("a copy of a parameter", clone)], self.sharding)
         part._store.role = Role.PARAMETER
         self.stores.add(part._store)
         return part
@@ -123,14 +125,16 @@ class Session:
 
     def _register_unpickled(self, root: nn.Module) -> None:
         """Make up for the hooks that unpickling has left out."""
-        modules = list(root.modules())
-        if not any(id(parameter) in self._unpickled for parameter in root.parameters()):
+        named = [(n, p) for n, p in root.named_parameters() if id(p) in self._unpickled]
+        if not named:
             return
-        for module in modules:
+        with internals.without_torch_functions():
+            shard.adopt_parameters(named, self.sharding, [])
+        for module in root.modules():
             for name, child in module.named_children():
                 place = self._place(child)
                 place.parent = place.parent or (self._place(module), name)
-            for name, parameter in list(module.named_parameters(recurse=False)):
+            for name, parameter in module.named_parameters(recurse=False):
                 if self._unpickled.pop(id(parameter), None) is not None:
                     self.on_parameter(module, name, parameter)
 

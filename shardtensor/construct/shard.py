@@ -76,7 +76,7 @@ def place(
     elif isinstance(module_or_tensor, nn.Parameter):
         adopt_parameters(plain, sharding, [])
     elif plain:
-        (result,) = _cut_first_ranks(plain, sharding, pack=True)
+        (result,) = cut_first_ranks(plain, sharding, pack=True)
         store = result._store
         if store.is_resident and store.is_materialized:  # it has taken over the plain memory
             store.recut(store.sharding, store.cuts, store.local.clone())
@@ -105,7 +105,7 @@ def adopt_parameters(named: Named, sharding: Sharding, held: Named) -> None:
     found = aliases.sort([tensor for _, tensor in named], [alias for _, alias in held], names)
     aliases.warn_of_others(found, names)
     firsts = [(names[id(tied[0])], tied[0].data) for tied in found.to_cut]
-    for tied, part in zip(found.to_cut, _cut_first_ranks(firsts, sharding), strict=True):
+    for tied, part in zip(found.to_cut, cut_first_ranks(firsts, sharding), strict=True):
         for parameter in tied:
             former = turn_sharded(parameter, part._store, part._window)
         part._store.role = Role.PARAMETER
@@ -159,7 +159,7 @@ def _move(tensor: ShardedTensor, sharding: Sharding) -> None:
             transfer.redistribute(store, target, cuts, "shard()")
 
 
-def _cut_first_ranks(named: Named, sharding: Sharding, *, pack: bool = False) -> Any:
+def cut_first_ranks(named: Named, sharding: Sharding, *, pack: bool = False) -> Any:
     """Yield this rank's part of each of the first rank's tensors. Equal ones are not sent."""
     facts = _compare(named, sharding)
     for (name, _), (_, device_type, _) in zip(named, facts, strict=True):

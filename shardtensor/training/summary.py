@@ -139,6 +139,8 @@ def bytes_on_rank(tensor: Tensor, rank: int) -> int:
     if not isinstance(tensor, ShardedTensor) or tensor._store.role is Role.OWN_GRADIENT:
         return tensor.nbytes
     store, window = tensor._store, tensor._window
+    if window.spans(store.numel, store.dtype):  # its gaps take memory too
+        return len(range(*store.sharding.span(store.cuts, rank))) * store.dtype.itemsize
     first, last = (count_below(window, cut) for cut in store.sharding.span(store.cuts, rank))
     return (last - first) * window.dtype.itemsize
 

@@ -23,6 +23,7 @@ from twins import (
 
 import shardtensor
 from shardtensor import ShardedTensor
+from shardtensor.training.summary import bytes_on_rank
 
 
 @on_ranks(2)
@@ -60,11 +61,16 @@ COPIERS = {
 @pytest.mark.parametrize("how", COPIERS)
 @on_ranks(2)
 def test_copies_of_a_plain_module_are_sharded(how, is_attached):
-    torch.manual_seed(1)
-    block = nn.Sequential(mlp(), nn.Linear(7, 7))
-    block[1].weight = block[0][2].weight
+    def block_of(rank):
+        torch.manual_seed(rank)
+        block = nn.Sequential(mlp(), nn.Linear(7, 7))
+        block[1].weight = block[0][2].weight
+        return block
+
+    blocks = [block_of(0), own := block_of(dist.get_rank())]  # the first rank's values count
 
     def build():
+        block = blocks.pop(0)
         if not is_attached:
             return COPIERS[how](block)
         return nn.ModuleList([nn.Linear(5, 2), *(COPIERS[how](block) for _ in range(3))])
@@ -73,7 +79,7 @@ def test_copies_of_a_plain_module_are_sharded(how, is_attached):
     assert_same_state(model, dense)
     assert_cut(model)
     assert len(list(model.parameters())) == len(list(dense.parameters()))
-    assert not any(isinstance(parameter, ShardedTensor) for parameter in block.parameters())
+    assert not any(isinstance(parameter, ShardedTensor) for parameter in own.parameters())
 
 
 @pytest.mark.parametrize("how", COPIERS)
@@ -104,6 +110,8 @@ def test_parameters_with_gaps_train_and_are_saved(is_built_plain, tmp_path):
     assert [p.stride() for p in model.parameters()] == [p.stride() for p in dense.parameters()]
     own = dense[2].weight.chunk(dist.get_world_size())[dist.get_rank()]
     assert_same_bits(model[2].weight.to_local(), own)
+    held = model[2].weight.to_local().untyped_storage().nbytes()
+    assert bytes_on_rank(model[2].weight, dist.get_rank()) == held > own.nbytes
     optimizers = [torch.optim.AdamW(m.parameters(), foreach=True) for m in (model, dense)]
     backward_twins(shardtensor.wrap(model), dense, lambda m, rank: m(batch(rank)).square().mean())
     with no_gather():

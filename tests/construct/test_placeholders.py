@@ -177,6 +177,7 @@ UNDISPATCHED = {
     "list": lambda x: torch.tensor(x.tolist()),
     "subclass": lambda x: x.as_subclass(Tagged).as_subclass(torch.Tensor),
     "data": given_to_a_plain_tensor,
+    "set_": lambda x: torch.empty(0).set_(x),
     "pickled": lambda x: pickle.loads(pickle.dumps(x)),
     "shared": lambda x: x.share_memory_(),
     "storage": lambda x: torch.empty(0).set_(x.untyped_storage()),

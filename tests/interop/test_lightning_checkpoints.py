@@ -1,4 +1,4 @@
-"""What Lightning promises of its checkpoints holds for ours, or is refused at the start."""
+"""What Lightning promises of its checkpoints holds for ours."""
 
 import os
 import signal
@@ -11,7 +11,7 @@ import test_checkpoint_faults
 import torch
 import torch.distributed as dist
 from test_checkpoint_faults import reach
-from twins import assert_same_state, mlp, whole
+from twins import assert_close, assert_same_state, mlp, whole
 
 import shardtensor
 from shardtensor.interop.checkpoint import commit
@@ -136,27 +136,77 @@ def test_objects_load_only_when_trusted_and_a_hook_may_drop_the_optimizers(tmp_p
     ranks.run_afresh(2, save_objects, tmp_path)
 
 
+class Editing(Module):
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["optimizer_states"][0]["param_groups"][0]["eps"] = 0.5
+
+    def on_load_checkpoint(self, checkpoint):
+        checkpoint["optimizer_states"][0]["param_groups"][0]["lr"] = 0.003
+
+
+class Dropping(Module):
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["optimizer_states"] = []
+
+
+class HalfFrozen(Module):
+    def configure_optimizers(self):
+        return torch.optim.Adam((p for p in self.parameters() if p.requires_grad), lr=0.1)
+
+
+class Thawing(callbacks.BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.body[0])
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(module.body[0], optimizer)
+
+
+def resume_beside_ddp(folder):
+    for kind in (Editing, Dropping, HalfFrozen):
+        results = []
+        for is_ours in (True, False):
+            torch.manual_seed(0)
+            path = folder / f"{kind.__name__} {is_ours}.ckpt"
+            for steps, start in ((8, None), (12, path)):
+                run = trainer(steps, is_ours=is_ours)
+                run.callbacks += [Thawing()] * (kind is HalfFrozen)
+                run.fit(module := kind(), ckpt_path=start)
+                run.save_checkpoint(path)
+            results.append(module)
+        if kind is not HalfFrozen:  # DDP does not average what was frozen at its start
+            assert_same_state(*results, assert_close, atol=1e-4, rtol=0)
+        assert len(results[0].trainer.optimizers[0].param_groups) == 1 + (kind is HalfFrozen)
+
+
+def test_hooks_and_callbacks_may_change_the_optimizers(tmp_path):
+    ranks.run_afresh(2, resume_beside_ddp, tmp_path)
+
+
 def use_takers_of_files(folder):
-    class Encrypting(plugins.TorchCheckpointIO):
-        pass
+    class Wrapping(plugins.TorchCheckpointIO):
+        def save_checkpoint(self, checkpoint, *args, **kwargs):
+            super().save_checkpoint({"inside": checkpoint}, *args, **kwargs)
+
+        def load_checkpoint(self, *args, **kwargs):
+            return super().load_checkpoint(*args, **kwargs)["inside"]
 
     class Uploading(lightning.pytorch.loggers.CSVLogger):
         _log_model = True
 
-    for options in ({"plugins": [Encrypting()]}, {"logger": Uploading(folder)}):
-        with pytest.raises(shardtensor.UnsupportedError, match="is a folder"):
-            (run := trainer(1, callbacks.ModelCheckpoint(folder), **options)).fit(Module())
-        assert run.global_step == 0
-        trainer(1, callbacks.ModelCheckpoint(folder, save_weights_only=True), **options).fit(
-            Module()
-        )
+    for options in ({"plugins": [Wrapping()]}, {"logger": Uploading(folder)}):
+        trainer(2, saver := callbacks.ModelCheckpoint(folder), **options).fit(Module())
+        assert os.path.isfile(saver.best_model_path)
+        (run := trainer(3, **options)).fit(Module(), ckpt_path=saver.best_model_path)
+        assert {float(state["step"]) for state in run.optimizers[0].state.values()} == {3}
     (run := trainer(1, plugins=[plugins.AsyncCheckpointIO()])).fit(module := Module())
     for is_file in (True, False, True):
         run.save_checkpoint(folder / "a.ckpt", weights_only=is_file)
     assert_same_state(loaded(folder / "a.ckpt"), module)
 
 
-def test_what_takes_only_files_is_refused_before_training(tmp_path):
+def test_what_takes_only_files_gets_one(tmp_path):
     ranks.run_afresh(2, use_takers_of_files, tmp_path)
 
 
@@ -185,14 +235,15 @@ def test_slurms_warning_saves_between_steps_and_requeues_once(tmp_path):
     assert ranks.run_afresh(2, under_slurm, tmp_path) == [1, 0]
 
 
-def fail(folder, failing):
+def fail(folder, failing, is_synced):
     class Failing(Module):
         def training_step(self, inputs):
             if self.global_step == 2:
                 self.before = whole(self.body[0].weight)
                 if self.global_rank in failing:
                     raise ValueError("a bad batch")
-            return super().training_step(inputs)
+            self.log("loss", loss := super().training_step(inputs), sync_dist=is_synced)
+            return loss
 
     saver = callbacks.OnExceptionCheckpoint(folder)
     with pytest.raises(ValueError if dist.get_rank() in failing else Exception):
@@ -209,8 +260,8 @@ def resume_after_the_failure(folder):
     assert {float(state["step"]) for state in run.optimizers[0].state.values()} == {3}
 
 
-@pytest.mark.parametrize("failing", [(0,), (0, 1)], ids=str)
-def test_an_exception_leaves_a_checkpoint(failing, tmp_path):
-    ranks.run_doomed(2, fail, tmp_path, failing, patience=0)
+@pytest.mark.parametrize(("failing", "is_synced"), [([0], False), ([0], True), ([0, 1], True)])
+def test_an_exception_leaves_a_checkpoint(failing, is_synced, tmp_path):
+    ranks.run_doomed(2, fail, tmp_path, failing, is_synced, patience=0)
     assert (tmp_path / "on_exception.ckpt").is_dir() == (len(failing) == 2)
     ranks.run_afresh(2, resume_after_the_failure, tmp_path)

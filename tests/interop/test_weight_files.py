@@ -42,6 +42,19 @@ def test_a_pickle_that_a_zip_tool_has_packed_again(compression, tmp_path):
     assert_cut(model)
 
 
+@pytest.mark.parametrize("kind", ["meta", "sparse"])
+@on_ranks(2)
+def test_an_unused_entry_that_has_no_plain_memory(kind, tmp_path):
+    torch.manual_seed(0)
+    dense = Causal.from_config(tiny_config("llama"))
+    unused = torch.empty(3, device="meta") if kind == "meta" else torch.eye(3).to_sparse()
+    if dist.get_rank() == 0:
+        dense.config.save_pretrained(tmp_path)
+        torch.save({**dense.state_dict(), "unused": unused}, tmp_path / "pytorch_model.bin")
+    dist.barrier()
+    assert_same_state(shardtensor.hf.from_pretrained(Causal, tmp_path), dense)
+
+
 @on_ranks(1)
 def test_a_record_that_is_too_short_is_refused(tmp_path):
     repack({"a": torch.ones(9)}, tmp_path / "a.bin", cut_short="archive/data/0")

@@ -88,7 +88,8 @@ def from_pretrained(
             session.destination = session.device if is_on_device else None
             options["revision"] = _one_revision(name, options)
             # Transformers refuses a default device, or takes it for a device map.
-            with torch.device("cpu"):
+            is_on_cpu = torch.get_default_device().type == "cpu"
+            with contextlib.nullcontext() if is_on_cpu else torch.device("cpu"):
                 loaded = _loader_for(model_class, name, options).from_pretrained(name, **options)
             model = loaded[0] if isinstance(loaded, tuple) else loaded
             _read_buffers(model)

@@ -113,7 +113,7 @@ def _from_pickle(file: Path) -> dict[str, Any]:
         # A memory map would show whatever is written to the file later.
         state = torch.load(stream, "cpu", weights_only=True)
     for name, tensor in state.items():
-        if _is_dense(tensor):
+        if _is_dense(tensor) and not tensor.is_meta:
             window = layout.compact(Window.of(tensor), tensor.dtype)
             state[name] = _unread(name, window, Copy(window, tensor.detach()))
     return state
@@ -124,14 +124,18 @@ def _by_ranges(stream: BinaryIO, file: Path) -> dict[str, Any] | None:
     with zipfile.ZipFile(stream) as archive:
         records = {info.filename.partition("/")[2]: info for info in archive.infolist()}
         order = archive.read(records["byteorder"]) if "byteorder" in records else b"little"
-        state, keys = internals.unpickle_without_values(archive.read(records["data.pkl"]))
+        try:
+            state, keys = internals.unpickle_without_values(archive.read(records["data.pkl"]))
+        except RuntimeError:  # some kinds of tensor cannot be made without their values
+            return None
     if order.decode() != sys.byteorder:
         return None
     stamp = stamp_of(stream.fileno())
     for name, tensor in state.items():
         if not isinstance(tensor, Tensor):
             continue
-        if not _is_dense(tensor) or tensor.is_conj() or tensor.is_neg():
+        is_memory = _is_dense(tensor) and not (tensor.is_conj() or tensor.is_neg())
+        if not is_memory or tensor.untyped_storage() not in keys:
             return None
         record = records[f"data/{keys[tensor.untyped_storage()]}"]
         if record.compress_type != zipfile.ZIP_STORED:

@@ -1,87 +1,85 @@
 """The part of the strategy that saves and resumes, and keeps what Lightning promises of that."""
 
 import io
+import os
 import signal
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
-from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
-from shardtensor.comm import callsite, world
+from shardtensor.comm import world
 from shardtensor.comm.agreement import ALONE, agree
 from shardtensor.comm.channel import channel_of
 from shardtensor.construct.host_copies import HostCopies
 from shardtensor.construct.names import plain_name
 from shardtensor.construct.placements import is_distributed, shard_state
+from shardtensor.construct.shard import place
 from shardtensor.errors import CheckpointError, UnsupportedError, UsageError
 from shardtensor.interop import together
 from shardtensor.interop.checkpoint import loading, parts, saving, values
 from shardtensor.interop.lightning import names
 from shardtensor.interop.locations import Folder
 
-# Where the one entry of a loaded checkpoint's `optimizer_states` says that the real ones are.
+# Where each of a loaded checkpoint's `optimizer_states` says that the real one is.
 _FOLDER = "shardtensor_folder"
 # Under this key, the trainer's state is one pickle, since it holds objects that need their code.
 _PICKLE = "shardtensor_pickle"
+# Under this one are the optimizers' `param_groups`, as the script's hooks have left them.
+_GROUPS = "shardtensor_param_groups"
 _GOES_ON = "Training can go on."
-_FILES_REMEDY = (
-    "A checkpoint that training resumes from is a folder, to which each rank writes its part. "
-    "Those of ModelCheckpoint(save_weights_only=True) are files."
+_STATE_REMEDY = (
+    "A hook may change an optimizer's param_groups, or set optimizer_states to []. Make other "
+    "changes to the optimizer itself."
 )
 
 
+class _InFolder(dict[str, Any]):
+    """What the script's hooks see of an optimizer's state dict, whose state is in the folder."""
+
+    def __missing__(self, key: str) -> NoReturn:
+        raise UnsupportedError(f"A sharded checkpoint does not show {key!r} here. {_STATE_REMEDY}")
+
+
 class ShardedCheckpoints(DDPStrategy):
+    _broadcast_buffers: bool
     _is_alone = False
     # The handler of Slurm's warning of the time limit, and the signal if it has come.
     _requeue: Callable[..., Any] | None = None
     _received: int | None = None
 
-    @property
-    def restore_checkpoint_after_setup(self) -> bool:
-        return True
+    def shard_model(self) -> None:
+        place(self.lightning_module, syncs_buffers=self._broadcast_buffers)
 
-    def refuse_takers_of_files(self, trainer: Any) -> None:
-        if all(getattr(saver, "save_weights_only", 0) for saver in trainer.checkpoint_callbacks):
-            return
-        self._refuse_other_plugin()
-        for logger in trainer.loggers:
-            if getattr(logger, "_log_model", False):
-                raise UnsupportedError(
-                    f"{type(logger).__name__}(log_model=...) uploads only files. {_FILES_REMEDY} "
-                    "Leave log_model out, or save only those."
-                )
-
-    def _refuse_other_plugin(self) -> None:
+    def _has_own_plugin(self) -> bool:
         plugin: Any = self.checkpoint_io
         plugin = plugin.checkpoint_io if type(plugin) is AsyncCheckpointIO else plugin
-        if type(plugin) is not TorchCheckpointIO:
-            raise UnsupportedError(
-                f"{type(plugin).__name__} would have to write all of a checkpoint from one rank. "
-                f"{_FILES_REMEDY} Leave the plugin out and give an fsspec URL, or save only those."
-            )
+        return type(plugin) is not TorchCheckpointIO
+
+    def _is_uploaded(self) -> bool:
+        """Loggers pass over a folder."""
+        return any(getattr(each, "_log_model", 0) for each in self.lightning_module.trainer.loggers)
 
     # Saving
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
     ) -> None:
-        """A sharded folder or, for weights alone, the one file that plain Lightning loads."""
+        """A sharded folder, or the one file that plain Lightning writes."""
         if self._has_failed_alone():
             self._save_alone(checkpoint, str(filepath), storage_options)
             return
-        path, as_folder = str(self.broadcast(filepath)), "optimizer_states" in checkpoint
-        if as_folder:
-            self._refuse_other_plugin()
-            if storage_options is not None:
-                raise UsageError("ShardTensorStrategy takes no storage_options. Configure fsspec.")
-        action = f"save to {path}"
+        takes_folders = not (self._has_own_plugin() or self._is_uploaded())
+        path, as_folder = self.broadcast((str(filepath), takes_folders))
+        action, as_folder = f"save to {path}", as_folder and "optimizer_states" in checkpoint
+        if as_folder and storage_options is not None:
+            raise UsageError("ShardTensorStrategy takes no storage_options. Configure fsspec.")
         target = self._on_first_rank(action, lambda: self._prepare(path, as_folder))
         if as_folder:
             self._save_folder(checkpoint, Folder(target))
@@ -93,18 +91,24 @@ class ShardedCheckpoints(DDPStrategy):
             )
 
     def remove_checkpoint(self, filepath: Any) -> None:
-        if self.is_global_zero and names.is_folder(str(filepath)):
+        if self.is_global_zero and self._is_folder(str(filepath)):
             names.remove(str(filepath))
         else:
             super().remove_checkpoint(filepath)
 
+    def _is_folder(self, path: str) -> bool:
+        """A plugin of the script's own may have paths that mean nothing to us."""
+        return (not self._has_own_plugin() or os.path.isdir(path)) and names.is_folder(path)
+
     def _prepare(self, path: str, as_folder: bool) -> str:
         if as_folder:
             self._wait_for_files()
+        elif not self._is_folder(path):
+            return path
         return names.prepare(path, as_folder=as_folder)
 
     def _save_file(self, whole: dict[str, Any], path: str, target: str, options: Any) -> None:
-        replaces = target != path or names.is_folder(path)
+        replaces = target != path or self._is_folder(path)
         self.checkpoint_io.save_checkpoint(whole, target, storage_options=options)
         if replaces:
             self._wait_for_files()
@@ -115,7 +119,14 @@ class ShardedCheckpoints(DDPStrategy):
             self.checkpoint_io.teardown()  # it starts again by itself
 
     def _save_folder(self, checkpoint: dict[str, Any], folder: Folder) -> None:
-        rest = {**checkpoint, "optimizer_states": []}
+        states = checkpoint["optimizer_states"]
+        for state, optimizer in zip(states, self.optimizers, strict=False):
+            if len(states) != len(self.optimizers) or (
+                optimizer.state and state.get("state") == {}
+            ):
+                raise UnsupportedError(f"A hook has removed an optimizer's state. {_STATE_REMEDY}")
+        groups = [[_numbers_of(g) for g in state.get("param_groups", ())] for state in states]
+        rest = {**checkpoint, "optimizer_states": [], _GROUPS: groups}
         weights = rest.pop("state_dict")
         # Such as a callback's averaged weights.
         others = {
@@ -127,8 +138,8 @@ class ShardedCheckpoints(DDPStrategy):
             except CheckpointError:
                 torch.save(rest, pickled := io.BytesIO())
                 rest = {_PICKLE: torch.frombuffer(bytearray(pickled.getvalue()), dtype=torch.uint8)}
-        module = self.lightning_module
-        saving.save([module], folder, self.optimizers, rest, weights=weights, others=others)
+        module, optimizers = self.lightning_module, self.optimizers if states else []
+        saving.save([module], folder, optimizers, rest, weights=weights, others=others)
 
     def _on_first_rank(self, action: str, step: Callable[[], Any]) -> Any:
         with together.on_all_ranks(action, _GOES_ON, is_slow=True):
@@ -140,14 +151,16 @@ class ShardedCheckpoints(DDPStrategy):
     def _has_failed_alone(self) -> bool:
         if self.lightning_module.trainer.interrupted and not self._is_alone and world.size() > 1:
             channel = channel_of(range(world.size()))
-            self._is_alone = agree(channel, "save after an exception", is_read=True) is ALONE
+            with channel.still_reading():
+                self._is_alone = agree(channel, "save after an exception", is_read=True) is ALONE
         return self._is_alone
 
     def _save_alone(self, checkpoint: dict[str, Any], path: str, options: Any) -> None:
         """As under DDP, the first rank writes one file. See [Note: reading alone]."""
         if self.is_global_zero:
-            whole = apply_to_collection(checkpoint, Tensor, lambda t: parts.whole(t).cpu())
-            self._save_file(whole, path, names.prepare(path, as_folder=False), options)
+            with channel_of(range(world.size())).still_reading():
+                whole = apply_to_collection(checkpoint, Tensor, lambda t: parts.whole(t).cpu())
+            self._save_file(whole, path, self._prepare(path, as_folder=False), options)
 
     def barrier(self, *args: Any, **kwargs: Any) -> None:
         if not self._is_alone:
@@ -183,11 +196,10 @@ class ShardedCheckpoints(DDPStrategy):
     # Resuming
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> Any:
-        if weights_only is None:  # Lightning drops it for a strategy that restores after setup
-            weights_only = callsite.argument_of(Trainer._run.__code__, "weights_only")
         path = str(self.broadcast(checkpoint_path))
-        if not self._on_first_rank(f"load {path}", lambda: names.is_folder(path)):
+        if not self._on_first_rank(f"load {path}", lambda: self._is_folder(path)):
             return super().load_checkpoint(checkpoint_path, weights_only)
+        self.shard_model()  # this comes before `setup`, and each rank is to read only its part
         own = self.lightning_module.state_dict()
         keys = {plain_name(self.lightning_module, key): key for key in own}
         like = {name: own[key] for name, key in keys.items()}
@@ -196,14 +208,30 @@ class ShardedCheckpoints(DDPStrategy):
             pickled = io.BytesIO(rest[_PICKLE].numpy().tobytes())
             rest = torch.load(pickled, "cpu", weights_only=weights_only)
         state_dict = {keys.get(name, name): value for name, value in weights.items()}
-        return {**rest, **others, "state_dict": state_dict, "optimizer_states": [{_FOLDER: path}]}
+        states = [
+            _InFolder({_FOLDER: path, **({"param_groups": groups} if groups else {})})
+            for groups in rest.pop(_GROUPS, [None])  # releases up to 0.3 have not saved them here
+        ]
+        return {**rest, **others, "state_dict": state_dict, "optimizer_states": states}
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         # A hook may have emptied the list, to start the optimizers afresh.
         if (states := checkpoint["optimizer_states"]) and _FOLDER in states[0]:
             module, folder = self.lightning_module, Folder(states[0][_FOLDER])
             loading.load([module], folder, self.optimizers, strict=True, with_weights=False)
+            for state, optimizer in zip(states, self.optimizers, strict=False):
+                pairs = zip(optimizer.param_groups, state.get("param_groups", ()), strict=False)
+                for group, shown in pairs:
+                    group.update(shown)
             return
         super().load_optimizer_state_dict(checkpoint)
         for optimizer in self.optimizers:
             shard_state(optimizer)
+
+
+def _numbers_of(group: dict[str, Any]) -> dict[str, Any]:
+    """The settings of a group, such as `lr` and `betas`, that a hook can change."""
+    kinds = {key: set(map(type, values.leaves(value))) for key, value in group.items()}
+    return {
+        key: group[key] for key in group if key != "params" and kinds[key] <= {int, float, bool}
+    }

@@ -12,7 +12,6 @@ from torch import nn
 from shardtensor.comm import world
 from shardtensor.comm.launchers import LIGHTNING_REMEDY
 from shardtensor.construct.init import init
-from shardtensor.construct.shard import place
 from shardtensor.errors import UsageError
 from shardtensor.interop.ddp import ForTrainers
 from shardtensor.interop.lightning.checkpoints import ShardedCheckpoints
@@ -77,11 +76,10 @@ class ShardTensorStrategy(ShardedCheckpoints):
         self.accelerator.setup(trainer)
         model, is_fitting = self.lightning_module, trainer.state.fn == TrainerFn.FITTING
         self._is_alone = False
-        if is_fitting:
-            self.refuse_takers_of_files(trainer)
         if is_fitting and self._layer_sync:
             self._layer_sync.apply(model)
-        self.precision_plugin.convert_module(place(model, syncs_buffers=self._broadcast_buffers))
+        self.shard_model()
+        self.precision_plugin.convert_module(model)
         self.model_to_device()
         # A model that `configure_model()` has wrapped keeps its settings.
         is_users = any(UNIT in vars(module) for module in model.modules())

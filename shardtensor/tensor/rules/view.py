@@ -15,6 +15,7 @@ from shardtensor.tensor.assign import set_data
 from shardtensor.tensor.base import Sharded, rebind, sharded
 from shardtensor.tensor.dispatch import rule
 from shardtensor.tensor.operands import tensors_in
+from shardtensor.tensor.plain import is_placeholder
 from shardtensor.tensor.storage import Storage
 
 aten = torch.ops.aten
@@ -61,6 +62,8 @@ def change_shape(op: Op, args: Args, kwargs: Kwargs) -> Any:
 @rule("view", aten.set_)
 def set_storage(op: Op, args: Args, kwargs: Kwargs) -> Any:
     target = args[0]
+    if not isinstance(target, Sharded) and is_placeholder(source := args[1]):
+        return op(target, source._store.view(source._window), *args[2:], **kwargs)
     if not isinstance(target, Sharded):
         raise UnsupportedError(
             f"A plain tensor cannot be set_() to {args[1]._store.name}, since no rank has all of "
