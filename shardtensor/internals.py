@@ -661,10 +661,7 @@ def unpickle_without_values(data: bytes) -> tuple[Any, dict[torch.UntypedStorage
 
     unpickler: Any = torch._weights_only_unpickler.Unpickler(io.BytesIO(data), encoding="utf-8")
     unpickler.persistent_load = storage_for
-    try:
-        return unpickler.load(), {memory: key for key, memory in memories.items()}
-    finally:
-        torch._utils._sparse_tensors_to_validate.clear()  # the next load would look at them
+    return unpickler.load(), {memory: key for key, memory in memories.items()}
 
 
 def before_threads_end(callback: Callable[[], None]) -> None:

@@ -65,7 +65,7 @@ class UnshardedParameter(_Lasting):
     @property
     def _dynamo_static_input_type(self) -> str | None:
         """The compiler asks this of each input of a graph, for the sake of CUDA graphs."""
-        if torch.compiler.is_compiling() and internals.compile_without_cuda_graphs():
+        if internals.compile_without_cuda_graphs():
             warnings.warn(
                 "A sharded model is compiled without CUDA graphs: its gathered weights are at new "
                 'addresses in each call, so mode="reduce-overhead" would record without end.',

@@ -52,7 +52,7 @@ def test_an_unused_entry_that_has_no_plain_memory(kind, tmp_path):
         dense.config.save_pretrained(tmp_path)
         torch.save({**dense.state_dict(), "unused": unused}, tmp_path / "pytorch_model.bin")
     dist.barrier()
-    assert_same_state(shardtensor.hf.from_pretrained(Causal, tmp_path), dense)
+    assert_same_state(shardtensor.hf.from_pretrained(Causal, tmp_path, dtype=torch.float32), dense)
 
 
 @on_ranks(1)

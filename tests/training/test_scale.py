@@ -26,9 +26,12 @@ def calls_in(work):
     """Apart from those of torch's fake backend, which in 2.16 loops over the ranks."""
     with cProfile.Profile() as profile:
         work()
-    stats = pstats.Stats(profile)
-    callers = (pair for *_, by_caller in stats.stats.values() for pair in by_caller.items())
-    return stats.total_calls - sum(n for (file, *_), (n, *_) in callers if file.endswith("fake.py"))
+    return sum(
+        count
+        for (file, *_), (*_, callers) in pstats.Stats(profile).stats.items()
+        for (caller, *_), (count, *_) in callers.items()
+        if not (file.endswith("fake.py") or caller.endswith("fake.py"))
+    )
 
 
 class Operators(TorchDispatchMode):

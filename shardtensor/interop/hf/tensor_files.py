@@ -124,12 +124,11 @@ def _by_ranges(stream: BinaryIO, file: Path) -> dict[str, Any] | None:
     with zipfile.ZipFile(stream) as archive:
         records = {info.filename.partition("/")[2]: info for info in archive.infolist()}
         order = archive.read(records["byteorder"]) if "byteorder" in records else b"little"
-        try:
-            state, keys = internals.unpickle_without_values(archive.read(records["data.pkl"]))
-        except RuntimeError:  # some kinds of tensor cannot be made without their values
-            return None
-    if order.decode() != sys.byteorder:
+        pickled = archive.read(records["data.pkl"])
+    # Torch checks a sparse tensor's indices, and so cannot make one without its values.
+    if order.decode() != sys.byteorder or b"_rebuild_sparse" in pickled:
         return None
+    state, keys = internals.unpickle_without_values(pickled)
     stamp = stamp_of(stream.fileno())
     for name, tensor in state.items():
         if not isinstance(tensor, Tensor):
