@@ -84,7 +84,7 @@ def fine_tune_under_ddp(name, steps, device):
     optimizer, losses = torch.optim.AdamW(model.parameters(), lr=2e-4), []
     for step in range(steps + 2):
         if step == steps:
-            weights = {key: value.cpu().numpy().copy() for key, value in model.state_dict().items()}
+            weights = {n: p.detach().cpu().numpy().copy() for n, p in model.named_parameters()}
         term, meaning = facts[(step + dist.get_rank()) % len(facts)]
         text = f"<term>{term}<meaning>{meaning}{tokenizer.eos_token}"
         tokens = tokenizer(text, return_tensors="pt").input_ids.to(device)
