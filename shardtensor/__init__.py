@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from shardtensor.checkpoint import async_save, load, save
 from shardtensor.comm.trace import on_gather, trace
 from shardtensor.construct.gathered import full_state_dict, gathered
 from shardtensor.construct.init import init
@@ -22,12 +23,12 @@ from shardtensor.errors import (
     UnsupportedError,
     UsageError,
 )
-from shardtensor.interop import async_save, load, save, to_fsdp2
 from shardtensor.interop.ddp import DistributedDataParallel
+from shardtensor.interop.fsdp2 import to_fsdp2
+from shardtensor.optim.clip import clip_grad_norm_
+from shardtensor.optim.owned.optimizer import WholeTensorOptimizer
 from shardtensor.tensor.sharded_tensor import ShardedTensor
-from shardtensor.training.clip import clip_grad_norm_
-from shardtensor.training.no_sync import no_sync
-from shardtensor.training.owned.optimizer import WholeTensorOptimizer
+from shardtensor.training.autograd.no_sync import no_sync
 from shardtensor.training.summary import summary
 from shardtensor.training.wrap import unwrap, wrap
 

@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import pickle
 from pathlib import Path
 
 import operator_table
@@ -27,6 +28,8 @@ LAYERS = [
     "tensor",
     "construct",
     "training",
+    "optim",
+    "checkpoint",
     "interop",
     "cli",
 ]
@@ -86,3 +89,8 @@ def test_a_wrapped_model_that_the_first_release_pickled_still_trains():
     shardtensor.wrap(model.float())
     backward_twins(model, dense.float(), lambda m, rank: m(batch(rank)).sum())
     assert_same_gradients(model, dense)
+
+
+def test_an_optimizer_that_was_pickled_under_its_former_name_is_found():
+    name = b"cshardtensor.training.owned.optimizer\nWholeTensorOptimizer\n."
+    assert pickle.loads(name) is shardtensor.WholeTensorOptimizer

@@ -7,18 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardtensor.checkpoint import together
+from shardtensor.checkpoint.locations import Folder, local_folder
 from shardtensor.comm.trace import format_bytes
 from shardtensor.errors import CheckpointError
-from shardtensor.interop import together
 from shardtensor.interop.hf import weight_folder
 from shardtensor.interop.hf.replacing import replacing
-from shardtensor.interop.locations import Folder, local_folder
 from shardtensor.progress import progress
 
 
 def run(options: argparse.Namespace) -> int:
-    from shardtensor.interop.checkpoint import parts
-    from shardtensor.interop.checkpoint.reader import Saved
+    from shardtensor.checkpoint import parts
+    from shardtensor.checkpoint.reader import Saved
 
     source, target = Folder(options.checkpoint), local_folder(options.folder, "export")
     dtype, action = options.dtype and getattr(torch, options.dtype), f"export {source}"

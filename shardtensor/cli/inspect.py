@@ -5,9 +5,9 @@ import json
 from collections import Counter
 from typing import Any
 
+from shardtensor.checkpoint import together
+from shardtensor.checkpoint.locations import Folder
 from shardtensor.comm.trace import format_bytes
-from shardtensor.interop import together
-from shardtensor.interop.locations import Folder
 from shardtensor.progress import printable, progress
 
 Report = dict[str, Any]
@@ -28,8 +28,8 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _examine(folder: Folder) -> Report:
-    from shardtensor.interop.checkpoint import metadata, verifying
-    from shardtensor.interop.checkpoint.reader import Saved
+    from shardtensor.checkpoint import metadata, verifying
+    from shardtensor.checkpoint.reader import Saved
 
     try:
         saved = Saved(folder)

@@ -20,7 +20,7 @@ from shardtensor.tensor.storage import Storage
 from shardtensor.training import containers, units
 from shardtensor.training.gather import Section
 from shardtensor.training.offload import Offload
-from shardtensor.training.reduce import Reduce
+from shardtensor.training.schedule.reduce import Reduce
 from shardtensor.training.uncounted import OwnParts
 
 # The first three shrink with the number of ranks.

@@ -27,10 +27,10 @@ from shardtensor.interop.join import ADVICE, Joining
 from shardtensor.tensor.base import Sharded
 from shardtensor.tensor.gradients import RANKS_OWN
 from shardtensor.training import units as planning
+from shardtensor.training.autograd.no_sync import average_next_backward, no_sync
 from shardtensor.training.buffers import Buffers
-from shardtensor.training.no_sync import average_next_backward, no_sync
 from shardtensor.training.plain_parameters import ddp_models
-from shardtensor.training.schedule import Schedule
+from shardtensor.training.schedule.order import Schedule
 from shardtensor.training.unit import UNIT, Unit
 from shardtensor.training.wrap import offload_of, wrap
 

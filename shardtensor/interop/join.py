@@ -29,7 +29,7 @@ from shardtensor.tensor import alone
 from shardtensor.tensor.base import Sharded, sharded
 from shardtensor.tensor.operands import replace
 from shardtensor.tensor.storage import Role
-from shardtensor.training.schedule import Schedule
+from shardtensor.training.schedule.order import Schedule
 
 _ACTION = "train on, or follow those that do, under Join"
 ADVICE = (

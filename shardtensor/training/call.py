@@ -19,14 +19,15 @@ from shardtensor.comm.channel import Channel
 from shardtensor.tensor import scope
 from shardtensor.tensor.base import Sharded, Unsharded
 from shardtensor.tensor.storage import Storage
-from shardtensor.training import gradients, passes
-from shardtensor.training.backward import Backward
+from shardtensor.training.autograd import gradients
+from shardtensor.training.autograd.backward import Backward
+from shardtensor.training.autograd.saved import Saving
 from shardtensor.training.copies import WholeCopy
 from shardtensor.training.holding import Memory
 from shardtensor.training.lone import LoneUnit
 from shardtensor.training.plain_parameters import require_averaged
-from shardtensor.training.saved import Saving
-from shardtensor.training.schedule import Pass
+from shardtensor.training.schedule import passes
+from shardtensor.training.schedule.order import Pass
 from shardtensor.training.unit import Unit
 
 

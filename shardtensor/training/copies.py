@@ -19,7 +19,7 @@ from shardtensor.tensor import digest, transfer
 from shardtensor.tensor.base import FromShards, Sharded, Unsharded, sharded
 from shardtensor.tensor.fallback import write_back
 from shardtensor.tensor.storage import Storage
-from shardtensor.training import generation
+from shardtensor.training.schedule import generation
 
 # The attribute of gathered memory that finds the copy at a byte's offset.
 _MARK = "_shardtensor_copy_at"

@@ -14,12 +14,14 @@ from shardtensor.tensor.base import Sharded
 from shardtensor.tensor.engine import Function
 from shardtensor.tensor.operands import replace, tensors_in
 from shardtensor.tensor.storage import Storage
-from shardtensor.training import copies, generation, gradients, link, no_sync, rounding, watched
-from shardtensor.training.backward import Backward
+from shardtensor.training import copies, rounding, watched
+from shardtensor.training.autograd import gradients, link, no_sync
+from shardtensor.training.autograd.backward import Backward
+from shardtensor.training.autograd.saved import Saving
 from shardtensor.training.call import Call, Visit, recover
 from shardtensor.training.copies import WholeCopy
-from shardtensor.training.saved import Saving
-from shardtensor.training.schedule import Schedule
+from shardtensor.training.schedule import generation
+from shardtensor.training.schedule.order import Schedule
 
 
 class Engine:

@@ -15,10 +15,10 @@ from shardtensor.comm.channel import Channel
 from shardtensor.comm.transport import Finish
 from shardtensor.tensor import alone, digest, transfer
 from shardtensor.tensor.storage import Storage
-from shardtensor.training.itinerary import Key
 from shardtensor.training.offload import Offload
-from shardtensor.training.schedule import Pass
-from shardtensor.training.schedule import Schedule as Schedule  # pickled models name it here
+from shardtensor.training.schedule.itinerary import Key
+from shardtensor.training.schedule.order import Pass
+from shardtensor.training.schedule.order import Schedule as Schedule  # pickled models name it here
 
 # The unit in use and the one being fetched, and one more for a gap between them.
 _POOL_SIZE = 3

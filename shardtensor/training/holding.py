@@ -6,7 +6,7 @@ from typing import Any
 
 from shardtensor import internals
 from shardtensor.training.gather import Gather, Gathered, Pool
-from shardtensor.training.schedule import Pass
+from shardtensor.training.schedule.order import Pass
 
 
 class Memory:

@@ -13,11 +13,13 @@ from shardtensor.comm import callsite, leaving, recording
 from shardtensor.errors import UnsupportedError
 from shardtensor.internals import Args, Kwargs
 from shardtensor.tensor import scope
-from shardtensor.training import containers, generation, kept_views, no_sync, passes
+from shardtensor.training import containers
+from shardtensor.training.autograd import kept_views, no_sync
 from shardtensor.training.buffers import Buffers
 from shardtensor.training.call import Call, recover
 from shardtensor.training.plain_parameters import require_averaged
-from shardtensor.training.schedule import Pass
+from shardtensor.training.schedule import generation, passes
+from shardtensor.training.schedule.order import Pass
 from shardtensor.training.unit import UNIT, Unit
 
 

@@ -13,8 +13,8 @@ from shardtensor.tensor.assign import give_values
 from shardtensor.tensor.base import Sharded, plain_class
 from shardtensor.tensor.storage import Storage
 from shardtensor.training import copies, rounding, watched
+from shardtensor.training.autograd.link import link
 from shardtensor.training.copies import WholeCopy
-from shardtensor.training.link import link
 from shardtensor.training.unsharded import (
     ReshardedParameter,
     RoundedParameter,

@@ -23,18 +23,18 @@ from shardtensor.tensor.base import Sharded, behind
 from shardtensor.tensor.quantised import Slot
 from shardtensor.tensor.storage import Storage
 from shardtensor.training import copies
-from shardtensor.training.backward import Backward
+from shardtensor.training.autograd.backward import Backward
+from shardtensor.training.autograd.history import History
+from shardtensor.training.autograd.link import Intake
 from shardtensor.training.budget import Budget
 from shardtensor.training.copies import WholeCopy
 from shardtensor.training.gather import Layout, Pool, Section
-from shardtensor.training.history import History
 from shardtensor.training.holding import Holding, Memory
-from shardtensor.training.link import Intake
 from shardtensor.training.member import Member
 from shardtensor.training.offload import Offload
 from shardtensor.training.precision import Precision
-from shardtensor.training.schedule import Pass, Schedule
-from shardtensor.training.transfers import Transfers
+from shardtensor.training.schedule.order import Pass, Schedule
+from shardtensor.training.schedule.transfers import Transfers
 from shardtensor.training.uncounted import UncountedWrites
 
 # The attribute that holds a wrapped module's unit.

@@ -28,9 +28,9 @@ from shardtensor.tensor.base import FromShards, Sharded
 from shardtensor.tensor.functions import facts_of
 from shardtensor.tensor.operands import replace, tensors_in
 from shardtensor.training import copies, rounding
+from shardtensor.training.autograd.saved import Saving
 from shardtensor.training.copies import WholeCopy
 from shardtensor.training.rounding import RECIPE, Recipe
-from shardtensor.training.saved import Saving
 
 Function = Callable[..., Any]
 

@@ -20,7 +20,7 @@ from shardtensor.training.budget import Budget, checked_size
 from shardtensor.training.gather import Pool
 from shardtensor.training.offload import Offload
 from shardtensor.training.precision import Precision, kept_in_float32
-from shardtensor.training.schedule import Schedule
+from shardtensor.training.schedule.order import Schedule
 from shardtensor.training.unit import UNIT, Settings, Unit
 
 if TYPE_CHECKING:

@@ -15,8 +15,8 @@ from test_checkpoint import VERSIONS
 from torch import nn
 
 import shardtensor
+from shardtensor.checkpoint import reader
 from shardtensor.cli import main
-from shardtensor.interop.checkpoint import reader
 
 NAME = "[bold]\x1b[2J:smile:"
 

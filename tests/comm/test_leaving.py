@@ -15,7 +15,7 @@ from shardtensor.comm import leaving
 JOB = """
 import sys, time, torch, torch.distributed as dist, shardtensor
 from shardtensor.comm import leaving
-from shardtensor.interop.checkpoint import writer
+from shardtensor.checkpoint import writer
 
 leaving.GRACE_SECONDS = 0.5
 with shardtensor.init(device=sys.argv[1]):

@@ -14,7 +14,7 @@ from test_checkpoint_faults import reach
 from twins import assert_close, assert_same_state, mlp, whole
 
 import shardtensor
-from shardtensor.interop.checkpoint import commit
+from shardtensor.checkpoint import commit
 
 lightning = pytest.importorskip("lightning")
 callbacks, plugins = lightning.pytorch.callbacks, lightning.pytorch.plugins

@@ -10,11 +10,11 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from shardtensor import internals
+from shardtensor.checkpoint import together
 from shardtensor.comm import world
 from shardtensor.comm.sharding import members_of
 from shardtensor.construct.placements import is_distributed, mesh_of, part_of, reshard_fsdp
 from shardtensor.errors import UnsupportedError
-from shardtensor.interop import together
 from shardtensor.tensor import digest
 
 

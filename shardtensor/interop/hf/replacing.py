@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from shardtensor.checkpoint import together
+from shardtensor.checkpoint.locations import sync_folder
 from shardtensor.comm import world
-from shardtensor.interop import together
-from shardtensor.interop.locations import sync_folder
 
 _EARLIER = ".shardtensor-earlier"
 _INTACT = "Any earlier model there is intact."

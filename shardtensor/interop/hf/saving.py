@@ -18,15 +18,15 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils.hub import convert_file_size_to_int
 
+from shardtensor.checkpoint import together
+from shardtensor.checkpoint.locations import local_folder
 from shardtensor.construct.arguments import require_floating, stages_of
 from shardtensor.construct.names import plain_name
 from shardtensor.errors import UnsupportedError, UsageError
-from shardtensor.interop import together
 from shardtensor.interop.hf import weight_folder
 from shardtensor.interop.hf.replacing import replacing
 from shardtensor.interop.hf.weight_folder import State
 from shardtensor.interop.hf.whole_state import WholeState
-from shardtensor.interop.locations import local_folder
 
 
 def save_pretrained(

@@ -15,6 +15,11 @@ from torch import Tensor, nn
 from transformers import TrainingArguments
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINING_ARGS_NAME
 
+from shardtensor.checkpoint import together
+from shardtensor.checkpoint.finding import refuse_deepspeed
+from shardtensor.checkpoint.loading import load
+from shardtensor.checkpoint.locations import Folder
+from shardtensor.checkpoint.saving import save
 from shardtensor.comm import world
 from shardtensor.construct.gathered import gathered
 from shardtensor.construct.placements import shard_state
@@ -25,17 +30,12 @@ from shardtensor.errors import (
     UnsupportedError,
     UsageError,
 )
-from shardtensor.interop import together
-from shardtensor.interop.checkpoint.finding import refuse_deepspeed
-from shardtensor.interop.checkpoint.loading import load
-from shardtensor.interop.checkpoint.saving import save
 from shardtensor.interop.ddp import ForTrainers
 from shardtensor.interop.hf import layouts, saving
 from shardtensor.interop.hf.loading import load_original_format, sharding_what_is_loaded
-from shardtensor.interop.locations import Folder
+from shardtensor.optim.clip import clip_grad_norm_
 from shardtensor.training import containers
 from shardtensor.training.budget import checked_size
-from shardtensor.training.clip import clip_grad_norm_
 from shardtensor.training.offload import Offload
 from shardtensor.training.unit import UNIT
 from shardtensor.training.wrap import offload_of, wrap

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardtensor.checkpoint import together
 from shardtensor.comm import transport, world
 from shardtensor.comm.channel import channel_of
 from shardtensor.comm.world import Ranks
@@ -13,7 +14,6 @@ from shardtensor.construct.host_copies import HostCopies
 from shardtensor.construct.names import plain_name
 from shardtensor.construct.placements import mesh_of
 from shardtensor.errors import CheckpointError
-from shardtensor.interop import together
 from shardtensor.interop.hf import weight_folder
 from shardtensor.tensor.quantised import is_wrapper
 
@@ -76,7 +76,7 @@ class WholeState:
         return header
 
     def _require_equal_copies(self) -> None:
-        from shardtensor.interop.checkpoint import copies, parts
+        from shardtensor.checkpoint import copies, parts
 
         with together.on_all_ranks(_ACTION, "Nothing has been written."):
             entries = {

@@ -14,6 +14,8 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
+from shardtensor.checkpoint import loading, parts, saving, together, values
+from shardtensor.checkpoint.locations import Folder
 from shardtensor.comm import world
 from shardtensor.comm.agreement import ALONE, agree
 from shardtensor.comm.channel import channel_of
@@ -22,10 +24,7 @@ from shardtensor.construct.names import plain_name
 from shardtensor.construct.placements import is_distributed, shard_state
 from shardtensor.construct.shard import place
 from shardtensor.errors import CheckpointError, UnsupportedError, UsageError
-from shardtensor.interop import together
-from shardtensor.interop.checkpoint import loading, parts, saving, values
 from shardtensor.interop.lightning import names
-from shardtensor.interop.locations import Folder
 
 # Where each of a loaded checkpoint's `optimizer_states` says that the real one is.
 _FOLDER = "shardtensor_folder"

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import xxhash
 
+from shardtensor.checkpoint import commit, metadata
+from shardtensor.checkpoint.locations import Folder, sync_folder
 from shardtensor.errors import CheckpointError
-from shardtensor.interop.checkpoint import commit, metadata
-from shardtensor.interop.locations import Folder, sync_folder
 
 
 def is_folder(path: str) -> bool:

@@ -1,0 +1,1 @@
+"""Clipping gradients, and stepping whole tensors on their owners."""

@@ -1,0 +1,197 @@
+"""`WholeTensorOptimizer`: torch's interface, in front of the owners. See [Note: owners]."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from shardtensor import internals, layout
+from shardtensor.comm import joined
+from shardtensor.errors import UsageError
+from shardtensor.optim.owned import trial
+from shardtensor.optim.owned.instance import Group, Instance, blank, names_in, settings_of
+from shardtensor.optim.owned.state import Owner
+from shardtensor.optim.owned.team import Job, Team
+from shardtensor.tensor.base import Sharded
+
+
+class WholeTensorOptimizer(Optimizer):
+    """Runs `optimizer_class(params, **defaults)` on whole tensors, each on one rank.
+
+    It is for optimizers that need whole matrices, such as Muon, Shampoo and SOAP. The ranks share
+    the arithmetic and the state, and the result is that of the class itself. A class that does not
+    treat each tensor separately raises `UnsupportedError`. All ranks call `step()` and
+    `load_state_dict()`.
+    """
+
+    def __init__(
+        self, params: Any, optimizer_class: Callable[..., Optimizer], **defaults: Any
+    ) -> None:
+        if not callable(optimizer_class):
+            raise UsageError(
+                f"optimizer_class must be a class of optimizers, not {optimizer_class!r}."
+            )
+        self._make = functools.partial(optimizer_class, **defaults)
+        self._name = getattr(self._make.func, "__name__", "this optimizer")
+        # Each group's settings as the user gave them, which is how the constructor expects them.
+        self._given: list[Group] = []
+        self._teams: dict[Any, Team] = {}
+        # With the key of what each was made for.
+        self._instances: dict[Tensor, tuple[Any, Instance]] = {}
+        # The keys of the parameters at the last step.
+        self._stepped: dict[Tensor, Any] = {}
+        self._is_made = False
+        super().__init__(params, {})
+        self.defaults.update(self._admit(0, is_late=False).defaults)
+        self._is_made = True
+
+    def add_param_group(self, param_group: Group) -> None:
+        given, self.defaults = self.defaults, {}  # the class fills them in, in `_admit`
+        try:
+            super().add_param_group(param_group)
+        finally:
+            self.defaults = given
+        position = len(self.param_groups) - 1
+        self._given[position:] = [settings_of(param_group)]
+        try:
+            if len(set(param_group["params"])) < len(param_group["params"]):
+                raise UsageError("A parameter is in this group twice. List a tied one only once.")
+            if self._is_made:
+                self._admit(position, is_late=bool(self._stepped))
+        except Exception:
+            del self.param_groups[position], self._given[position]
+            raise
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient. A `closure` is called once, beforehand."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        keys = {p: _key_of(p) for group in self.param_groups for p in group["params"]}
+        if self._stepped and not keys.items() <= self._stepped.items():
+            self._try(is_late=True)
+        self._stepped = keys
+        with joined.repeating(self):
+            self._run(lambda team, jobs: team.step(jobs, self._writes_gradients), Instance.step)
+        return loss
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load the state of this class or of `optimizer_class`. Each rank keeps what it owns."""
+        states: list[Any] = []
+
+        # Torch would cast all the state, and move it to the device, on every rank.
+        def withhold(_: Optimizer, given: dict[str, Any]) -> dict[str, Any]:
+            numbers = (number for group in given["param_groups"] for number in group["params"])
+            states.extend(given["state"].get(number, {}) for number in numbers)
+            return {**given, "state": {}}
+
+        def hand_to_owners(_: Optimizer) -> None:
+            parameters = (p for group in self.param_groups for p in group["params"])
+            self.state.update(zip(parameters, map(dict, states), strict=True))
+            self._run(Team.load, Instance.load)
+
+        with (
+            self.register_load_state_dict_pre_hook(withhold),
+            self.register_load_state_dict_post_hook(hand_to_owners, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+        with torch.no_grad():  # other hooks may have put whole tensors back
+            for team, parameters in self._by_team():
+                for parameter in parameters:
+                    team.settle(parameter, self.state.get(parameter, {}))
+
+    def __getstate__(self) -> dict[str, Any]:
+        kept = "_make", "_name", "_given", "_is_made", "_writes_gradients"
+        fresh: dict[str, Any] = {"_teams": {}, "_instances": {}, "_stepped": {}}
+        return {**super().__getstate__(), **{name: vars(self)[name] for name in kept}, **fresh}
+
+    def _owners(self) -> dict[Tensor, Owner]:
+        """For a checkpoint, which reads each parameter's state on its owner alone."""
+        return {p: team.owners[p] for team, parameters in self._by_team() for p in parameters}
+
+    def _admit(self, first: int, is_late: bool) -> Optimizer:
+        """Have the class check and complete the groups from `first` on."""
+        groups = self.param_groups[first:]
+        miniature = trial.miniature(self._make, self._given[first:], groups)
+        self._try(is_late)
+        for group, completed in zip(groups, miniature.param_groups, strict=True):
+            group.update({**settings_of(completed), **group})
+        return miniature
+
+    def _try(self, is_late: bool) -> None:
+        given = list(map(self._given_for, range(len(self.param_groups))))
+        arguments = self._make, self._name, given, self.param_groups, is_late
+        self._writes_gradients = trial.check(*arguments)
+
+    def _given_for(self, position: int) -> Group:
+        is_known = position < len(self._given)  # or else it was appended to `param_groups`
+        return self._given[position] if is_known else settings_of(self.param_groups[position])
+
+    def _by_team(self) -> Iterator[tuple[Team, list[Sharded]]]:
+        """The sharded parameters of each mesh that this rank is in, in one order on all ranks.
+
+        It is not fixed earlier, since a script may shard its model after it makes the optimizer.
+        """
+        found: dict[Any, list[Sharded]] = {}
+        for parameter in (p for group in self.param_groups for p in group["params"]):
+            if isinstance(parameter, Sharded) and parameter._store.sharding.index is not None:
+                found.setdefault(parameter._store.sharding.members, []).append(parameter)
+        for members in sorted(found, key=hash):
+            if members not in self._teams:
+                self._teams[members] = Team(found[members][0]._store.sharding)
+            self._teams[members].enrol(found[members])
+            yield self._teams[members], found[members]
+
+    def _run(self, together: Callable[[Team, list[Job]], None], alone: Callable[..., Any]) -> None:
+        """Make one call for each parameter: on its owner if it is sharded, and otherwise here."""
+        jobs: dict[Tensor, Job] = {}
+        for position, group in enumerate(self.param_groups):
+            settings = settings_of(group)
+            for parameter, name in zip(group["params"], names_in(group), strict=True):
+                instance = functools.partial(self._instance, parameter, position, name)
+                jobs[parameter] = Job(parameter, settings, self.state[parameter], instance)
+        try:
+            with torch.no_grad(), internals.without_subclass_functions():
+                for team, parameters in self._by_team():
+                    together(team, [jobs[parameter] for parameter in parameters])
+            for parameter, job in jobs.items():
+                if not isinstance(parameter, Sharded):
+                    job.changes, job.state = alone(job.instance(), job.settings, job.state)
+        finally:
+            for parameter, job in jobs.items():
+                self.state[parameter] = job.state
+                if not job.state:
+                    del self.state[parameter]
+        for group in self.param_groups:
+            changes: Group = {}
+            for parameter in group["params"]:
+                for key, value in jobs[parameter].changes.items():
+                    if changes.setdefault(key, value) != value:
+                        raise trial.refusal(self._name, f"sets its group's {key!r} by tensor")
+            group.update(changes)
+
+    def _instance(self, parameter: Tensor, position: int, name: str | None) -> Instance:
+        key = _key_of(parameter)
+        if parameter not in self._instances or self._instances[parameter][0] != key:
+            own = parameter
+            if isinstance(parameter, Sharded):
+                own = blank(parameter, layout.compact(parameter._window, parameter.dtype))
+            instance = Instance(self._make, self._given_for(position), own, name)
+            if own is not parameter:
+                instance.drop_values()
+            self._instances[parameter] = key, instance
+        return self._instances[parameter][1]
+
+
+def _key_of(parameter: Tensor) -> Any:
+    """What an instance is made for. If that changes, as by `model.to()`, another takes over."""
+    if not isinstance(parameter, Sharded):
+        return None
+    return parameter._window, parameter.device, parameter._store.sharding.members
+
+
+# Optimizers that were pickled by releases up to 0.3 name this module so.
+sys.modules["shardtensor.training.owned.optimizer"] = sys.modules[__name__]

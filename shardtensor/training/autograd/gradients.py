@@ -1,0 +1,345 @@
+"""From each rank's whole gradient to its shard of the mean.
+
+[Note: held gradients]
+Backward computes plain, whole gradients from the rank's own batch, and as under DDP that is what
+tensor hooks and `autograd.grad` see. Just before autograd would add one to `.grad`, `accept` takes
+it, and `.grad` holds it on the side. It is averaged at once, or with its unit under `wrap()`;
+reading `.grad` before then averages it there. Post-accumulate hooks, in which optimizers step, run
+when all that is done. A sharded gradient is a mean already.
+"""
+
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from shardtensor import internals
+from shardtensor.comm import callsite, joined
+from shardtensor.comm.agreement import agree
+from shardtensor.errors import UnsupportedError
+from shardtensor.layout import Window
+from shardtensor.tensor import scope, transfer
+from shardtensor.tensor.base import Sharded
+from shardtensor.tensor.fallback import read_values
+from shardtensor.tensor.gradients import allocate, flatten, layout_for
+from shardtensor.tensor.storage import Role, Storage
+from shardtensor.training.autograd.link import link
+
+_HOOK_KEY = "shardtensor hook"
+
+
+class Leaf:
+    """What training keeps for a sharded tensor whose gradients autograd accumulates."""
+
+    is_watched = False
+    # Whether autograd is to skip the post-accumulate hooks when it next reaches the leaf.
+    skips_hooks = False
+    # The `no_sync.Accumulation` of the model that it was last in `no_sync()` with.
+    accumulation: Any = None
+    # When a forward last recorded a use of it, with the `id` of the outermost module, and when a
+    # gradient was last averaged. A first `no_sync()` learns from these if a backward is to come.
+    last_use, averaged_at = (0.0, 0), 0.0
+
+    @staticmethod
+    def of(tensor: Sharded) -> "Leaf":
+        if tensor._leaf is None:
+            tensor._leaf = Leaf()
+        return tensor._leaf
+
+
+class HeldGradient:
+    """This rank's whole gradient, still to be added to the mean, as a `pending_work`."""
+
+    __slots__ = ("replicas", "whole")
+
+    def __init__(self, parameter: Storage) -> None:
+        # None on a rank that has nothing to add, but has to take part.
+        self.whole: Tensor | None = None
+        # Replicas are never gathered, so this is where a difference between them comes to light.
+        is_replica = parameter.sharding.shards == 1 and parameter.whole is None
+        self.replicas = [parameter] if is_replica else ()
+
+    def take(self, gradient: Storage, dtype: torch.dtype, device: torch.device) -> Tensor:
+        whole, self.whole = self.whole, None
+        if joined.tellers and whole is not None:  # see [Note: joined ranks]
+            channel = gradient.sharding.channel()
+            whole = whole if channel.divides_by_all else whole / channel.active_share
+        if whole is None:
+            return torch.zeros(gradient.numel, dtype=dtype, device=device)
+        return whole.to(device)
+
+    def __call__(self, gradient: Storage) -> None:
+        gradient.sharding.require_member(gradient.name)
+        channel = gradient.sharding.channel()
+        with channel.lock, internals.outside_user_modes():
+            agree(channel, "average", [gradient], written=self.replicas)
+            if gradient.pending_work is not self:  # the meeting has ended a pass that had failed
+                return gradient.catch_up()
+            whole = self.take(gradient, gradient.dtype, gradient.device).detach()
+            gradient.set_pending_work(None)
+            plan = transfer.plan_for(gradient, [gradient.cuts], gradient.dtype)
+            transfer.Averaging(plan, [gradient], [whole], "backward").complete()
+            mark_reduced(gradient, channel.meetings, ("backward", callsite.user_position()))
+
+
+def watch(tensor: Sharded) -> None:
+    """Average the gradients of a leaf. Autograd takes a hook only while `requires_grad` is set."""
+    if tensor.requires_grad and tensor.is_leaf and not (leaf := Leaf.of(tensor)).is_watched:
+        leaf.is_watched = True
+        tensor.register_hook(_hook_accumulator)
+
+
+def accumulation_of(parameter: Sharded) -> Any:
+    return getattr(parameter._leaf, "accumulation", None)
+
+
+def is_deferred(parameter: Sharded) -> bool:
+    """See [Note: deferred averaging]."""
+    leaf = parameter._leaf
+    return leaf is not None and leaf.accumulation is not None and leaf.accumulation.defers
+
+
+def note_forward(parameter: Sharded, use: tuple[float, int]) -> Any:
+    """Autograd records a use of the parameter. Returns its `Accumulation`, if it has one."""
+    leaf = parameter._leaf or Leaf.of(parameter)
+    leaf.last_use = use
+    return leaf.accumulation
+
+
+def note_mean(parameter: Sharded) -> None:
+    leaf = parameter._leaf or Leaf.of(parameter)
+    leaf.averaged_at = time.monotonic()
+    if leaf.accumulation is not None:
+        leaf.accumulation.expects_mean = False
+
+
+def can_accept(parameter: Sharded) -> bool:
+    """Whether `.grad` is None or is laid out as ours are. Call this with torch functions off."""
+    gradient, store = internals.get_grad(parameter), parameter._store
+    if gradient is None or not isinstance(gradient, Sharded):
+        return gradient is None
+    own, (window, cuts) = gradient._store, layout_for(parameter._window, store.cuts, store.dtype)
+    return (
+        gradient._window.key == window.key
+        and (own.cuts, own.dtype) == (cuts, window.dtype)
+        and (own.whole is None or own.role is Role.OWN_GRADIENT)
+        and own.sharding.key == store.sharding.key
+        and not gradient.requires_grad
+    )
+
+
+def accept(parameter: Sharded, whole: Tensor | None) -> None:
+    """Take a gradient that `can_accept`, or with None only what `no_sync()` has left."""
+    leaf = parameter._leaf or Leaf.of(parameter)
+    if whole is not None and leaf.accumulation is not None and leaf.accumulation.note_gradient():
+        _add_to_own(parameter, whole)
+        run_post_accumulate_hooks(parameter)
+        return
+    gradient = gradient_of(parameter)
+    store = gradient._store
+    if whole is not None:
+        held, flat = hold(store, parameter._store), flatten(whole, gradient._window)
+        # Neither is ours alone to write to.
+        held.whole = flat if held.whole is None else held.whole.to(flat.device, store.dtype) + flat
+    copy = parameter._store.in_unit()
+    if not (copy and copy.unit.average_later(parameter, copy.store, store, whole is not None)):
+        store.materialize()
+        note_mean(parameter)
+        if whole is not None:
+            run_post_accumulate_hooks(parameter)
+
+
+def gradient_of(parameter: Sharded) -> Sharded:
+    """`.grad`, ready for a mean to be added. The rank's own sum is then held on its side."""
+    gradient = internals.get_grad(parameter)
+    if gradient is None:
+        gradient = allocate(parameter._store, parameter._window)
+        internals.set_grad(parameter, gradient)
+    elif (store := gradient._store).role is Role.OWN_GRADIENT:
+        own, store.role = store.whole, Role.GRADIENT
+        store.set_whole(None)
+        store.restart(0)
+        hold(store, parameter._store).whole = own
+    return gradient
+
+
+def make_own(parameter: Sharded) -> None:
+    """Make a mean in `.grad` whole, so that the rank's own gradients can be added to it."""
+    with internals.outside_user_modes():
+        gradient = internals.get_grad(parameter)
+        if gradient is not None and can_accept(parameter) and gradient._store.whole is None:
+            store = gradient._store
+            if store.zeroed_at == store.digest.version and not store.is_exposed:
+                _keep_own(store, store.allocate(store.numel).zero_())
+            else:
+                _keep_own(store, transfer.fetch_whole(store, "no_sync()").clone())
+
+
+def average_in_place(parameter: Sharded, own: Tensor) -> None:
+    """For a plain `.grad`, such as a view of the user's buffer."""
+    with torch.no_grad():
+        mean = _Average.apply(own.to_dense(), parameter._store, parameter._window)
+        own.copy_(read_values(mean, "backward"))
+
+
+def _add_to_own(parameter: Sharded, whole: Tensor) -> None:
+    make_own(parameter)
+    if (gradient := internals.get_grad(parameter)) is None:
+        gradient = gradient_of(parameter)
+        flat = flatten(whole, gradient._window)
+        _keep_own(gradient._store, flat.to(gradient.device, gradient.dtype, copy=True))
+    else:
+        gradient._store.whole.add_(flatten(whole, gradient._window).to(gradient.device))
+
+
+def _keep_own(store: Storage, whole: Tensor) -> None:
+    store.recut(store.sharding, store.cuts, None)
+    store.set_whole(whole)
+    store.role = Role.OWN_GRADIENT
+
+
+def hold(gradient: Storage, parameter: Storage) -> HeldGradient:
+    """What a gradient holds on the side. From now on, reading it averages that."""
+    held = gradient.pending_work
+    if held is refuse_incomplete:
+        refuse_incomplete(gradient)
+    if not isinstance(held, HeldGradient):
+        gradient.zeroed_at = -1
+        gradient.set_pending_work(held := HeldGradient(parameter))
+    return held
+
+
+def refuse_incomplete(gradient: Storage) -> None:
+    raise UnsupportedError(
+        f"A backward pass has failed before {gradient.name} was averaged over the ranks. Call "
+        "zero_grad() before the next step."
+    )
+
+
+def mark_reduced(store: Storage, serial: int, write: Any) -> None:
+    """Make the digest differ from that of every other gradient, and of this one a step ago."""
+    store.digest.add(serial, write)
+
+
+def run_post_accumulate_hooks(parameter: Sharded) -> None:
+    with internals.without_torch_functions():
+        hooks = list(internals.post_accumulate_hooks(parameter).values())
+    for hook in hooks:
+        with internals.with_torch_functions(), torch.no_grad(), scope.editing():
+            (hook.hook if isinstance(hook, _Gate) else hook)(parameter)
+
+
+def gate_hooks(parameter: Sharded, *, is_open: bool) -> None:
+    """Say whether autograd is to run the post-accumulate hooks when it next reaches the leaf."""
+    if hooks := internals.post_accumulate_hooks(parameter):
+        hooks.update({key: _Gate(hook) for key, hook in hooks.items() if type(hook) is not _Gate})
+        Leaf.of(parameter).skips_hooks = not is_open
+
+
+def has_users_hooks(parameter: Sharded, node: Any = None) -> bool:
+    """Whether anyone else wants to see a leaf's gradient, at the leaf or at its accumulator."""
+    if len(internals.gradient_hooks(parameter)) > 1:
+        return True
+    return node is not None and len(_own_hook(node).hooks_dict_ref()) > 1
+
+
+def spare_hooks(parameter: Sharded) -> None:
+    """Autograd would call the hooks of an unused parameter with None, if its node runs."""
+    hooks = internals.gradient_hooks(parameter)
+    hooks.update({key: _Spared(hook) for key, hook in hooks.items() if type(hook) is not _Spared})
+
+
+class _Spared:
+    def __init__(self, hook: Callable[[Tensor], Any]) -> None:
+        self._hook = hook
+
+    def __call__(self, gradient: Tensor | None) -> Any:
+        return None if gradient is None else self._hook(gradient)
+
+
+class _Gate:
+    """Autograd runs post-accumulate hooks even when it has added nothing."""
+
+    def __init__(self, hook: Callable[[Tensor], None]) -> None:
+        self.hook = hook
+
+    def __call__(self, parameter: Sharded) -> None:
+        if not Leaf.of(parameter).skips_hooks:
+            self.hook(parameter)
+
+
+def _hook_accumulator(gradient: Tensor | None) -> None:
+    """A leaf that kept its accumulator alive could never be freed, so each is hooked as it runs."""
+    if gradient is not None and internals.is_accumulating_gradient():
+        handle = _own_hook(internals.running_node())
+        hooks = handle.hooks_dict_ref()
+        hooks[handle.id] = hooks.pop(handle.id)  # the user's come first, and see the gradient
+
+
+def _own_hook(node: Any) -> Any:
+    metadata = node.metadata
+    if _HOOK_KEY not in metadata:
+        metadata[_HOOK_KEY] = node.register_prehook(_before_accumulating)
+    return metadata[_HOOK_KEY]
+
+
+def _before_accumulating(gradients: tuple[Tensor | None]) -> tuple[Tensor | None] | None:
+    (gradient,) = gradients
+    if gradient is None:
+        return None
+    parameter = internals.running_node().variable
+    with internals.without_torch_functions():
+        if not (isinstance(parameter, Sharded) and parameter.requires_grad):
+            return None
+        accumulation = accumulation_of(parameter)
+        if isinstance(gradient, Sharded) and accumulation and accumulation.note_gradient():
+            gradient = _whole(gradient)  # a mean already, which every rank adds to its own
+        if not isinstance(gradient, Sharded):
+            if gradient.layout is not torch.strided:
+                _refuse_sparse(parameter._store)
+            whole, gradient = gradient, None
+            if not torch.is_grad_enabled() and can_accept(parameter):
+                accept(parameter, whole)
+            elif accumulation is not None and accumulation.note_gradient():
+                gradient = whole
+            else:
+                gradient = _Average.apply(whole, parameter._store, parameter._window)
+                note_mean(parameter)
+        gate_hooks(parameter, is_open=gradient is not None)
+    return (gradient,)
+
+
+def _refuse_sparse(store: Storage) -> NoReturn:
+    raise UnsupportedError(
+        f"{store.name} has got a sparse gradient, and a sharded gradient is dense, which an "
+        "optimizer may treat differently. Make the layer with sparse=False, and train it with a "
+        "dense optimizer, such as Adam for SparseAdam. Call zero_grad() before you go on."
+    )
+
+
+def _whole(gradient: Sharded) -> Tensor:
+    values = read_values(gradient, "backward").clone()
+    if gradient.requires_grad and torch.is_grad_enabled():
+        link([values], [gradient])
+    return values
+
+
+class _Average(torch.autograd.Function):
+    """For `backward(create_graph=True)`, and for a `.grad` that the user has laid out."""
+
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, store: Storage, window: Window) -> Sharded:
+        ctx.place, result = (store, window), allocate(store, window)
+        hold(result._store, store).whole = flatten(whole, result._window)
+        result._store.materialize()
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        """Every rank's loss depends on the mean, so each gets the mean of their gradients."""
+        if not isinstance(gradient, Sharded):
+            gradient = _Average.apply(gradient, *ctx.place)
+        assert isinstance(gradient, Sharded)
+        return _whole(gradient), None, None

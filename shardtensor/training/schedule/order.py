@@ -1,0 +1,545 @@
+"""Keeping the ranks' collectives in one order while each takes its own path through the model.
+
+[Note: the schedule]
+Collectives pair up by their order, but one rank may have an image to encode and another none.
+Meeting at every unit would find that out, and would cost a round trip through all hosts each time.
+So the ranks meet when a forward or backward pass begins, and agree on a list of transfers, which
+each then issues in full: a rank that skips a unit still sends its shard, and zeros for a gradient.
+A rank that needs something that the rest of the list lacks finishes the list and asks at the
+meeting that ends it. Meetings repeat until all ranks are done, and the list learns from them.
+
+A transfer is trusted only while its storages are as they were at the last meeting. After a write,
+the rank asks for it anew, and it is served once all ranks have made that write.
+"""
+
+import collections
+import contextlib
+import itertools
+import weakref
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+from shardtensor.comm.agreement import ALONE, DIVERGENCE_REMEDY, agree
+from shardtensor.comm.channel import Channel
+from shardtensor.errors import DivergenceError, MismatchError, ShardError
+from shardtensor.training.schedule.itinerary import MEETING, Itinerary, Key, merge_paths
+
+_MOST_ITINERARIES = 256
+_MOST_BACKWARDS_TOLD_APART = 4
+# Takes the place of an entry that has been struck off the list.
+_NOTHING: Key = (0, -2)
+
+
+class Started(Protocol):
+    def advance(self) -> bool:
+        """Wait for the collective that is under way, and start any next one. True when done."""
+
+
+class Transfer(Protocol):
+    key: Key
+    action: str
+    # Whether it may be started before it is needed, and is waited for when it is.
+    is_gather: bool
+    # Where its unit comes in the model.
+    position: int
+
+    def refresh(self) -> int | None:
+        """Fix what `start` will send. The result is equal on ranks that may run it together.
+
+        It is None if `start` would raise.
+        """
+
+    def is_current(self) -> bool:
+        """Whether nothing that it depends on has changed since `refresh`."""
+
+    def start(self, during: "Pass") -> Any:
+        """A gather gives one `Started`, and a reduction a list of them."""
+
+    def keeping(self) -> tuple[bool, bool]:
+        """Whether what it brings is kept, and is here already. See [Note: kept units]."""
+
+    def agree(self, channel: Channel) -> None:
+        """Meet for this transfer alone, which raises the error that explains a difference."""
+
+    def in_backward(self) -> Sequence[Key]:
+        """What backward is likely to need, if forward has needed this."""
+
+    def conclude(self, channel: Channel, notes: frozenset[Any]) -> Callable[[], None] | None:
+        """Act on what all ranks have noted. Any result is called once all have concluded."""
+
+    def abandon(self) -> None:
+        """The pass has failed, after this rank had noted something."""
+
+
+class Schedule:
+    """What lasts from pass to pass. All models on a channel share it, as they share backward."""
+
+    # The index of this process's units, by their numbers, since another rank may ask for any.
+    units: ClassVar["weakref.WeakValueDictionary[int, Any]"] = weakref.WeakValueDictionary()
+    # How many units have been made from each origin, which tells their numbers apart.
+    origins: ClassVar[collections.Counter[int]] = collections.Counter()
+
+    def __init__(self) -> None:
+        self.current: Pass | None = None
+        self._itineraries: dict[Hashable, Itinerary] = {}
+        # What the forwards since the last backward suggest for the next one.
+        self._expected: dict[tuple[Key, ...], None] = {}
+        self._last_backward: tuple[tuple[Key, ...], bool] = (), False
+
+    @staticmethod
+    def of(channel: Channel) -> "Schedule":
+        if channel.schedule is None:
+            channel.schedule = Schedule()
+        return channel.schedule
+
+    def running(self) -> "Pass | None":
+        if self.current is not None and not self.current.is_alive():
+            self.current.end(has_failed=True)
+        return self.current
+
+    def expect_backward(self, keys: tuple[Key, ...]) -> None:
+        self._expected[keys] = None
+
+    def backward_itinerary(self) -> Itinerary:
+        """A second backward after the same forwards, as for a gradient penalty, has its own."""
+        guess = tuple(key for keys in reversed(self._expected) for key in keys)
+        kind = (guess, False) if self._expected else (self._last_backward[0], True)
+        self._expected, self._last_backward = {}, kind
+        return self.itinerary(kind, lambda: kind[0])
+
+    def peek(self, kind: Hashable, guess: Callable[[], Sequence[Key]]) -> Itinerary:
+        """`itinerary` for a rank that may be alone, and must then leave no trace."""
+        return self._itineraries.get(kind) or Itinerary(guess())
+
+    def keep(self, kind: Hashable, itinerary: Itinerary) -> None:
+        self._itineraries.pop(kind, None)
+        self._itineraries[kind] = itinerary
+        if len(self._itineraries) > _MOST_ITINERARIES:
+            del self._itineraries[next(iter(self._itineraries))]
+
+    def itinerary(self, kind: Hashable, guess: Callable[[], Sequence[Key]]) -> Itinerary:
+        self.keep(kind, itinerary := self.peek(kind, guess))
+        return itinerary
+
+
+class _Status(NamedTuple):
+    """What some ranks have come to a meeting for."""
+
+    # Transfers that the rest of the list lacks.
+    requests: frozenset[Key] = frozenset()
+    # Whether a rank finds what it needs further on in the list.
+    goes_on: bool = False
+    # Whether a rank has something else to meet for, such as the sum of a parameter.
+    interrupts: bool = False
+    # The digests of the reports of ranks that are done: one, or two if they differ.
+    reports: frozenset[int] = frozenset()
+
+    def merge(self, other: "_Status") -> "_Status":
+        return _Status(
+            self.requests | other.requests,
+            self.goes_on or other.goes_on,
+            self.interrupts or other.interrupts,
+            _two(self.reports | other.reports),
+        )
+
+
+class _Report(NamedTuple):
+    """What some ranks have done in a pass. The numbers have a bit for each position in the list."""
+
+    path: tuple[Key, ...]
+    # Hashes of the ranks' paths. We keep at most two: enough to tell that they differ.
+    digests: frozenset[int]
+    wanted: int
+    changed: int
+    notes: frozenset[tuple[Key, Any]]
+    has_failed: bool
+
+    def merge(self, other: "_Report") -> "_Report":
+        return _Report(
+            merge_paths(self.path, other.path),
+            _two(self.digests | other.digests),
+            self.wanted | other.wanted,
+            self.changed | other.changed,
+            self.notes | other.notes,
+            self.has_failed or other.has_failed,
+        )
+
+
+class Pass:
+    """One forward or backward pass on a channel. See [Note: the schedule]."""
+
+    def __init__(self, channel: Channel, name: str, is_alive: Callable[[], bool], key: int) -> None:
+        """`key` is that of the outermost unit, or 0 for backward."""
+        self.channel, self.name, self.is_backward = channel, name, not key
+        self.is_alive, self._key = is_alive, key
+        self.schedule = Schedule.of(channel)
+        # Called before the last meeting.
+        self.before_end: list[Callable[[], None]] = []
+        # The units that have been unsharded in this pass.
+        self.units: set[Any] = set()
+        self._backwards_inside = 0
+        self._reset()
+
+    def _reset(self) -> None:
+        self.is_over = self.has_failed = False
+        # The reductions that wait for backward to leave their units.
+        self.waiting: dict[Any, None] = {}
+        self._itinerary = Itinerary(())
+        # The key at each position: those of the list, and then those that ranks have asked for.
+        self._keys: list[Key] = []
+        # The positions that are still to be run, in their order: all, and those of each key.
+        self._ahead: collections.deque[int] = collections.deque()
+        self._ahead_of: dict[Key, collections.deque[int]] = {}
+        self._transfers: dict[Key, Transfer] = {}
+        self._struck: set[Key] = set()
+        self._early: dict[int, Started] = {}
+        self._in_flight: list[Started] = []
+        self._path: list[Key] = []
+        self._wanted = self._changed = 0
+        self._notes: set[tuple[Key, Any]] = set()
+        self._has_served = self._is_recorded = False
+
+    def begin(
+        self,
+        itinerary: Itinerary,
+        *,
+        is_recorded: bool = False,
+        facts: Any = 0,
+        is_read: bool = False,
+    ) -> Any:
+        """Meet, and agree on the list. Returns the ranks' `facts`: one, or two if they differ.
+
+        If it `is_read`, the result may be `ALONE`, and then there is no pass.
+        """
+        self._itinerary, self._keys = itinerary, list(itinerary.keys)
+        self._ahead.extend(range(len(self._keys)))
+        for at, key in enumerate(self._keys):
+            self._ahead_of.setdefault(key, collections.deque()).append(at)
+        digests = self._refresh(itinerary.keys)
+
+        def merge(low: Any, high: Any) -> Any:
+            same = _same(low[0], high[0])
+            return same, low[1] or high[1], _two(low[2] | high[2]), low[3] & high[3]
+
+        own = hash(tuple(digests.items())), is_recorded, frozenset([facts]), self._needless(digests)
+        said = agree(
+            self.channel,
+            f"run {self.name}",
+            payload=own,
+            merge=merge,
+            identity=self._key,
+            is_read=is_read,
+        )
+        if said is ALONE:
+            return ALONE
+        same, self._is_recorded, all_facts, needless = said
+        if needless:
+            self._pass_over(needless)
+        self._strike(self._keys, digests if same is not None else self._shared(digests))
+        self.schedule.current, self.channel.before_meeting = self, self._interrupt
+        return all_facts
+
+    def has_ahead(self, key: Key) -> bool:
+        return bool(self._ahead_of.get(key))
+
+    def need(self, transfer: Transfer) -> Any:
+        """Run the list as far as `transfer`, or ask for it. A gather has arrived afterwards."""
+        key = transfer.key
+        with self.channel.lock, self._failing_together():
+            is_stale = key in self._ahead_of and not transfer.is_current()
+            self._path += [MEETING, key] if is_stale else [key]
+            while True:
+                if not is_stale and (at := self._before_meeting(key)) is not None:
+                    started = self._run_through(at)
+                    if transfer.is_current():
+                        self._wanted |= 1 << at
+                        return started
+                self._run_to_meeting(is_wanted=is_stale)
+                is_listed = self.has_ahead(key)
+                self._meet(_Status(goes_on=True) if is_listed else _Status(frozenset([key])))
+                is_stale = False
+
+    def send_waiting(self, *, is_last: bool = False) -> None:
+        """Average the gradients of the units that backward has left."""
+        for reduce in list(self.waiting):
+            if not self.is_over and (is_last or not reduce.may_get_more):
+                del self.waiting[reduce]
+                reduce.send(self)
+
+    def note(self, transfer: Transfer, fact: Hashable) -> None:
+        """Tell all ranks something at the end of the pass. A fact is made of integers."""
+        self._transfers.setdefault(transfer.key, transfer)
+        self._notes.add((transfer.key, fact))
+
+    def end(self, *, has_failed: bool = False) -> None:
+        """Serve the other ranks until all are done."""
+        self.is_alive, self.has_failed = lambda: True, has_failed
+        try:
+            while self.before_end:
+                self.before_end.pop()()
+            if not (has_failed and self.is_backward):
+                self.send_waiting(is_last=True)
+        finally:
+            if not self.is_over:
+                with self.channel.lock, self._failing_together():
+                    report = self._last_meeting(has_failed)
+                self._conclude(report, has_failed)
+
+    def settle_backward(self) -> None:
+        """A backward inside this forward has ended, and an optimizer may be about to step."""
+        if self.is_over:
+            return
+        is_alive, before_end = self.is_alive, self.before_end
+        in_use = {unit for unit in self.units if unit.users}
+        self.units, self.before_end = self.units - in_use, []
+        self.end()
+        self._reset()
+        self.is_alive, self.before_end, self.units = is_alive, before_end, in_use
+        self._backwards_inside = min(self._backwards_inside + 1, _MOST_BACKWARDS_TOLD_APART)
+        self.begin(self.schedule.itinerary((self._key, self._backwards_inside), list))
+
+    def _last_meeting(self, has_failed: bool) -> _Report:
+        while True:
+            self._run_to_meeting(is_wanted=False)
+            path, notes = tuple(self._path), frozenset(self._notes)
+            own = _Report(
+                path, frozenset([hash(path)]), self._wanted, self._changed, notes, has_failed
+            )
+            status = self._meet(_Status(reports=frozenset([hash(own)])))
+            if status is not None:
+                break
+        if status.interrupts:
+            self._agree(f"finish {self.name}")  # the others have come for something else: raises
+        report = own
+        if len(status.reports) > 1:
+            details = own if self._has_served else own._replace(path=())
+            report = self._agree(f"compare their {self.name}", details, _Report.merge)
+        self._refuse_mixed_values(report)
+        return report
+
+    def _conclude(self, report: _Report, has_failed: bool) -> None:
+        self._close(abandon=report.has_failed and self.is_backward)
+        if not report.has_failed:
+            path = report.path if self._has_served else None
+            self._itinerary.learn(path, report.wanted, has_branches=len(report.digests) > 1)
+        if self._is_recorded:
+            keys = (key for key in reversed(self._itinerary.keys) if key not in self._struck)
+            used = map(self._transfers.get, keys)
+            self.schedule.expect_backward(
+                tuple(key for transfer in used if transfer for key in transfer.in_backward())
+            )
+        if report.has_failed and self.is_backward:
+            if has_failed:
+                return
+            raise MismatchError(
+                "Backward has failed on another rank, so the gradients are incomplete. Its own log "
+                "says why. Call zero_grad() on all ranks before the next step."
+            )
+        facts = collections.defaultdict(set)
+        for key, fact in report.notes:
+            facts[key].add(fact)
+        afterwards = [
+            self._transfers[key].conclude(self.channel, frozenset(facts[key]))
+            for key in sorted(filter(self._look_up, facts), key=self._urgency)
+        ]
+        for unit in self.units:
+            unit.check_at_rest()
+        for callback in filter(None, afterwards):
+            callback()
+
+    def _interrupt(self) -> None:
+        """Bring all ranks to a meeting that is not the schedule's."""
+        if self.schedule.running() is not self:
+            return
+        with self._failing_together():
+            self._path.append(MEETING)
+            while True:
+                self._run_to_meeting(is_wanted=True)
+                if (status := self._meet(_Status(interrupts=True))) is not None:
+                    break
+        if status.reports:  # the caller's meeting is about to raise
+            self._close(abandon=True)
+
+    def _meet(self, own: _Status) -> _Status | None:
+        """Returns None if the ranks go on with the list, or else what they have all come for."""
+        status = self._agree(f"go on with {self.name}", own, _Status.merge)
+        if not (status.requests or status.goes_on):
+            self._complete_reductions()
+            return status
+        keys = [*(self._keys[at] for at in self._until_meeting()), *status.requests]
+        digests = self._refresh(keys)
+        if self._agree("compare their writes", hash(frozenset(digests.items())), _same) is None:
+            digests = self._shared(digests)
+        self._strike(keys, digests)
+        if servable := status.requests & digests.keys():
+            # Ranks that are further on wait, so that one transfer may serve them all.
+            key, at = min(servable, key=self._urgency), len(self._keys)
+            self._keys.append(key)
+            self._ahead.appendleft(at)
+            self._ahead_of.setdefault(key, collections.deque()).appendleft(at)
+            self._has_served = True
+        elif not status.goes_on:
+            self._explain(min(status.requests))
+        return None
+
+    def _agree(self, action: str, payload: Any = None, merge: Any = None) -> Any:
+        with self._meeting_directly():
+            return agree(self.channel, action, payload=payload, merge=merge)
+
+    def _look_up(self, key: Key) -> Transfer | None:
+        if key not in self._transfers and (source := Schedule.units.get(key[0])) is not None:
+            self._transfers[key] = source.transfers[key[1]]
+        return self._transfers.get(key)
+
+    def _refresh(self, keys: Sequence[Key]) -> dict[Key, int]:
+        found = filter(None, map(self._look_up, dict.fromkeys(keys)))
+        digests = {transfer.key: transfer.refresh() for transfer in found}
+        return {key: digest for key, digest in digests.items() if digest is not None}
+
+    def _shared(self, digests: dict[Key, int]) -> dict[Key, int]:
+        return self._agree(
+            "find the difference", digests, lambda low, high: dict(low.items() & high.items())
+        )
+
+    def _strike(self, keys: Sequence[Key], agreed: dict[Key, int]) -> None:
+        """Take what the ranks see differently off the list. It is an error only if one needs it."""
+        for key in {*keys} - {MEETING, *agreed}:
+            if places := self._ahead_of.get(key):
+                self._struck.add(key)
+                while places:
+                    self._keys[places.pop()] = _NOTHING
+
+    def _needless(self, known: Container[Key]) -> int:
+        """A bit for each position whose transfer this rank has kept, or will have by then."""
+        bits = 0
+        for key, places in self._ahead_of.items():
+            is_kept, is_here = self._transfers[key].keeping() if key in known else (False, False)
+            for at in itertools.islice(places, not is_here, None) if is_kept else ():
+                bits |= 1 << at
+        return bits
+
+    def _pass_over(self, positions: int) -> None:
+        """They count as wanted, so that they are still in the list after the next write."""
+        self._wanted |= positions
+        for at, bit in enumerate(f"{positions:b}"[::-1]):
+            if bit == "1":
+                self._ahead_of[self._keys[at]].remove(at)
+                self._keys[at] = _NOTHING
+
+    def _explain(self, key: Key) -> None:
+        with self._meeting_directly():
+            if key in self._transfers:
+                self._transfers[key].agree(self.channel)
+            else:
+                agree(self.channel, "serve a model that this rank has not wrapped")
+        raise MismatchError(
+            f"The ranks cannot {self._transfers[key].action}: they have wrapped, frozen or cast "
+            "its parameters differently. Do the same to the model on every rank."
+        )
+
+    def _refuse_mixed_values(self, report: _Report) -> None:
+        """One rank may have sent its part after a write, to another that had not made it yet."""
+        if mixed := report.wanted & report.changed:
+            key = self._keys[mixed.bit_length() - 1]
+            with self._meeting_directly():
+                self._transfers[key].agree(self.channel)
+            raise DivergenceError(
+                f"Some ranks came to {self._transfers[key].action} before a write to it, and "
+                f"others after. Write before or after {self.name}. {DIVERGENCE_REMEDY}"
+            )
+
+    def _urgency(self, key: Key) -> tuple[int, ...]:
+        position = self._transfers[key].position
+        return -position if self.is_backward else position, *key
+
+    def _before_meeting(self, key: Key) -> int | None:
+        """The next position of `key`, unless the ranks meet before they get there."""
+        places, meetings = self._ahead_of.get(key), self._ahead_of.get(MEETING)
+        if places and (places[0] == self._ahead[0] or not meetings or places[0] < meetings[0]):
+            return places[0]
+        return None
+
+    def _until_meeting(self) -> Iterator[int]:
+        return itertools.takewhile(lambda at: self._keys[at] != MEETING, self._ahead)
+
+    def _run_to_meeting(self, *, is_wanted: bool) -> None:
+        while self._ahead and self._keys[self._ahead[0]] != MEETING:
+            self._run_next()
+        if self._ahead:
+            self._wanted |= is_wanted << self._ahead[0]
+            self._run_next()
+
+    def _run_through(self, last: int) -> Started | None:
+        while self._ahead[0] != last:
+            self._run_next()
+        return self._run_next()
+
+    def _run_next(self) -> Started | None:
+        at = self._ahead.popleft()
+        if (key := self._keys[at]) != _NOTHING:
+            self._ahead_of[key].popleft()
+        if (transfer := self._transfers.get(key)) is None:
+            return None
+        if not transfer.is_gather:
+            self._advance_reductions()
+            self._in_flight += self._start(at, transfer)
+            return None
+        started = self._early.pop(at, None) or self._start(at, transfer)
+        self._prefetch()
+        started.advance()
+        return started
+
+    def _prefetch(self) -> None:
+        for at in self._until_meeting():
+            if (transfer := self._transfers.get(self._keys[at])) and transfer.is_gather:
+                self._early[at] = self._start(at, transfer)
+                return
+
+    def _start(self, at: int, transfer: Transfer) -> Any:
+        started = transfer.start(self)
+        self._changed |= (transfer.is_gather and not transfer.is_current()) << at
+        return started
+
+    def _advance_reductions(self) -> None:
+        self._in_flight = [started for started in self._in_flight if not started.advance()]
+
+    def _complete_reductions(self) -> None:
+        while self._in_flight:
+            self._advance_reductions()
+
+    @contextlib.contextmanager
+    def _meeting_directly(self) -> Iterator[None]:
+        hook, self.channel.before_meeting = self.channel.before_meeting, lambda: None
+        try:
+            yield
+        finally:
+            self.channel.before_meeting = hook
+
+    @contextlib.contextmanager
+    def _failing_together(self) -> Iterator[None]:
+        """Errors of agreement reach all ranks at one meeting. Any other leaves them out of step."""
+        try:
+            yield
+        except BaseException as error:
+            if isinstance(error, MismatchError | DivergenceError):
+                with contextlib.suppress(ShardError):
+                    self._complete_reductions()
+            else:
+                self.channel.give_up(error)
+            self._close(abandon=True)
+            raise
+
+    def _close(self, *, abandon: bool) -> None:
+        if self.schedule.current is self:
+            self.schedule.current = self.channel.before_meeting = None
+        self.is_over, self._early, self._in_flight = True, {}, []
+        for key in {key for key, _ in self._notes} if abandon else ():
+            self._transfers[key].abandon()
+
+
+def _same(low: Any, high: Any) -> Any:
+    return low if low == high else None
+
+
+def _two(values: frozenset[Any]) -> frozenset[Any]:
+    return frozenset(sorted(values)[:2])

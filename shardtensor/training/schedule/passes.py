@@ -1,0 +1,75 @@
+"""Beginning the passes of [Note: the schedule] with forward and backward."""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+
+from shardtensor import internals
+from shardtensor.comm import callsite, joined
+from shardtensor.comm.agreement import ALONE
+from shardtensor.comm.channel import Channel, channel_of
+from shardtensor.comm.world import Ranks
+from shardtensor.tensor import building
+from shardtensor.training.autograd.backward import Backward
+from shardtensor.training.schedule.itinerary import Key
+from shardtensor.training.schedule.order import Pass, Schedule
+
+
+def running(channel: Channel | None, *, may_begin: bool = False) -> Pass | None:
+    """The pass that this rank is in. With `may_begin`, backward begins one if there is none."""
+    if channel is None or (not torch.is_grad_enabled() and channel.is_other_thread()):
+        return None
+    with channel.lock:
+        current = Schedule.of(channel).running()
+        if current is None and may_begin and internals.in_backward():
+            return _begin_backward(channel)
+    return current
+
+
+def begin_forward(
+    channel: Channel,
+    name: str,
+    key: int,
+    guess: Callable[[], Sequence[Key]],
+    facts: int,
+    frame: FrameType | None,
+) -> tuple[Pass | None, set[Any]]:
+    """Torch runs no hook after a KeyboardInterrupt, so the call's `frame` tells if it goes on."""
+    thread = threading.get_ident()
+    is_alive = functools.partial(callsite.is_running, frame, thread) if frame else lambda: True
+    current = Pass(channel, name, is_alive, key)
+    itinerary, is_recorded = current.schedule.peek(key, guess), torch.is_grad_enabled()
+    is_read = not (is_recorded or internals.in_custom_forward() or building.now.ranks)
+    all_facts = current.begin(itinerary, is_recorded=is_recorded, facts=facts, is_read=is_read)
+    if all_facts is ALONE:
+        return None, set()
+    current.schedule.keep(key, itinerary)
+    return current, all_facts
+
+
+def _begin_backward(channel: Channel) -> Pass:
+    def end() -> None:
+        if not current.is_over:
+            current.end()
+
+    if (tell := joined.tellers.get(channel.ranks)) is not None:
+        tell(_serve_backward, channel.ranks)
+    backward = Backward.current()
+    current = _meet_for_backward(channel, backward.is_running)
+    backward.afterwards.append(end)
+    return current
+
+
+def _serve_backward(ranks: Ranks) -> None:
+    """See [Note: joined ranks]."""
+    _meet_for_backward(channel_of(ranks), lambda: True).end()
+
+
+def _meet_for_backward(channel: Channel, is_alive: Callable[[], bool]) -> Pass:
+    current = Pass(channel, "backward", is_alive, 0)
+    current.begin(current.schedule.backward_itinerary())
+    return current
