@@ -105,6 +105,17 @@ class outside_user_modes:
         self._functions.__exit__(*error)
 
 
+@contextlib.contextmanager
+def as_in_dispatch() -> Iterator[None]:
+    """For an operator that runs late: autograd and autocast have had their turn already."""
+    with (
+        outside_user_modes(),
+        torch._C._DisableAutocast(),
+        torch._C._AutoDispatchBelowADInplaceOrView(),
+    ):
+        yield
+
+
 def without_torch_function(attribute: Any) -> Any:
     """One of `Tensor`'s attributes, as a property that skips a subclass's `__torch_function__`."""
     get, put = attribute.__get__, attribute.__set__
@@ -412,6 +423,11 @@ def takes_hooks(optimizer: Any) -> bool:
     return "_optimizer_load_state_dict_post_hooks" in vars(optimizer)
 
 
+def step_hooks(optimizer: Any) -> tuple[Any, Any]:
+    """The ordered dictionaries of what an optimizer itself calls before and after each step."""
+    return optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+
+
 def is_under_join(joinable: Any) -> bool:
     """Whether a `Join` has been made for it. Torch does not take that back when the block ends."""
     return joinable._join_config.enable
@@ -579,6 +595,17 @@ def new_process_group(
         world.bound_device_id = worlds_device
     c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
     return group
+
+
+def collectives_entered() -> dict[str, int]:
+    """For each of the script's process groups, how many collectives this rank has begun in it."""
+    counts = {}
+    groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
+    for group in groups:
+        with contextlib.suppress(RuntimeError):  # not every backend counts them
+            if group.group_desc != "shardtensor":
+                counts[str(group.group_name)] = group._get_sequence_number_for_group()
+    return counts
 
 
 def lazy_nccl_options() -> Any:

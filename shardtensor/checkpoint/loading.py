@@ -17,12 +17,14 @@ from shardtensor.checkpoint.values import KeyPath
 from shardtensor.comm import world
 from shardtensor.construct.names import without_wrappers
 from shardtensor.errors import CheckpointError
+from shardtensor.tensor import queue
 
 _UNCHANGED = "Nothing has been changed."
 _CHANGED = "The model may be partly overwritten, so load another checkpoint."
 _MOST_LISTED = 5
 
 
+@queue.together()
 def load(
     stages: list[nn.Module],
     folder: Folder,
@@ -66,6 +68,7 @@ def load(
     return extra
 
 
+@queue.together()
 def read(folder: Folder, like: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any], Any]:
     """The weights, the other nested state and `extra`, in new memory, for another library to load.
 

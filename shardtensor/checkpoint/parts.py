@@ -16,7 +16,7 @@ from shardtensor import internals, layout
 from shardtensor.comm import world
 from shardtensor.comm.channel import meetings_among
 from shardtensor.construct.placements import is_distributed, local_boxes, mesh_of
-from shardtensor.tensor import chunks, digest
+from shardtensor.tensor import chunks, digest, private
 from shardtensor.tensor.sharded_tensor import ShardedTensor
 
 
@@ -66,6 +66,7 @@ def to_fill(name: str, tensor: Tensor) -> Parts:
         store, window = tensor._store, tensor._window
         # The name says nothing of the values, so the digest also has which load this is.
         which = hash((digest.of_text(name), meetings_among(range(world.size()))))
+        private.before_loading(store, window)
         store.record("loading a checkpoint", window, which, replaces=True)
         if store.whole is not None:
             tensor = layout.lay(window, store.whole)

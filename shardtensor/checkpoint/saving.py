@@ -38,12 +38,14 @@ from shardtensor.construct.placements import mesh_of
 from shardtensor.errors import CheckpointError, RankLostError
 from shardtensor.layout import Window
 from shardtensor.progress import progress
+from shardtensor.tensor import queue
 from shardtensor.tensor.rng_sync import generators_for
 from shardtensor.tensor.sharded_tensor import ShardedTensor
 
 OTHERS = ("others",)
 
 
+@queue.together()
 def save(
     stages: list[nn.Module],
     folder: Folder,
@@ -60,13 +62,14 @@ def save(
     background.note_saved(stages)
 
 
+@queue.together()
 def async_save(
     stages: list[nn.Module], folder: Folder, optimizers: list[Optimizer], extra: Any
 ) -> futures.Future[None]:
     job = _Save(stages, folder, optimizers, extra, None, {})
     staged: futures.Future[Callable[[], Written]] = futures.Future()
     try:
-        group = job.channel.message_group if job.channel else None
+        group = job.channel.spare_host_group(lambda: "save") if job.channel else None
         staged.set_result(job.writer.start(job.state, group))
     except Exception as error:  # the other ranks go on, so they hear of it through the future
         staged.set_exception(error)

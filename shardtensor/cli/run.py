@@ -7,7 +7,7 @@ import sys
 
 import torch
 
-from shardtensor.comm import world
+from shardtensor.comm import leaving, world
 from shardtensor.comm.trace import format_bytes
 from shardtensor.errors import UsageError
 from shardtensor.interop import ddp
@@ -47,6 +47,7 @@ def run(options: argparse.Namespace) -> int:
             runpy.run_path(command[0], run_name="__main__")
     except SystemExit as end:
         if end.code:
+            leaving.has_failed = True
             raise
     if not made:
         _warn(command[0])

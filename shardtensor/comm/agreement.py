@@ -10,16 +10,17 @@ them raise the same error and stay in step.
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 from shardtensor.comm import callsite, recording, tree, world
 from shardtensor.comm.channel import Channel, Purpose
+from shardtensor.comm.rounds import ALONE as ALONE
 from shardtensor.comm.tree import Merge, Tally
 from shardtensor.errors import DivergenceError, MismatchError
 
 _MOST_SIDES = 8
-# What `agree` gives a reader that the other ranks have not joined.
-ALONE: Any = object()
+# What a rank says of its private copies: none, some, or some that it is time to compare.
+NO_COPIES, HAS_COPIES, COPIES_ARE_DUE = range(3)
 
 _SAME_ORDER_REMEDY = (
     "Every rank must use the same sharded tensors in the same order. Put code that differs by "
@@ -36,11 +37,32 @@ DIVERGENCE_REMEDY = (
 )
 
 
+_PRIVATE_REMEDY = (
+    "A rank may write alone, but the ranks must have the same values again before they train, or "
+    "use the tensor together. Put the old values back, or make the same write on all ranks. To "
+    "give all of them one rank's values, enter `with shardtensor.gathered(params, "
+    "modifier_rank=0):` on all."
+)
+
+
+class Difference(NamedTuple):
+    """A tensor that this rank has changed alone."""
+
+    name: str
+    write: str
+    # The number of the shards that it has been given, or None if it has a private copy.
+    number: int | None = None
+
+
 class Subject(Protocol):
     """What agreement needs to know about a storage."""
 
+    number: int | None
+
     @property
     def digest(self) -> Any: ...
+    @property
+    def private(self) -> Any: ...
     def describe(self) -> str: ...
 
 
@@ -55,17 +77,21 @@ def agree(
     identity: int = 0,
     can_wait: bool = False,
     is_read: bool = False,
+    differences: Callable[[], list[Difference]] | None = None,
 ) -> Any:
     """Meet the other ranks to do `action` to `subjects`.
 
-    Returns a `Tally` of the ranks' payloads or, with `merge`, all of them merged. The writes that
-    must agree are those to `written`, which defaults to `subjects`. An `identity` tells apart
-    things that `action` calls by one name. With `can_wait`, the host may wait for the device.
+    Returns a `Tally` of the ranks' payloads or, with `merge`, all of them merged. A payload that
+    depends on queued operators is given as a function. The writes that must agree are those to
+    `written`, which defaults to `subjects`. An `identity` tells apart things that `action` calls
+    by one name. With `can_wait`, the host may wait for the device.
 
-    A rank that `is_read`ing may get `ALONE`: see [Note: reading alone].
+    A rank that `is_read`ing may get `ALONE`: see [Note: acting alone]. Otherwise all ranks raise if
+    any has `differences`, which by default are the private copies of `written`.
     """
+    say = payload if callable(payload) else lambda: payload
     if channel.size == 1:
-        return payload if merge else Tally(channel.say(payload))
+        return say() if merge else Tally(channel.say(say()))
     written = subjects if written is None else written
 
     def purpose() -> str:
@@ -74,35 +100,58 @@ def agree(
         return f"{action} {', '.join(listed)}{more}".rstrip()
 
     recording.refuse("A sharded tensor")
-    if is_read and channel.is_other_thread():
-        channel.reader.was_alone = True
+    if is_read and channel.is_bystander():
+        channel.rounds.was_alone = True
         return ALONE
+    intent = hash((tree.checksum(action), identity, *(s.digest.identity for s in subjects)))
+    numbers: list[Any] = []
+    found: list[Difference] = []
+
+    def message() -> Any:
+        numbers[:] = channel.device_numbers.due(channel.meetings, can_wait=can_wait)
+        privacy = NO_COPIES if is_read else channel.party.privacy()
+        if differences is not None:
+            found[:] = differences()
+        elif privacy:
+            found[:] = [s.private.difference(s) for s in written if s.private is not None]
+        else:
+            found.clear()
+        marks = [difference.number for difference in found]
+        header = (
+            intent,
+            hash(tuple(subject.digest.value for subject in written)),
+            tree.checksum(" ".join(number for number, _, _ in numbers)),
+            None if None in marks else hash(tuple(marks)) * bool(marks),
+        )
+        return header, privacy, privacy, say() if merge else channel.say(say())
+
+    def merge_messages(low: Any, high: Any) -> Any:
+        # Payloads of ranks that came for something else mean something else.
+        header = tuple(a if a == b else None for a, b in zip(low[0], high[0], strict=True))
+        is_alike = header[0] == intent and None not in header
+        merged = (merge or tree.merge_runs)(low[3], high[3]) if is_alike else None
+        return header, min(low[1], high[1]), max(low[2], high[2]), merged
+
     with channel.lock:
         if channel.before_meeting is not None:
             channel.before_meeting()
         is_read = is_read and channel.before_meeting is None and not channel.is_fake
-        numbers = channel.device_numbers.due(channel.meetings, can_wait=can_wait)
-        own = (
-            hash((tree.checksum(action), identity, *(s.digest.identity for s in subjects))),
-            hash(tuple(subject.digest.value for subject in written)),
-            tree.checksum(" ".join(number for number, _, _ in numbers)),
-        )
-
-        def merge_messages(low: Any, high: Any) -> Any:
-            # Payloads of ranks that came for something else mean something else.
-            header = tuple(a if a == b else None for a, b in zip(low[0], high[0], strict=True))
-            return header, (merge or tree.merge_runs)(low[1], high[1]) if header == own else None
-
-        message = own, payload if merge else channel.say(payload)
         if is_read:
-            merged = channel.reader.meet(own[0], message, merge_messages, purpose)
-            if merged is None:
+            channel.connect(purpose)
+            topic = hash((intent, *(subject.number or 0 for subject in subjects)))
+            if (merged := channel.rounds.read(topic, message, merge_messages, purpose)) is ALONE:
                 return ALONE
         else:
-            merged = channel.combine(message, merge_messages, purpose)
+            merged = channel.meet(message, merge_messages, purpose)
+            is_forced, (least, most) = merged[0][3] is None, merged[1:3]
+            if least and (is_forced or (most == COPIES_ARE_DUE and not channel.before_meeting)):
+                channel.party.reunite(is_forced=is_forced)
+                merged = channel.meet(message, merge_messages, purpose)
         channel.device_numbers.drop(len(numbers))
-        (intent, state, on_device), result = merged
-        if intent is None:
+        (same_intent, state, on_device, marks), _, _, result = merged
+        if marks is None:
+            _raise_difference(channel, purpose, found)
+        if same_intent is None:
             _raise_mismatch(channel, purpose)
         if state is None:
             _raise_divergence(channel, purpose, written)
@@ -127,6 +176,16 @@ def first_difference(channel: Channel, entries: Sequence[str], filler: str) -> t
     rows = itertools.zip_longest(*lists, fillvalue=filler)
     at = next(i for i, row in enumerate(rows) if len(set(row)) > 1)
     return at, by_rank(channel, lists, lambda own: own[at] if at < len(own) else filler)
+
+
+def _raise_difference(channel: Channel, purpose: Purpose, own: list[Difference]) -> NoReturn:
+    sides = channel.exchange(own[0][:2] if own else None, purpose)
+    name = next(filter(None, sides))[0]
+    listed = by_rank(channel, sides, lambda side: side[1] if side else "no write of its own")
+    raise DivergenceError(
+        f"The ranks have written different things to {name}.\n{listed}\n"
+        f"This was found at {callsite.user_site()}\n{channel.advice}{_PRIVATE_REMEDY}"
+    )
 
 
 def _raise_mismatch(channel: Channel, purpose: Purpose) -> NoReturn:

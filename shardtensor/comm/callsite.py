@@ -1,7 +1,6 @@
 """Where the user's code is, for messages, and whether a call is still running."""
 
 import contextlib
-import dis
 import linecache
 import os
 import sys
@@ -25,6 +24,10 @@ class _IsLibrary(dict[str, bool]):
 
 
 _is_library = _IsLibrary()
+# Further out, ranks may differ in how they were started.
+_MOST_FRAMES = 6
+# The line of each instruction, which is slow to find. The code is held so that its `id` lasts.
+_lines: dict[tuple[int, int], tuple[int, CodeType]] = {}
 
 
 class Site(NamedTuple):
@@ -107,14 +110,19 @@ def is_running(wanted: FrameType, thread: int | None = None) -> bool:
     return found is wanted
 
 
-def outermost_frame() -> FrameType:
-    *_, last = _outwards(sys._getframe())
-    return last
-
-
-def has_returned(ended: FrameType) -> bool:
-    """Whether a frame has come to its end, and not been left by an exception such as SystemExit."""
-    return dis.opname[ended.f_code.co_code[ended.f_lasti]].startswith("RETURN")
+def stack_digest() -> int:
+    """A hash of the user's innermost lines, which is equal on ranks that are in one place."""
+    lines: list[int] = []
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and len(lines) < _MOST_FRAMES:
+        code = frame.f_code
+        if not _is_library[code.co_filename]:
+            # The instruction itself depends on how often the interpreter has run this code.
+            if (known := _lines.get(key := (id(code), frame.f_lasti))) is None:
+                known = _lines[key] = frame.f_lineno or 0, code
+            lines.append(known[0])
+        frame = frame.f_back
+    return hash(tuple(lines))
 
 
 def innermost_of(codes: Container[CodeType]) -> CodeType | None:

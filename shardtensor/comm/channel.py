@@ -8,6 +8,7 @@ they never queue behind a transfer or wait for a GPU.
 import atexit
 import collections
 import contextlib
+import functools
 import logging
 import os
 import queue
@@ -15,24 +16,29 @@ import re
 import secrets
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent import futures
 from datetime import timedelta
-from typing import Any, TypeVar, cast
+from typing import Any, ClassVar, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
 from shardtensor import internals
-from shardtensor.comm import callsite, groups, handshake, leaving, lingering, reader, tree
-from shardtensor.comm.deputy import Deputy, Gone
-from shardtensor.comm.messages import Line, Slip
+from shardtensor.comm import callsite, groups, handshake, leaving, rounds, sections, signals, tree
+from shardtensor.comm.messages import Line
 from shardtensor.comm.readback import DeviceNumbers
-from shardtensor.comm.reader import Purpose as Purpose
-from shardtensor.comm.reader import Reader
+from shardtensor.comm.rounds import Party, Rounds
+from shardtensor.comm.rounds import Purpose as Purpose
+from shardtensor.comm.server import lingering
+from shardtensor.comm.server.client import Differs
+from shardtensor.comm.server.server import Server
+from shardtensor.comm.server.shelf import Shelf
 from shardtensor.comm.tree import Merge, Tally
+from shardtensor.comm.verdicts import Stance
 from shardtensor.comm.world import Ranks
 from shardtensor.errors import (
+    DivergenceError,
     RankLostError,
     RankTimeoutError,
     ShardError,
@@ -47,9 +53,13 @@ _MARGIN_SECONDS = 0.25
 _CPU = torch.device("cpu")
 
 _LONE_RANK_REMEDY = (
-    "Every rank must run this line, since each holds a part of the values. One rank may read "
-    "alone, or run a forward under torch.no_grad(). To write on one rank, put its code inside "
-    "`with shardtensor.gathered(..., modifier_rank=0):`, which all ranks enter."
+    "Every rank must run this line, since each holds a part of the values. One rank may read or "
+    "write alone, or run a forward under torch.no_grad(). For anything else on one rank, put its "
+    "code inside `with shardtensor.gathered(..., modifier_rank=0):`, which all ranks enter."
+)
+_HANDLER_REMEDY = (
+    "A handler interrupts each rank somewhere else, so the ranks cannot meet in one. Let it set a "
+    "flag that the training loop acts on, or save there on one rank with torch.save()."
 )
 _OWN_COLLECTIVE_REMEDY = (
     "A rank that waits in one of the model's own collectives, such as SyncBatchNorm's, cannot "
@@ -97,21 +107,26 @@ def meetings_among(ranks: Ranks) -> int:
 
 
 class Channel:
+    # Makes a channel's queue of operators. `tensor/` sets it.
+    make_party: ClassVar[Callable[["Channel"], Party]]
+
     def __init__(self, ranks: Ranks, like: dist.ProcessGroup | None, for_files: bool) -> None:
         self.ranks, self.size = ranks, len(ranks)
         self.world: Any = dist.group.WORLD
+        self._everyone = range(dist.get_world_size())
         self.like = cast(dist.ProcessGroup, like or self.world)
         self.index = ranks.index(dist.get_rank())
         # Under the fake process group nobody answers, so every peer is taken to say what we say.
         self.is_fake = dist.get_backend() == "fake"
         self.tags: collections.Counter[tuple[str, int]] = collections.Counter()
-        # How many meetings there have been, apart from readers': the same number on every rank.
+        # How many meetings there have been that needed all ranks: the same number on each.
         self.meetings = 0
-        self.reader, self._has_readers = Reader(self), not for_files
+        self.shelf = Shelf()
+        self.party = Channel.make_party(self)
+        self.rounds, self._is_for_files = Rounds(self, self.party, self.shelf), for_files
+        self.server: Server | None = None
         # The thread that came to the last, backward's aside.
         self.thread = threading.get_ident()
-        # Whether this rank is waiting in one of those.
-        self.needs_all_ranks = False
         # Held from a meeting until its transfer has begun, since backward has several threads.
         self.lock = threading.RLock()
         # Set during a wrapped pass, to bring the ranks to one place before they meet.
@@ -129,25 +144,58 @@ class Channel:
         self._groups: dict[str, dist.ProcessGroup] = {}
         self._backends: dict[torch.device, str] = {}
         self._jobs: queue.SimpleQueue[Any] | None = None
-        self._failure: str | None = None
+        self._message_group: Any = None
+        # After an error of the backend or a timeout, the ranks are out of step for good.
+        self.failure: str | None = None
         self._has_connected = self._expects_long_waits = False
         members = ranks if isinstance(ranks, tuple) else (*ranks[:2], self.size)
         self._name = str(tree.checksum(f"{type(ranks).__name__} {members} {for_files}"))
         self._token = secrets.token_hex(8) if self.size == 1 or self.is_fake else ""
 
     @property
-    def message_group(self) -> dist.ProcessGroup:
-        """There is none before the first meeting."""
-        return self._group("messages", _CPU, lazy=True)
+    def is_usable(self) -> bool:
+        """Whether this process can take part in a round."""
+        return self.failure is None and self.world is not _inherited_world
 
     def combine(self, value: T, merge: Merge, purpose: Purpose) -> T:
         """Meet the other ranks, and return all their values merged, in the order of the ranks."""
-        return self._meet(value, merge, None, purpose)
+        return self.meet(lambda: value, merge, purpose)
+
+    def meet(self, say: Callable[[], T], merge: Merge, purpose: Purpose) -> T:
+        """The same for a value that depends on the queue, and is made again if that has run."""
+        if self._is_for_files or self.size == 1:
+            return self._talk(say(), merge, None, purpose)
+        with self.lock:
+            self._prepare_to_meet(purpose)
+            result = self.rounds.meet(say, merge, purpose)
+            self.thread = self.thread if internals.in_backward() else threading.get_ident()
+            self._has_connected = True
+            sections.note_meeting()
+            return result
 
     def decide(self, value: T, merge: Merge, conclude: Callable[[T], Any], purpose: Purpose) -> Any:
-        """Merge the values on the first rank alone, and return what it concludes from them."""
+        """For files: merge the values on the first rank, and return what it concludes of them."""
         with self.expecting_long_waits():
-            return self._meet(value, merge, conclude, purpose)
+            return self._talk(value, merge, conclude, purpose)
+
+    def connect(self, purpose: Purpose) -> None:
+        """No server speaks for a rank before the first meeting, so the first always needs all."""
+        if not (self._has_connected or self.is_fake):
+            self.combine(None, tree.first_given, purpose)
+
+    def line(self) -> Any:
+        """Where this rank talks in a round."""
+        if self.is_fake:
+            return Line(None, self.ranks[:1], 0, self.timeout)
+        return Line(self._message_group, self.ranks, self.index, self._set_timeout())
+
+    def meetings_elsewhere(self) -> Iterable[tuple[Ranks, int]]:
+        """For each other channel, how many of its meetings this rank has come to."""
+        counts: dict[Ranks, int] = {self._everyone: 0}
+        for (ranks, for_files), other in list(_channels.items()):
+            if not for_files:
+                counts[ranks] = other.meetings + (other.rounds.stance is Stance.NEEDS_ALL)
+        return ((ranks, count) for ranks, count in counts.items() if ranks != self.ranks)
 
     def exchange(self, message: H, purpose: Purpose) -> Tally[H]:
         return Tally(self.combine(self.say(message), tree.merge_runs, purpose))
@@ -156,10 +204,10 @@ class Channel:
         """This rank's part of a `Tally`."""
         return {message: ((0, self.size) if self.is_fake else (self.index, self.index + 1),)}
 
-    def is_other_thread(self) -> bool:
-        """Whether this is not the one that trains, but such as one that saves meanwhile."""
-        is_other = self.thread != threading.get_ident() and self.reader.deputy is not None
-        return is_other and not internals.in_backward()
+    def is_bystander(self) -> bool:
+        """Whether this is a signal handler, or a thread other than the one that trains."""
+        is_other = self.thread != threading.get_ident() and self.server is not None
+        return (is_other and not internals.in_backward()) or signals.in_handler()
 
     def backend(self, device: torch.device) -> str:
         if device not in self._backends:
@@ -180,12 +228,14 @@ class Channel:
 
     def wait(self, job: Callable[[], T], purpose: Purpose) -> T:
         """Run a job that blocks in gloo on another thread, so that this one can report a stall."""
+        self._set_timeout()
+        return self.wait_for(self.submit(job), purpose)
+
+    def wait_for(self, future: "futures.Future[T]", purpose: Purpose) -> T:
         usual = groups.timeout_seconds(self.users_timeout)
         start, limit = time.monotonic(), min(usual, leaving.patience.get())
-        self.timeout = timedelta(seconds=limit + _MARGIN_SECONDS)
-        future = self.submit(job)
-        for patience in sorted({min(reader.NOTICE_AFTER, limit), limit}):
-            with contextlib.suppress(futures.TimeoutError), self.reader.waiting():
+        for patience in sorted({min(rounds.NOTICE_AFTER, limit), limit}):
+            with contextlib.suppress(futures.TimeoutError), sections.waiting():
                 result = future.exception(start + patience - time.monotonic())
                 if result is None or time.monotonic() < start + limit:
                     return future.result()
@@ -207,7 +257,9 @@ class Channel:
         raise RankTimeoutError(report)
 
     @contextlib.contextmanager
-    def reporting_failures(self, purpose: Purpose, stage: str = "meet to") -> Iterator[None]:
+    def reporting_failures(
+        self, purpose: Purpose, stage: str = "meet to", *, needs_rounds: bool = True
+    ) -> Iterator[None]:
         """Turn the backend's errors into ours. After one, the ranks are out of step for good.
 
         The block also has its purpose as a name in torch's profiler.
@@ -219,10 +271,10 @@ class Channel:
                 "itself can reach the others. If this is a DataLoader's worker, use the model in "
                 "the training loop, or give the worker a plain model."
             )
-        if self._failure:
+        if self.failure and needs_rounds:
             raise RankLostError(
                 f"Rank {rank} cannot {purpose()}: it lost touch with the other ranks earlier, so "
-                f"restart the job. The first error was:\n{self._failure}"
+                f"restart the job. The first error was:\n{self.failure}"
             )
         try:
             if internals.is_profiling():
@@ -230,7 +282,7 @@ class Channel:
                     yield
             else:
                 yield
-        except (UsageError, Gone):
+        except (UsageError, DivergenceError, Differs):
             raise
         except BaseException as error:
             if isinstance(error, ShardError | torch.OutOfMemoryError) or not isinstance(
@@ -239,19 +291,19 @@ class Channel:
                 self.give_up(error)
                 raise
             if not _is_from_another_rank(error):
-                self._failure = (
+                self.failure = (
                     f"Rank {rank} cannot {purpose()}, because of an error of its own: {error}\n  "
                     f"at {callsite.user_site()}\n{_BACKEND_REMEDY}"
                 )
-                raise ShardError(self._failure) from error
-            self._failure = (
+                raise ShardError(self.failure) from error
+            self.failure = (
                 f"Rank {rank} cannot {purpose()}: another rank has exited or failed.\n  at "
                 f"{callsite.user_site()}\nThe backend says: {error}\nIf that rank crashed, its "
                 f"own log says why. If it only finished early: {_LONE_RANK_REMEDY}"
                 + f" {_CONNECTION_REMEDY}"
                 * (not self._has_connected)
             )
-            raise RankLostError(self._failure) from error
+            raise RankLostError(self.failure) from error
 
     @contextlib.contextmanager
     def expecting_long_waits(self) -> Iterator[None]:
@@ -262,32 +314,20 @@ class Channel:
         finally:
             self._expects_long_waits = before
 
-    @contextlib.contextmanager
-    def still_reading(self) -> Iterator[None]:
-        """Let a rank that is out of step for good read from the others' deputies, to save."""
-        failure, self._failure = self._failure, None
-        self.reader.is_broken |= failure is not None
-        try:
-            yield
-        finally:
-            self._failure = failure or self._failure
-
     def give_up(self, error: BaseException) -> None:
         """Note that an exchange was left half done."""
-        self._failure = self._failure or f"{type(error).__name__}: {error}"
+        self.failure = self.failure or f"{type(error).__name__}: {error}"
 
     def close(self) -> None:
-        self.disconnect()
-        self.reader.close()
+        self._groups.clear()
+        if self.server is not None:
+            self.server.stop()
+        self._message_group = self.server = None
         if self._jobs is not None:
             self._jobs.put(None)
             self._jobs = None
             # One that came back from gloo while the interpreter shuts down would abort the process.
             self._worker.join(4 * _MARGIN_SECONDS)
-
-    def disconnect(self) -> None:
-        """Ranks that wait for this one in a meeting then get an error."""
-        self._groups.clear()
 
     def submit(self, job: Callable[[], T]) -> "futures.Future[T]":
         if self._jobs is None:
@@ -317,39 +357,41 @@ class Channel:
             self._groups[name] = group
         return self._groups[name]
 
-    def _meet(self, value: Any, merge: Merge, conclude: Any, purpose: Purpose) -> Any:
-        def see_readers_off() -> Any:
-            line, own = Line(group, self.ranks, self.index, self.timeout), Slip(0, 0, True, value)
-            # Readers cannot tell which ranks to talk to for a decision, so they are seen off first.
-            first = own._replace(value=None) if conclude else own
-            while self._has_readers:
-                slip = line.talk(first, tree.first_given if conclude else merge)
-                if slip.topic == 0 and not conclude:
-                    return slip.value
-                if slip.topic == 0:
-                    break
-                self.reader.rounds += 1
-            return line.talk(own, merge, conclude).value
+    def _set_timeout(self) -> timedelta:
+        limit = min(groups.timeout_seconds(self.users_timeout), leaving.patience.get())
+        self.timeout = timedelta(seconds=limit + _MARGIN_SECONDS)
+        return self.timeout
 
+    def _prepare_to_meet(self, purpose: Purpose) -> None:
+        if self.before_meeting is None:
+            signals.look_for_handlers()
+        if signals.in_handler():
+            raise UnsupportedError(f"A signal handler cannot {purpose()}. {_HANDLER_REMEDY}")
+        if self.is_fake or (self._message_group is not None and self.is_usable):
+            return
+        with self.reporting_failures(purpose):
+            self._shake_hands(purpose)
+            store = dist.PrefixStore(f"shardtensor/{self._token}/rounds", internals.default_store())
+            seconds = groups.timeout_seconds(self.users_timeout)
+            self._message_group = groups.private_gloo_group(store, self.index, self.size, seconds)
+            if not self._is_for_files:
+                self.server = Server(self, self._token)
+                lingering.plan_to_stay(_channels.values())
+
+    def _talk(self, value: Any, merge: Merge, conclude: Any, purpose: Purpose) -> Any:
+        """A meeting on a channel that has no shards."""
         with self.lock:
-            if self.size == 1 or self.is_fake:
-                self.meetings += 1
-                return conclude(value) if conclude else value
-            with self.reporting_failures(purpose):
-                self._shake_hands(purpose)
-                group, self.needs_all_ranks = self.message_group, True
-                if self._has_readers and self.reader.deputy is None:
-                    self.reader.deputy = Deputy(self, self._token)
-                    lingering.plan_to_stay(_channels.values())
-                try:
-                    result = self.wait(see_readers_off, purpose)
-                finally:
-                    self.needs_all_ranks = False
+            if self.size > 1 and not self.is_fake:
+                self._prepare_to_meet(purpose)
+                with self.reporting_failures(purpose):
+                    value = self.wait(
+                        functools.partial(self.line().talk, value, merge, conclude), purpose
+                    )
+                self._has_connected = True
+            elif conclude:
+                value = conclude(value)
             self.meetings += 1
-            self.thread = self.thread if internals.in_backward() else threading.get_ident()
-            self._has_connected = True
-            self.reader.note_full_meeting()
-            return result
+            return value
 
 
 def _is_from_another_rank(error: RuntimeError) -> bool:
@@ -384,4 +426,5 @@ def _close_channels() -> None:
     """Let go of the groups while the interpreter is whole: later, gloo's threads may abort it."""
     lingering.stay_if_planned()
     for channel in _channels.values():
-        channel.close()
+        if channel.world is not _inherited_world:
+            channel.close()

@@ -5,6 +5,7 @@ import contextlib
 import copy
 import math
 import os
+import threading
 import weakref
 from collections.abc import Iterator
 from datetime import timedelta
@@ -23,6 +24,8 @@ TIMEOUT_VARIABLE = "SHARDTENSOR_TIMEOUT"
 _DEFAULT_TIMEOUT = 1800.0
 _CPU = torch.device("cpu")
 
+# Gloo reads a setting from the environment, which the shard server's threads share.
+_making_a_group = threading.RLock()
 _lone_worlds: "weakref.WeakSet[Any]" = weakref.WeakSet()
 # For each type of device, the index that was last given to `local_device`.
 _named_indices: dict[str, int] = {}
@@ -164,8 +167,14 @@ def new_group(
             options.is_high_priority_stream = True
     # Without this, NCCL takes the GPU of LOCAL_RANK, wherever the weights are.
     bound = device if backend not in ("gloo", "fake") and device.index is not None else None
-    with environment("TORCH_GLOO_LAZY_INIT", str(int(lazy))):
+    with _making_a_group, environment("TORCH_GLOO_LAZY_INIT", str(int(lazy))):
         return internals.new_process_group(name, list(ranks), backend, timeout, options, bound)
+
+
+def private_gloo_group(store: dist.Store, place: int, size: int, seconds: float) -> Any:
+    """A lazy one of which torch knows nothing, so that it outlasts `destroy_process_group()`."""
+    with _making_a_group, environment("TORCH_GLOO_LAZY_INIT", "1"):
+        return dist.ProcessGroupGloo(store, place, size, timedelta(seconds=max(seconds, 60)))
 
 
 @contextlib.contextmanager

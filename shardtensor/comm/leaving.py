@@ -23,6 +23,8 @@ GRACE_SECONDS = 5.0
 # How long a device gets to deliver what was queued when the script ended.
 _DELIVERY_SECONDS = 60.0
 
+# Set by whoever has seen the script call `sys.exit()` with a code other than 0.
+has_failed = False
 # The longest that this thread may wait for another rank, whatever the timeout is.
 patience = contextvars.ContextVar("patience", default=math.inf)
 
@@ -39,7 +41,7 @@ def carrying_an_error() -> Iterator[None]:
 
 def has_crashed() -> bool:
     """In an exit handler: whether an exception has ended the script. One at a prompt does not."""
-    return hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+    return has_failed or (hasattr(sys, "last_value") and not hasattr(sys, "ps1"))
 
 
 def fail_at_exit() -> None:

@@ -6,7 +6,6 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 
 from shardtensor.comm import tree
 from shardtensor.comm.tree import Merge
@@ -16,42 +15,25 @@ _SLOT_BYTES = 256
 _LENGTH_BYTES = 8
 
 
-class Slip(NamedTuple):
-    """What some ranks bring to a meeting."""
-
-    # What they have come to read, 0 if they need all ranks, and None if they differ.
-    topic: int | None
-    # The same for the last of them alone.
-    last_topic: int
-    needs_all: bool
-    value: Any
-
-
 class Line(NamedTuple):
     """A rank's place in a gloo group, and how long it waits there for each message."""
 
-    group: dist.ProcessGroup
+    group: Any
     ranks: Ranks
     place: int
     timeout: timedelta
 
-    def talk(self, own: Slip, merge: Merge, conclude: Callable[[Any], Any] | None = None) -> Slip:
-        """All ranks' slips merged or, with `conclude`, what the first rank makes of that."""
-
-        def merge_slips(low: Any, high: Any) -> Any:
-            is_same = low[0] == high[0] == own.topic
-            topic = low[0] if low[0] == high[0] else None
-            return topic, high[1], low[2] or high[2], merge(low[3], high[3]) if is_same else None
-
+    def talk(self, own: Any, merge: Merge, conclude: Callable[[Any], Any] | None = None) -> Any:
+        """All ranks' values merged or, with `conclude`, what the first rank makes of that."""
         among = self.place, len(self.ranks)
         hops = tree.hops_to_first(*among) if conclude else tree.hops(*among)
-        result, lost = self._relay(hops, tuple(own), merge_slips, None)
+        result, lost = self._relay(hops, own, merge, None)
         if conclude:
-            result = (0, 0, True, conclude(result[3]) if self.place == 0 and not lost else None)
-            result, lost = self._relay(tree.hops_from_first(*among), result, merge_slips, lost)
+            result = conclude(result) if self.place == 0 and not lost else None
+            result, lost = self._relay(tree.hops_from_first(*among), result, merge, lost)
         if lost:
             raise lost
-        return Slip(*result)
+        return result
 
     def _relay(
         self, hops: Iterable[tree.Hop], value: Any, merge: Merge, lost: RuntimeError | None

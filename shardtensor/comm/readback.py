@@ -39,13 +39,14 @@ class DeviceNumbers:
         self._waiting: collections.deque[tuple[int, Readback, str, callsite.Site]]
         self._waiting = collections.deque()
 
-    def add(self, number: Tensor, name: str, meetings: int) -> None:
-        self._waiting.append((meetings, Readback(number), name, callsite.user_site()))
+    def add(self, numbers: Tensor, name: str, meetings: int, site: callsite.Site) -> None:
+        self._waiting.append((meetings, Readback(numbers), name, site))
 
     def due(self, meetings: int, *, can_wait: bool) -> list[tuple[str, str, callsite.Site]]:
         """The numbers for this meeting, each with what it was written to, and where."""
+        waiting = list(self._waiting)  # the shard server may be adding to it
         due = itertools.takewhile(
-            lambda entry: can_wait or entry[0] + _MEETINGS_BEHIND <= meetings, self._waiting
+            lambda entry: can_wait or entry[0] + _MEETINGS_BEHIND <= meetings, waiting
         )
         return [(repr(number.value().tolist()), name, site) for _, number, name, site in due]
 

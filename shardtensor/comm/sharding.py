@@ -99,18 +99,16 @@ class Sharding:
     def channel(self, *, is_for_reading: bool = False) -> Channel:
         """The channel among all ranks of the mesh, on which they meet.
 
-        Their deputies outlast the process group, so reading does too.
+        Their shard servers outlast the process group, so reading does too.
         """
-        if not (is_for_reading and "_channel" in vars(self) and self._channel.reader.deputy):
+        if not (is_for_reading and "_channel" in vars(self) and self._channel.server):
             self._require_world()
         return self._channel
 
-    def ended_channel(self) -> Channel | None:
-        """Its channel, if only the deputy is left of that, and this is not the first rank."""
-        if self.world is dist.group.WORLD or self.rank == self.first_rank:
-            return None
-        channel = vars(self).get("_channel")
-        return channel if channel is not None and channel.reader.deputy is not None else None
+    @functools.cached_property
+    def party(self) -> Any:
+        """The queue for tensors with this sharding. None if this rank shares them with no other."""
+        return self._channel.party if self.index is not None and len(self.ranks) > 1 else None
 
     def row_channel(self) -> Channel:
         self._require_world()
@@ -157,7 +155,7 @@ class Sharding:
         if self.shard_dim is None:
             return self
         copies = Sharding(self.members, 1, 1, self.mesh, None)
-        copies.sharded = self
+        copies.sharded, copies.world = self, self.world
         return copies
 
     def device_mesh(self, device_type: str) -> DeviceMesh:

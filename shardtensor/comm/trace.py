@@ -19,7 +19,7 @@ Mode = Literal["auto", "allow", "warn", "raise"]
 Kind = Literal["gather", "reduce", "scatter"]
 
 _MODE_VARIABLE = "SHARDTENSOR_ON_GATHER"
-_LARGE_BYTES = 4 << 20
+LARGE_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def permit_gather(
     mode = _mode()
     if mode == "allow":
         return
-    if mode == "auto" and (nbytes < _LARGE_BYTES or is_computing):
+    if mode == "auto" and (nbytes < LARGE_BYTES or is_computing):
         return
     site = callsite.user_site()
     size = f"{format_shape(shape)}, {format_bytes(nbytes)}"
@@ -103,6 +103,21 @@ def permit_gather(
         _warned.add(site)
         message = f"{need}, so every rank gathers it.{remedy}"
         warnings.warn_explicit(message, GatherWarning, site.code.co_filename, site.number)
+
+
+@functools.cache
+def note_private_copies() -> None:
+    if _mode() != "allow":
+        site = callsite.user_site()
+        warnings.warn_explicit(
+            f"This rank now holds over {format_bytes(LARGE_BYTES)} of sharded tensors whole, since "
+            f"it has made or changed them alone.\n  at {site}\nThat is the memory that DDP takes. "
+            "They stay sharded if all ranks run the same lines. Allow it here with "
+            '`with shardtensor.on_gather("allow"):`.',
+            GatherWarning,
+            site.code.co_filename,
+            site.number,
+        )
 
 
 def note_gather_in_step(optimizer: object, step: object) -> None:

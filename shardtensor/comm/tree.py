@@ -90,3 +90,12 @@ def checksum(text: str) -> int:
 def first_given(low: Any, high: Any) -> Any:
     """The `Merge` that broadcasts: all ranks but one say None."""
     return high if low is None else low
+
+
+def fold(values: list[Any], merge: Merge) -> Any:
+    """Merge a value for each rank here, in the very order in which `hops` would."""
+    paired = 2 * (len(values) - (1 << len(values).bit_length() - 1))
+    level = [*map(merge, values[:paired:2], values[1:paired:2]), *values[paired:]]
+    while len(level) > 1:
+        level = list(map(merge, level[::2], level[1::2]))
+    return level[0]

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from shardtensor import internals, layout
 from shardtensor.comm import leaving, trace, world
 from shardtensor.comm.agreement import DIVERGENCE_REMEDY, agree, by_rank
+from shardtensor.comm.sections import Section
 from shardtensor.construct.arguments import require_module
 from shardtensor.construct.host_copies import on_one_rank, whole_copy
 from shardtensor.errors import (
@@ -21,7 +22,7 @@ from shardtensor.errors import (
     ShardError,
     UsageError,
 )
-from shardtensor.tensor import building, digest, transfer
+from shardtensor.tensor import building, digest, private, transfer
 from shardtensor.tensor.base import behind
 from shardtensor.tensor.rng_sync import follow, generators_for
 from shardtensor.tensor.sharded_tensor import ShardedTensor
@@ -133,11 +134,15 @@ def _whole(stores: list[Storage], modifier_rank: int | None) -> Iterator[None]:
     channel = stores[0].sharding.channel()
     new = [store for store in stores if store.whole is None]
     for store in new:
+        store.settle(to_write=True)
         store.materialize()
     # Naming a modifier is the way to repair a difference, once it has been reported.
     checked = [s for s in new if modifier_rank is None or not s.digest.is_reported]
     action = "enter gathered() with"
-    modifiers = agree(channel, action, stores, modifier_rank, written=checked, can_wait=True)
+    # A rank keeps what it has written alone, and leaving the block compares that too.
+    modifiers = agree(
+        channel, action, stores, modifier_rank, written=checked, can_wait=True, differences=list
+    )
     if not modifiers.is_unanimous:
         sides = by_rank(channel, modifiers, "modifier_rank={}".format)
         raise MismatchError(
@@ -150,11 +155,11 @@ def _whole(stores: list[Storage], modifier_rank: int | None) -> Iterator[None]:
     outer_modifiers = {store: _modifiers.get(store) for store in stores}
     old_states = {store: store.digest.value for store in new}
     for store, whole in zip(new, wholes, strict=True):
-        store.set_whole(whole)
+        store.set_whole(whole if store.private is None else store.private.values.clone())
     _modifiers.update(dict.fromkeys(stores, modifier_rank))
 
     def leave(can_communicate: bool) -> None:
-        checksums = {}
+        checksums, section = {}, Section()
         try:
             if can_communicate:
                 checksums = dict(zip(stores, _reconcile(stores, modifier_rank), strict=True))
@@ -165,8 +170,10 @@ def _whole(stores: list[Storage], modifier_rank: int | None) -> Iterator[None]:
                 store.set_whole(None)
                 if checksums:
                     with internals.outside_user_modes():
-                        store.local.copy_(part)
-                store.restart(checksums.get(store, old_state))
+                        private.share(store, checksums[store], part)
+                else:
+                    store.restart(old_state)
+            section.close()
 
     try:
         yield
@@ -183,7 +190,7 @@ def _reconcile(stores: list[Storage], modifier_rank: int | None) -> list[int]:
     sharding = stores[0].sharding
     channel = sharding.channel()
     with internals.outside_user_modes():
-        own = [digest.of_values(store.resident, exact=True) for store in stores]
+        own = [digest.of_values(store.resident) for store in stores]
     checksums = agree(channel, "leave gathered() with", stores, tuple(own), written=())
     for at, store in enumerate(stores):
         if len({seen[at] for seen in checksums}) == 1:
@@ -203,4 +210,4 @@ def _reconcile(stores: list[Storage], modifier_rank: int | None) -> list[int]:
 
 
 def _show_checksum(at: int, checksums: tuple[int, ...]) -> str:
-    return f"checksum {checksums[at]:08x}"
+    return f"checksum {checksums[at] & 0xFFFFFFFF:08x}"

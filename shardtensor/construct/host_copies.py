@@ -38,7 +38,8 @@ def whole_copy(store: Storage, op: str, rank: int | None) -> Tensor:
         return store.allocate(0)
     everything = layout.Window.flat(0, store.numel, store.dtype)
     buffer, _ = transfer.fetch(store, [everything], op, explicit=True, rank=rank)
-    return buffer.clone() if store.is_resident and is_wanted else buffer
+    is_shared = store.is_resident or store.private is not None
+    return buffer.clone() if is_shared and is_wanted else buffer
 
 
 class HostCopies:
@@ -166,7 +167,7 @@ def _like(tensor: Tensor, copy: Tensor | None) -> Any:
 
 
 def _mark(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.shape, digest.of_values(tensor, exact=True)
+    return tensor.shape, digest.of_values(tensor)
 
 
 def _after_swap(models: list[nn.Module]) -> None:

@@ -17,7 +17,7 @@ from shardtensor.construct.arguments import require_floating
 from shardtensor.construct.filling import counting_early_fills, fill
 from shardtensor.construct.placeholders import PlaceholderMode
 from shardtensor.construct.session import Session
-from shardtensor.tensor import building, rng_sync
+from shardtensor.tensor import building, queue, rng_sync
 from shardtensor.tensor.plain import turn_all_plain
 
 
@@ -46,12 +46,23 @@ def init(
         lazy: Leave parameters without memory until `materialize()` or their first read.
         enabled: If False, parameters made inside stay plain, and the other arguments are ignored.
     """
-    outer = building.now.session
     if not enabled:
         with building.entered(is_enabled=False):
             yield
         return
     require_floating(dtype, "init")
+    with queue.together():
+        yield from _build(mesh, placements, dtype, device, lazy)
+
+
+def _build(
+    mesh: Mesh | None,
+    placements: Sequence[Placement] | None,
+    dtype: torch.dtype | None,
+    device: torch.device | str | int | None,
+    lazy: bool,
+) -> Iterator[None]:
+    outer = building.now.session
     device = local_device(device) if device is not None else outer.device if outer else None
     if outer is not None and mesh is None and placements is None:
         sharding = outer.sharding

@@ -17,7 +17,7 @@ from shardtensor.construct.ties import UNCHANGED
 from shardtensor.deferred import evaluate
 from shardtensor.errors import MismatchError, UnsupportedError, UsageError
 from shardtensor.layout import Box, Window
-from shardtensor.tensor import digest, pages, transfer
+from shardtensor.tensor import digest, pages, private, queue, transfer
 from shardtensor.tensor.base import behind
 from shardtensor.tensor.sharded_tensor import ShardedTensor
 
@@ -59,6 +59,7 @@ def materialize(source: Any = None, *, into: Any = None, module_or_tensor: Any =
     return source
 
 
+@queue.together()
 def _fill_stages(source: nn.Module, stages: list[nn.Module]) -> None:
     sharded_by_fsdp = reshard_fsdp(stages)
     values = {name: behind(tensor) for name, tensor in named_tensors(source)}
@@ -145,6 +146,7 @@ def _outputs(
         if isinstance(tensor, ShardedTensor):
             origin = source._store.digest.value if isinstance(source, ShardedTensor) else 0
             change = hash((digest.of_text(name), origin))
+            private.before_loading(tensor._store, tensor._window)
             tensor._store.record("materialize()", tensor._window, change, replaces=True)
             tensor._store.materialize()
             return [(box, tensor._store.view(piece)) for box, piece in boxes]
@@ -166,7 +168,7 @@ def _copy_boxes(source: Tensor, outputs: list[tuple[Box, Tensor]]) -> None:
                 out.copy_(source[box])
             return
         store, windows = source._store, [source._window.select(box) for box, _ in outputs]
-        if not store.is_materialized:
+        if not store.is_materialized and store.private is None:
             for window, (_, out) in zip(windows, outputs, strict=True):
                 evaluate.fill_window(store.contents, window, out)
         elif windows or store.sharding.index is not None:

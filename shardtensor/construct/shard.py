@@ -16,7 +16,7 @@ from shardtensor.construct import adopt, aliases, conventions, refusals
 from shardtensor.construct.quantised import prepare_all
 from shardtensor.errors import MismatchError, UnsupportedError, UsageError
 from shardtensor.layout import Window
-from shardtensor.tensor import digest, gradients, quantised, transfer
+from shardtensor.tensor import digest, gradients, quantised, queue, transfer
 from shardtensor.tensor.assign import cut, turn_sharded
 from shardtensor.tensor.base import behind, sharded
 from shardtensor.tensor.operands import span_of
@@ -38,6 +38,7 @@ def shard(
     return place(module_or_tensor, mesh, placements)
 
 
+@queue.together()
 def place(
     module_or_tensor: T,
     mesh: Mesh | None = None,
@@ -84,6 +85,7 @@ def place(
     return module_or_tensor
 
 
+@queue.together()
 def sync_buffers(module: nn.Module, sharding: Sharding) -> None:
     _take_first_ranks_values(adopt.shared_buffers(module, sharding, or_meta=True), sharding)
 
@@ -214,7 +216,7 @@ def _compare(named: Named, sharding: Sharding) -> list[tuple[Window, str, bool]]
     own = []
     with internals.outside_user_modes():
         for name, tensor in named:
-            values = digest.of_values(tensor, exact=True) if len(sharding.ranks) > 1 else 0
+            values = digest.of_values(tensor) if len(sharding.ranks) > 1 else 0
             window = layout.at_start(Window.of(tensor))
             text = f"{name} ({trace.format_shape(tensor.shape)}, {tensor.dtype})"
             own.append((text, window, tensor.device.type, values))

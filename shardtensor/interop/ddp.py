@@ -66,10 +66,7 @@ _UNUSED = {
     "use_side_stream_for_tensor_copies": False,
 }
 _FOLLOWED = "_shardtensor_is_followed"
-# The optimizers of the latest model, on all ranks but the first. That one may still be saving them
-# when the others have returned from the script's `main`.
-_latest: dict[int, Optimizer] = {}
-# Those that do not tell when they load their state, which is looked at before each forward instead.
+# Optimizers that do not tell when they load their state. It is looked at before each forward.
 _without_hooks: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 
 
@@ -83,7 +80,6 @@ class DistributedDataParallel(TorchsClass):
     # For `shardtensor run`: its options for `wrap()`, and what is called with each new instance.
     _defaults: ClassVar[dict[str, Any]] = {}
     _on_made: ClassVar[list[Callable[[Any], None]]] = []
-    _is_saved_alone = True
 
     def __init__(
         self,
@@ -146,8 +142,10 @@ class DistributedDataParallel(TorchsClass):
         self._keep_arguments(given)
         self.require_backward_grad_sync = self.require_forward_param_sync = True
         self._has_run = False
-        _latest.clear()
-        _follow_optimizers(self._is_saved_alone)
+        for parameter in module.parameters():
+            if isinstance(parameter, Sharded):
+                parameter._store.is_ddp_weight = parameter._store.is_under_ddp = True
+        _follow_optimizers()
         for callback in self._on_made:
             callback(self)
 
@@ -217,7 +215,7 @@ class DistributedDataParallel(TorchsClass):
     def _around_forward(self) -> contextlib.ExitStack:
         if not self._has_run:  # before the activations need the memory
             self._has_run = True
-            _follow_optimizers(self._is_saved_alone)
+            _follow_optimizers()
         for optimizer in _without_hooks or ():
             shard_state(optimizer)
         Join.notify_join_context(self)
@@ -300,8 +298,6 @@ class ForTrainers(DistributedDataParallel):
     They use `no_sync()` to accumulate, where whole gradients would take the memory of the whole
     model. Averaging each batch gives the same sum, so here only the buffers notice the block.
     """
-
-    _is_saved_alone = False
 
     def _deferring(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
@@ -390,13 +386,11 @@ def _check_arguments(module: nn.Module, given: dict[str, Any]) -> None:
             )
 
 
-def _follow_optimizers(is_saved_alone: bool) -> None:
+def _follow_optimizers() -> None:
     """Torch keeps no list of optimizers, and tells no global hook when one loads its state."""
     _follow_at_first_step()
     for found in _optimizers():
         _follow(found)
-        if is_saved_alone and _FOLLOWED in vars(found) and world.rank():
-            _latest[id(found)] = found
 
 
 def _optimizers() -> list[Optimizer]:

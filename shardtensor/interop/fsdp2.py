@@ -11,6 +11,7 @@ from shardtensor.comm.agreement import agree
 from shardtensor.construct.arguments import require_module
 from shardtensor.construct.shard import shard
 from shardtensor.errors import PlacementError, UnsupportedError, UsageError
+from shardtensor.tensor import queue
 from shardtensor.tensor.base import user_attributes
 from shardtensor.tensor.quantised import is_quantised
 from shardtensor.tensor.sharded_tensor import ShardedTensor
@@ -20,6 +21,7 @@ from shardtensor.training.wrap import unwrap
 M = TypeVar("M", bound=nn.Module)
 
 
+@queue.together()
 def to_fsdp2(module: M, *, units: planning.Choice = None, **options: Any) -> M:
     """Apply `fully_shard(**options)` to each unit and to `module`, on the shards as they lie.
 

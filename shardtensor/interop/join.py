@@ -2,9 +2,9 @@
 
 [Note: joined ranks]
 A rank that has left its loop still holds shards, which must be gathered, averaged and updated. So
-the others tell it of each thing that needs all ranks: a forward, a backward, a write, an
-optimizer's step. It repeats that with no batch, on a thread, since `Join` keeps the main one in
-collectives of its own. Reads need no telling: see [Note: reading alone].
+the others tell it of each thing that needs all ranks: a forward, a backward, a write to a weight or
+a gradient, an optimizer's step. It repeats that with no batch, on a thread, since `Join` keeps the
+main one in collectives of its own. For all else, see [Note: acting alone].
 """
 
 import contextlib
@@ -20,15 +20,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from shardtensor import internals
-from shardtensor.comm import groups, joined
+from shardtensor.comm import groups, joined, sections
 from shardtensor.comm.agreement import agree
 from shardtensor.comm.channel import Channel
+from shardtensor.comm.sections import Section
 from shardtensor.errors import ShardError, UnsupportedError
 from shardtensor.layout import Window
-from shardtensor.tensor import alone
 from shardtensor.tensor.base import Sharded, sharded
 from shardtensor.tensor.operands import replace
-from shardtensor.tensor.storage import Role
+from shardtensor.tensor.storage import Role, Storage
 from shardtensor.training.schedule.order import Schedule
 
 _ACTION = "train on, or follow those that do, under Join"
@@ -152,7 +152,10 @@ class Joining:
             lacked = error.args[0]
         self._require_followed(lacked)
         if function is not None:
-            with torch.no_grad():
+            is_write = isinstance(function, internals.Op)
+            with torch.no_grad(), Section() if is_write else contextlib.nullcontext():
+                if is_write:
+                    sections.note_meeting()
                 function(*args, **kwargs)
         return function is not None
 
@@ -166,17 +169,14 @@ class Joining:
 
 
 class _ShardedName(NamedTuple):
-    digest: tuple[int, int]
-    ordinal: int
-    total: int
+    number: int | None
     window: Window
     name: str
 
-    def find(self, _: Joining, parameters: dict[Any, Tensor]) -> Tensor:
-        stores = alone.storages_with(*self.digest)
-        if len(stores) != self.total:
+    def find(self, joining: Joining, parameters: dict[Any, Tensor]) -> Tensor:
+        if not isinstance(store := joining._channel.shelf.owner(self.number or 0), Storage):
             raise LookupError(self.name)
-        place = stores[self.ordinal], self.window
+        place = store, self.window
         return parameters[place] if place in parameters else sharded(*place)
 
 
@@ -239,33 +239,28 @@ _NAMES = _ShardedName, _Values, _OperatorName, _Step
 def _name(value: Any) -> Any:
     if isinstance(value, Sharded):
         store = value._store
-        digest = store.digest.identity, store.digest.value
         if store.is_resident and len(store.sharding.ranks) == 1:
             return _name(store.view(value._window))
-        alike = alone.storages_with(*digest)
-        return _ShardedName(digest, alike.index(store), len(alike), value._window, store.name)
+        store.settle()
+        return _ShardedName(None if store.private else store.number, value._window, store.name)
     if isinstance(value, Tensor):
         return _Values(value.tolist(), value.dtype, value.device.type)
     if isinstance(value, Optimizer):
         lent = {name: vars(value)[name] for name in _LENT if name in vars(value)}
         options = ({k: v for k, v in g.items() if k != "params"} for g in value.param_groups)
         return _Step(
-            _key_of(value, is_stepping=True),
+            _key_of(value),
             [replace(Tensor, _name, (), o)[1] for o in (*options, lent)],
         )
     return _OperatorName(str(value))
 
 
-def _key_of(optimizer: Optimizer, *, is_stepping: bool = False) -> tuple[Any, ...]:
-    """Its class, defaults, parameters and state. What a first step has just made does not count."""
+def _key_of(optimizer: Optimizer) -> tuple[Any, ...]:
+    """Its class, defaults, parameters and state."""
     parameters = (p for group in optimizer.param_groups for p in group["params"])
     digests = (p._store.digest for p in parameters if isinstance(p, Sharded))
     state = (t for own in optimizer.state.values() if isinstance(own, dict) for t in own.values())
     stores = [tensor._store for tensor in state if isinstance(tensor, Sharded)]
-    if is_stepping:
-        stores = [
-            s for s in stores if s.digest.serial < s.sharding.channel().reader.serial_at_meeting
-        ]
     return (
         type(optimizer).__name__,
         repr([value for value in optimizer.defaults.values() if isinstance(value, int | float)]),

@@ -7,9 +7,11 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from shardtensor import internals, layout
+from shardtensor.comm import callsite
 from shardtensor.comm.sharding import Sharding
 from shardtensor.deferred.writes import View
 from shardtensor.errors import UnsupportedError
+from shardtensor.internals import Args
 from shardtensor.layout import Window
 from shardtensor.tensor import (
     building,
@@ -17,15 +19,19 @@ from shardtensor.tensor import (
     engine,
     former_alias,
     gradients,
+    private,
     refusals,
     scope,
     transfer,
 )
-from shardtensor.tensor.base import Sharded, bind, rebind, sharded, sharded_class, unbind
+from shardtensor.tensor.base import Place, Sharded, bind, rebind, sharded, sharded_class, unbind
 from shardtensor.tensor.fallback import read_values
+from shardtensor.tensor.jobs import Job
+from shardtensor.tensor.queue import queue_for
 from shardtensor.tensor.storage import Role, Storage
 
 _in_use = threading.local()
+_ASSIGN = "`.data =`"
 
 
 def cut(
@@ -43,7 +49,9 @@ def cut(
     stay unless `pack` is given, since kernels choose their loops and their draws by the strides.
     """
     with internals.outside_user_modes():
-        if isinstance(source, Sharded) and source._store.is_materialized:
+        if isinstance(source, Sharded) and (
+            source._store.is_materialized or (sharding.party and not sharding.party.is_together())
+        ):
             source = read_values(source, "sharding")
         view = Window.of(source)
         pack = pack or (isinstance(source, Sharded) and source._store.role is Role.UNREAD)
@@ -63,9 +71,24 @@ def cut(
                 store.copy_in(once, View(origin.contents, view), can_wait=True)
             store.limit_kept()
         else:
-            store.fill_from(values, once, share=share)
+            _fill(store, values, once, share)
         former_alias.note_cut(store, source)
         return sharded(store, window)
+
+
+def _fill(store: Storage, values: Tensor, window: Window, share: bool) -> None:
+    if (queue := queue_for(store)) is None:
+        return store.fill_from(values, window, share=share)
+
+    def on_shards(args: Args, *_: object) -> None:
+        store.fill_from(args[1], window, share=share)
+
+    def on_whole(flat: Tensor, values: Tensor) -> None:
+        layout.lay(window, flat.zero_()).copy_(values)
+
+    # At once, since the caller goes on to watch for writes to either tensor.
+    job = Job(_ASSIGN, (Place.of_all(store), values.detach()), {}, (), on_shards, on_whole)
+    queue.add(job, at_once=True)
 
 
 def set_data(target: Sharded, source: Tensor) -> None:
@@ -106,14 +129,40 @@ def give_values(target: Sharded, source: Tensor) -> None:
 
 
 def _replace_storage(target: Sharded, source: Sharded) -> None:
-    old, store = target._store, source._store
+    old, store, window = target._store, source._store, target._window
     rebind(target, store, source._window)
-    if store.role is not Role.PARAMETER:
+    store.is_ddp_weight |= old.is_ddp_weight
+    store.is_under_ddp |= old.is_under_ddp
+    takes_over = store.role is not Role.PARAMETER
+    is_trained = target._is_param or old.role is Role.GRADIENT
+    if is_trained and (queue := queue_for(old)) is not None and queue is store.queue:
+        job = _assignment(target, Place(old, window), takes_over)
+        queue.add(job, releases=(old.stop - old.start) * old.dtype.itemsize)
+    elif target._replaced is not None:
+        target._replaced = None
+    if takes_over:
         store.role = Role.GRADIENT if old.role is Role.GRADIENT else store.role
         store.label, store.digest.twin, store.in_unit = old.label, old.digest.twin, old.in_unit
         store.digest.lineage = old.digest.lineage
     if target._is_param:
         take_ownership(target)
+
+
+def _assignment(target: Sharded, old: Place, takes_over: bool) -> Job:
+    """The tensor has its new storage already. The job finds out whether it has on all ranks."""
+    store, last_write = target._store, private.describe_write(_ASSIGN, callsite.user_position())
+
+    def on_all_ranks(*_: object) -> None:
+        if takes_over:  # a queued deep copy may only just have got this
+            store.digest.twin = old._store.digest.twin
+        if target._replaced is not None:
+            target._replaced = None
+
+    def alone(*_: object) -> None:
+        target._replaced = target._replaced or private.Replaced(old._store, old._window)
+        target._replaced.last_write = last_write
+
+    return Job(_ASSIGN, (old, target), {}, (), on_all_ranks, alone)
 
 
 def _assign_while_gathered(target: Sharded, source: Tensor) -> None:

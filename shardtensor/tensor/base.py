@@ -27,7 +27,15 @@ SAVE_REMEDY = (
     "rank 0."
 )
 
-OWN_ATTRIBUTES = ("_store", "_window", "_is_param", "_leaf", "_is_for_writing", "_saved_memory")
+OWN_ATTRIBUTES = (
+    "_store",
+    "_window",
+    "_is_param",
+    "_leaf",
+    "_is_for_writing",
+    "_saved_memory",
+    "_replaced",
+)
 
 
 class Sharded(Tensor):
@@ -40,6 +48,8 @@ class Sharded(Tensor):
     _is_param: bool
     # What training keeps for a leaf that has required a gradient.
     _leaf: Any = None
+    # A `private.Replaced`, if this rank alone has assigned to its `.data`.
+    _replaced: Any = None
 
     # The most common questions skip `__torch_function__`.
 
@@ -57,6 +67,22 @@ class Sharded(Tensor):
 
     is_sparse = False
     grad = internals.without_torch_function(Tensor.grad)
+
+
+class Place:
+    """What a queued job keeps of a sharded tensor, which may be given another storage meanwhile."""
+
+    __slots__ = ("_store", "_window")
+
+    def __init__(self, store: Storage, window: Window) -> None:
+        self._store, self._window = store, window
+
+    @staticmethod
+    def of_all(store: Storage) -> "Place":
+        return Place(store, Window.flat(0, store.numel, store.dtype))
+
+
+Placed = Sharded | Place
 
 
 class FromShards:

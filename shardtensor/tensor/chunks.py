@@ -9,6 +9,7 @@ from torch import Tensor
 from shardtensor.comm.agreement import agree
 from shardtensor.errors import UnsupportedError
 from shardtensor.layout import Piece
+from shardtensor.tensor import private
 from shardtensor.tensor.base import Sharded
 
 
@@ -37,6 +38,7 @@ def write_items_for(key: str, own: list[Any], shape: torch.Size, dtype: torch.dt
 
 def chunks(tensor: Sharded) -> list[Any]:
     """Only a load asks for these, and it will write to them."""
+    private.before_loading(tensor._store, tensor._window)
     tensor._store.record("loading a checkpoint", tensor._window, 0)
     return list(map(_chunk, pieces(tensor)))
 

@@ -1,6 +1,7 @@
 """`copy.copy`, `copy.deepcopy` and pickling of a sharded tensor."""
 
 import copy
+import threading
 import weakref
 from typing import Any
 
@@ -9,14 +10,16 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from shardtensor import internals, layout
-from shardtensor.tensor import transfer
+from shardtensor.tensor import digest, transfer
 from shardtensor.tensor.base import (
+    Place,
     Sharded,
     plain_class,
     sharded,
     user_attributes,
 )
-from shardtensor.tensor.origin import Origin
+from shardtensor.tensor.jobs import Job
+from shardtensor.tensor.queue import queue_for
 from shardtensor.tensor.storage import Storage
 
 # What each storage was last gathered into for saving.
@@ -41,14 +44,15 @@ def deep_copy(tensor: Sharded, memo: dict[int, Any]) -> Tensor:
     else:
         # As in torch, plain copies keep their aliasing and each parameter gets its own memory.
         key = id(tensor.__dict__) if is_param else id(store)
-        if key not in memo:
-            memo[key] = store.copy() if store.whole is None else store.whole.clone()
-        if store.whole is None:
-            result = sharded(memo[key], window)
-            if window.covers(store.numel, store.dtype):
-                Origin(torch.ops.aten.clone.default, (tensor,), {}).give(result)
-        else:
+        if store.whole is not None:
+            if key not in memo:
+                memo[key] = store.whole.clone()
             result = layout.lay(window, memo[key]).detach()
+        elif key in memo:
+            result = sharded(memo[key]._store, window)
+        else:
+            result = _on_a_copy(tensor)
+            memo[key] = result.detach()  # a storage with no tensor on it would be given up
     if is_param:
         result = Parameter(result, tensor.requires_grad)
         cls: Any = type(tensor) if isinstance(result, Sharded) else plain_class(tensor)
@@ -61,18 +65,52 @@ def deep_copy(tensor: Sharded, memo: dict[int, Any]) -> Tensor:
     return result
 
 
+def _on_a_copy(tensor: Sharded) -> Sharded:
+    """The same window on a copy of the storage."""
+    store = tensor._store
+    with internals.without_torch_functions():
+        queue = queue_for(store, (tensor,))
+        other = store.derive(store.cuts, store.dtype, store.device, digest.of_name("copy"))
+        result = sharded(other, tensor._window)
+        if queue is None:
+            other.take_copy_of(store)
+        else:
+            places = Place.of_all(other), Place.of_all(store)
+            queue.add(
+                Job("deepcopy", places, {}, (), lambda *_: other.take_copy_of(store), Tensor.copy_)
+            )
+    return result
+
+
+class Lent:
+    """The whole memory of a tensor, for a library that saves it through a pointer."""
+
+    def __init__(self) -> None:
+        self._memory: torch.UntypedStorage | None = None
+        self._thread = 0
+
+    def of(self, store: Storage) -> torch.UntypedStorage:
+        self._memory = memory = gathered_memory(store, "untyped_storage()")
+        self._thread = threading.get_ident()
+        store.queue.lent.add(self)
+        return memory
+
+    def give_back(self) -> None:
+        """At an optimizer's step. Only another thread can still be saving then."""
+        if self._thread == threading.get_ident():
+            self._memory = None
+
+
 def gathered_memory(store: Storage, op: object) -> torch.UntypedStorage:
     """All of a storage, for saving. Ties share it for as long as anything holds on to it."""
+    store.settle()
     version, reference = _gathered.get(store, (None, lambda: None))
     memory = reference() if version == store.digest.version and not store.is_resident else None
     if memory is None:
         with internals.outside_user_modes():
             whole = transfer.fetch_whole(store, op)
             # A rank that saves alone is not to fill its device with the whole model.
-            is_alone = (
-                not store.is_resident
-                and store.sharding.channel(is_for_reading=True).reader.was_alone
-            )
+            is_alone = not store.is_resident and store.queue.channel.rounds.was_alone
             memory = (whole.cpu() if is_alone else whole).untyped_storage()
         _gathered[store] = store.digest.version, weakref.ref(memory)
     return memory

@@ -1,7 +1,7 @@
 """Hashes that are equal on ranks that do the same thing. See [Note: agreement]."""
 
-import collections
 import functools
+import itertools
 import zlib
 from collections.abc import Callable
 from types import CodeType
@@ -13,14 +13,11 @@ from torch import Tensor
 
 from shardtensor import internals, layout, memory
 from shardtensor.comm.callsite import Site
-from shardtensor.comm.reader import serials
 from shardtensor.comm.tree import checksum as of_text
 from shardtensor.layout import Window
 
-# Larger tensors are sampled: reading all of one would cost every rank the whole, not 1/N.
-_EXACT_BYTES = 4 << 20
-_SAMPLES = 256
 _MASK_NUMEL = 16 << 20
+_serials = itertools.count()
 
 
 class Digest:
@@ -35,7 +32,7 @@ class Digest:
     # Whether a difference has been raised as an error.
     is_reported = False
     on_next_write: Callable[[], None] | None = None
-    _writes, _copies, _samples = 0, (0, 0), (0, 0)
+    _writes = 0
     _last_write: tuple[object, tuple[CodeType, int]] | None = None
     # It is dropped once they are all overwritten, since they may have been uninitialised memory.
     _first_values: "_FirstValues | None" = None
@@ -45,9 +42,7 @@ class Digest:
         # The identity of the first storage of a tensor that has been given others since.
         self.lineage = identity
         # Orders the storages of this process by age.
-        self.serial = next(serials)
-        # Its last values, by which a deputy tells a reader that is behind from one that is ahead.
-        self.earlier: collections.deque[int] = collections.deque(maxlen=16)
+        self.serial = next(_serials)
 
     def count_write(self) -> None:
         self.version += 1
@@ -58,7 +53,6 @@ class Digest:
     def add(self, change: int, write: tuple[object, tuple[CodeType, int]]) -> None:
         """Count a write, given with its operator and the user's position."""
         self.count_write()
-        self.earlier.append(self.value)
         self._last_write = write
         self.value = self._writes = hash((self._writes, change))
         if self._first_values is not None:
@@ -74,22 +68,11 @@ class Digest:
 
     def restart(self, value: int) -> None:
         self.version, self.overwrites = self.version + 1, self.overwrites + 1
-        self.earlier.append(self.value)
         self.value = self._writes = value
         self._first_values, self.is_reported = None, False
 
-    def copy_from(self, other: "Digest", meetings: int) -> None:
-        # Counted since the last meeting, so that a copy on one rank is soon forgotten.
-        then, count = other._copies
-        other._copies = meetings, count + 1 if then == meetings else 1
-        self.twin = hash((other.twin, other._copies))
-        self.value = self._writes = other.value
-
-    def next_sample(self, meetings: int) -> int:
-        """Tells apart the writes from operands that were sampled, and so may only look alike."""
-        then, count = self._samples
-        self._samples = meetings, count + 1 if then == meetings else 1
-        return hash(self._samples)
+    def copy_from(self, other: "Digest", twin: int) -> None:
+        self.twin, self.value, self._writes = twin, other.value, other.value
 
     def describe(self) -> str:
         if self._last_write is None:
@@ -129,28 +112,13 @@ def of_name(named: object) -> int:
     return of_text(str(named))
 
 
-def is_sampled(plain: Tensor) -> bool:
-    return plain.nbytes > _EXACT_BYTES
-
-
-def of_values(tensor: Tensor, *, exact: bool = False) -> int:
-    """The digest of a plain tensor's values: of all of them, or of a sample if it is large."""
+def of_values(tensor: Tensor) -> int:
+    """The digest of all of a plain tensor's values."""
     if tensor.is_meta or tensor.layout != torch.strided or tensor.is_quantized:
         return 0
     if not internals.computes_values():
         return 0
-    values = tensor.detach()
-    if not exact and is_sampled(values):
-        last = values.numel() - 1
-        # A product with a prime, unlike even steps, does not stay in one column.
-        spread = torch.arange(_SAMPLES, device=values.device) * 2654435761 % last
-        spread[1] = last
-        index = []
-        for size in reversed(values.shape):
-            index.append(spread % size)
-            spread = spread // size
-        values = values[tuple(reversed(index))]
-    return xxhash.xxh3_64_intdigest(memory.host_bytes(values), of_name(tensor.dtype)) & 0xFFFFFFFF
+    return xxhash.xxh3_64_intdigest(memory.host_bytes(tensor), of_name(tensor.dtype)) >> 3
 
 
 def of_number(value: float) -> int:

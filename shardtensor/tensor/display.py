@@ -1,4 +1,4 @@
-"""`repr`. It never communicates, so one rank can print alone."""
+"""`repr`. It shows what this rank holds, and so gathers nothing."""
 
 import textwrap
 
@@ -27,6 +27,9 @@ def _contents(tensor: Sharded) -> str:
     who = f"rank {store.sharding.rank}"
     if store.sharding.index is None:
         return f"{who} is outside the mesh"
+    store.settle()
+    if store.private is not None and store.whole is None:
+        return f"{who} holds a copy of its own:\n{layout.lay(window, store.private.values)}"
     if store.lazy and not store.is_materialized:
         return "not materialized"
     if store.role is Role.GRADIENT and store.pending_work is not None:

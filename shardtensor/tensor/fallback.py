@@ -10,8 +10,9 @@ from torch import Tensor
 from shardtensor import internals, layout
 from shardtensor.internals import Args, Kwargs, Op
 from shardtensor.layout import Window
-from shardtensor.tensor import alone, digest, engine, scope, transfer
-from shardtensor.tensor.base import Sharded
+from shardtensor.tensor import digest, engine, private, scope, transfer
+from shardtensor.tensor.base import Place, Placed, Sharded, sharded
+from shardtensor.tensor.jobs import Job
 from shardtensor.tensor.operands import (
     by_name,
     digest_of,
@@ -20,6 +21,7 @@ from shardtensor.tensor.operands import (
     tensors_in,
     written_names,
 )
+from shardtensor.tensor.queue import queue_for
 from shardtensor.tensor.rng_sync import shared_stream
 from shardtensor.tensor.storage import Storage
 
@@ -29,6 +31,9 @@ def gather_and_run(op: Op, args: Args, kwargs: Kwargs) -> Any:
     written = [t for t in _written(op, by_name(op, args, kwargs)) if isinstance(t, Sharded)]
     # These read memory outside their window.
     everything = "as_strided" in name_of(op)
+    for tensor in written:
+        if tensor._store.private is not None:  # its buffer is the copy itself
+            tensor._store.settle(to_write=True)
     buffers = _fetch(operands, op, everything=everything, for_writing=bool(written))
     with internals.resolving_lazy_bits():
         plain = {id(t): layout.lay(t._window, *buffers[t._store]) for t in operands}
@@ -38,7 +43,8 @@ def gather_and_run(op: Op, args: Args, kwargs: Kwargs) -> Any:
 
         # What an `out=` argument holds beforehand may be uninitialised memory.
         inputs = [value for name, value in kwargs.items() if name not in written_names(op)]
-        history = digest_of([*args, *inputs])
+        history = 0 if op.namespace == "c10d" else digest_of([*args, *inputs])
+        before = {id(t): digest.of_values(plain[id(t)]) for t in written if op.namespace == "c10d"}
         if torch.Tag.nondeterministic_seeded in op.tags:
             with shared_stream(written[0]._store, kwargs.get("generator")) as (_, position, _):
                 result = op(*plain_args, **plain_kwargs)
@@ -54,12 +60,13 @@ def gather_and_run(op: Op, args: Args, kwargs: Kwargs) -> Any:
                 continue
             # What a collective writes comes from the other ranks, and not from its arguments.
             change = digest.of_values(values) if op.namespace == "c10d" else history
-            write_back(tensor._store, tensor._window, *buffers[tensor._store], op, change)
+            if change != before.get(id(tensor)):  # the sender of a broadcast only reads
+                write_back(tensor._store, tensor._window, *buffers[tensor._store], op, change)
     originals = {id(plain[id(t)]): t for t in written}
     return replace(Tensor, lambda t: originals.get(id(t), t), (result,), {})[0][0]
 
 
-def read_values(tensor: Sharded, op: object) -> Tensor:
+def read_values(tensor: Placed, op: object) -> Tensor:
     """An implicit gather of one tensor. The result may share memory with it, so only read it."""
     buffer, start = _fetch([tensor], op)[tensor._store]
     with internals.without_torch_functions():
@@ -73,22 +80,36 @@ def write_back(
 
     The `change` enters the digest. It is None for a write that only some ranks can know of.
     """
-    store.materialize()  # outside the mesh too: its pending writes no longer tell its values
-    alone.before_write(store)
-    with alone.changes:
-        if not store.is_resident:
-            for piece in store.pieces(layout.cover(window, store.dtype)):
-                store.view(piece.window).copy_(layout.lay(piece.window, buffer, start))
-        elif buffer.data_ptr() != store.resident.data_ptr():
-            store.resident.copy_(buffer)
+    cover = layout.cover(window, store.dtype)
+
+    def record() -> None:
         if change is None:
             store.digest.count_write()
         else:
             store.record(op, window, change)
 
+    def keep(args: Args, *_: object) -> None:
+        store.materialize()  # outside the mesh too: its pending writes no longer tell its values
+        for box, piece in store.pieces(cover):
+            store.view(piece).copy_(args[1][box])
+        record()
+
+    args = Place(store, cover), layout.lay(cover, buffer, start)
+    if store.is_resident:  # it may have been written to in place, so only its digest can tell
+        if buffer.data_ptr() != store.resident.data_ptr():
+            store.resident.copy_(buffer)
+        return record()
+    if (queue := queue_for(store)) is not None:
+        return queue.add(Job(op, args, {}, [store], keep, Tensor.copy_, known_as=change))
+    if store.private is not None:
+        private.require_same([sharded(store, window)])
+    keep(args)
+    if store.queue is not None:
+        store.queue.streams.note_writes()
+
 
 def _fetch(
-    operands: Sequence[Sharded],
+    operands: Sequence[Placed],
     op: object,
     *,
     everything: bool = False,

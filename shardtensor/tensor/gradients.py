@@ -30,11 +30,14 @@ def layout_for(window: Window, cuts: Cuts, dtype: torch.dtype) -> tuple[Window, 
     return result, layout.row_cuts(result, cuts.shards)
 
 
-def allocate(store: Storage, window: Window) -> Sharded:
+def allocate(store: Storage, window: Window, *, is_numbered: bool = True) -> Sharded:
     """An unwritten gradient for a window, with the same owners."""
     result, cuts = layout_for(window, store.cuts, store.dtype)
     origin = hash((store.digest.lineage, _GRADIENT, window.key, store.digest.twin))
-    gradient = Storage(store.sharding, cuts, window.dtype, store.device, origin)
+    gradient = Storage(
+        store.sharding, cuts, window.dtype, store.device, origin, is_numbered=is_numbered
+    )
+    gradient.is_under_ddp = store.is_under_ddp
     gradient.label, gradient.role = store.label, Role.GRADIENT
     return sharded(gradient, result)
 

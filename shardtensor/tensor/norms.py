@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from shardtensor.comm import tree
 from shardtensor.comm.agreement import ALONE
-from shardtensor.tensor import alone, transfer
+from shardtensor.tensor import remote, transfer
 from shardtensor.tensor.storage import Storage
 
 
@@ -48,22 +49,25 @@ def finish(combined: Tensor, order: float) -> Tensor:
     return combined[..., 0] ** (1 / order)
 
 
-def of_each(stores: Sequence[Storage], order: float, dtype: torch.dtype | None) -> Tensor | None:
-    """The norms of storages of one sharding, device and dtype. None for a rank that is alone."""
-    first = stores[0]
+def of_each(stores: Sequence[Storage], order: float, dtype: torch.dtype | None) -> Tensor:
+    """The norms of storages of one sharding, device and dtype."""
+    first, is_max, is_read = stores[0], order == math.inf, remote.is_read()
     own = powers([store.local for store in stores], order, first.device)
     if not first.sharding.holds_first_copy:
         own.zero_()
-    action = f"take the {order:g}-norm of"
-    is_read = alone.is_read()
-    channel = first.sharding.channel(is_for_reading=is_read)
-    found = transfer.all_reduce(
-        channel, action, stores, own, is_max=order == math.inf, is_read=is_read
-    )
-    if found is ALONE:
-        return None
-    total = found[0]
+    channel, action = first.sharding.channel(is_for_reading=is_read), f"take the {order:g}-norm of"
+    found = ALONE
+    if not (is_read and any(store.private is not None for store in stores)):
+        found = transfer.all_reduce(channel, action, stores, own, is_max=is_max, is_read=is_read)
+    total = torch.stack([_alone(store, order) for store in stores]) if found is ALONE else found[0]
     return finish(total, order).to((dtype or first.dtype).to_real())
+
+
+def _alone(store: Storage, order: float) -> Tensor:
+    """The same parts, combined in the same order, as if all ranks had come."""
+    parts = remote.parts_of_ranks(store, f"a {order:g}-norm")
+    own = powers([store.allocate(0) if p is None else p[0] for p in parts], order, store.device)
+    return tree.fold(list(own), torch.maximum if order == math.inf else torch.add)
 
 
 def _as_powers(norms: Tensor, order: float) -> Tensor:

@@ -11,7 +11,7 @@ from shardtensor import internals, layout
 from shardtensor.internals import Args, Kwargs, Op
 from shardtensor.layout import Box, Cuts, Window
 from shardtensor.tensor import digest
-from shardtensor.tensor.base import Sharded
+from shardtensor.tensor.base import Placed, Sharded
 
 
 def tensors_in(args: Sequence[Any], kwargs: Kwargs | None = None) -> list[Tensor]:
@@ -31,7 +31,7 @@ def activation_dtypes(tensors: Sequence[Tensor]) -> set[torch.dtype]:
 
 
 def replace(
-    kind: type | tuple[type, ...], function: Callable[[Any], Any], args: Args, kwargs: Kwargs
+    kind: Any, function: Callable[[Any], Any], args: Args, kwargs: Kwargs
 ) -> tuple[Args, Kwargs]:
     """Apply `function` to the arguments of this `kind`, also inside lists."""
     return (
@@ -87,10 +87,12 @@ def digest_of(values: Sequence[Any], skip: object = None) -> int:
     for value in values:
         if value is skip:
             part = 0
-        elif isinstance(value, Sharded):
+        elif isinstance(value, Placed):
             store, window = value._store, value._window
+            if store.private is not None and store.whole is None:
+                part = digest.of_values(layout.lay(window, store.private.values))
             # The memory of these two may be written to unseen, as through numpy.
-            if store.whole is None and not (store.is_unplaced and store.is_materialized):
+            elif store.whole is None and not (store.is_unplaced and store.is_materialized):
                 part = hash((store.digest.identity, store.digest.value, window.key))
             else:
                 part = digest.of_values(layout.lay(window, store.resident))
@@ -102,7 +104,11 @@ def digest_of(values: Sequence[Any], skip: object = None) -> int:
     return hash(tuple(parts))
 
 
-def is_aligned(operand: Sharded, lead: Sharded, lead_cuts: Cuts) -> bool:
+def is_device_number(value: Any) -> bool:
+    return type(value) is Tensor and not value.is_cpu and value.numel() == 1
+
+
+def is_aligned(operand: Placed, lead: Placed, lead_cuts: Cuts) -> bool:
     """Whether every rank holds all of `operand` that pairs with its part of `lead`."""
     store, window = operand._store, operand._window
     cuts = store.cuts_for(window)

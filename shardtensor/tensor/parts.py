@@ -15,6 +15,7 @@ from shardtensor.errors import PlacementError, UsageError
 from shardtensor.layout import Window
 from shardtensor.tensor import digest, engine, gradients, transfer
 from shardtensor.tensor.base import Sharded, sharded, sharded_dim
+from shardtensor.tensor.queue import together
 from shardtensor.tensor.storage import Storage
 
 _conversions = itertools.count()
@@ -24,7 +25,8 @@ def full_tensor(tensor: Sharded) -> Tensor:
     buffer, start = transfer.fetch(tensor._store, [tensor._window], "full_tensor()", explicit=True)
     with internals.without_torch_functions():
         values = layout.lay(tensor._window, buffer, start).detach()
-        if tensor._store.is_resident or values.untyped_storage().nbytes() != values.nbytes:
+        is_shared = tensor._store.is_resident or tensor._store.private is not None
+        if is_shared or values.untyped_storage().nbytes() != values.nbytes:
             values = values.clone()
         return engine.current.link(tensor, values)
 
@@ -56,6 +58,7 @@ def to_dtensor(tensor: Any, placements: Sequence[Any] | None) -> Any:
     return result.redistribute(placements=placements)
 
 
+@together()
 def from_dtensor(dtensor: Any) -> Any:
     if not isinstance(dtensor, DTensor):
         raise UsageError(

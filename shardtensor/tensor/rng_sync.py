@@ -90,8 +90,11 @@ def use_device(device: torch.device) -> None:
 def shared_stream(
     store: Storage, explicit: torch.Generator | None
 ) -> Iterator[tuple[torch.Generator, int, SharedStreams]]:
-    """Yield a draw's generator, in the first rank's state, its digest, and who has lent it."""
-    generator, sharding = explicit or default_generator(store.device), store.sharding
+    """Yield a draw's generator, the digest of its state, and who has lent that state.
+
+    It is the first rank's. But under the DDP class each rank draws from its own, as under DDP.
+    """
+    generator, sharding, kernels = explicit or default_generator(store.device), store.sharding, 0
     with SharedStreams(sharding) as streams:
         if (
             explicit is None
@@ -100,10 +103,12 @@ def shared_stream(
         ):
             use_device(store.device)
             streams = building.now.streams
+        elif store.is_under_ddp and not building.now.ranks:
+            kernels = tree.checksum(kernels_of(store.device))
         elif store.whole is None and len(sharding.ranks) > 1:
             streams.include([generator], "draw values for", [store])
         streams.require_same_kernels(store)
-        yield generator, digest_of_state(generator.get_state()), streams
+        yield generator, digest_of_state(generator.get_state()) ^ kernels, streams
 
 
 def follow(

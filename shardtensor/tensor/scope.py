@@ -7,7 +7,7 @@ In forward and backward each rank has its own batch, lengths and dropout, and a 
 
 Hooks keep a stack of scopes for each thread: a module's call computes, and an optimizer's step
 edits, wherever it is called from. With no scope, an operator computes if autograd is running it,
-in backward or in a custom function's forward. See [Note: undecided tensors] for what remains.
+in backward or in a custom function's forward.
 """
 
 import contextlib
@@ -23,15 +23,18 @@ from torch.nn.modules import module as module_hooks
 from torch.optim import optimizer as optimizer_hooks
 
 from shardtensor import internals
-from shardtensor.comm import callsite
+from shardtensor.comm import callsite, signals
+from shardtensor.comm.sections import Section
 from shardtensor.comm.transport import Traffic
 from shardtensor.tensor import refusals
+
+_HOOK_KEY = "shardtensor"
 
 
 class Scope:
     """One call of a module, or one step of an optimizer."""
 
-    __slots__ = ("backward", "call", "frame", "is_editing", "met", "outer", "owner")
+    __slots__ = ("backward", "call", "frame", "is_editing", "outer", "owner", "section")
 
     def __init__(self, owner: object, frame: FrameType | None, is_editing: bool = False) -> None:
         self.owner, self.is_editing = owner, is_editing
@@ -40,8 +43,8 @@ class Scope:
         self.backward = internals.backward_id()
         # Training's record of the call, once that uses a weight. Leaving the scope ends it.
         self.call: Any = None
-        # For an optimizer's step: the number of its own meeting on each channel.
-        self.met: dict[Any, int] = {}
+        # For an optimizer's step, apart from its hooks and its closure.
+        self.section: Section | None = None
         self.outer, _stack.top = _stack.top, self
 
     @property
@@ -58,10 +61,12 @@ _stack = _Stack()
 
 def is_computing() -> bool:
     if (scope := innermost()) is not None:
-        return not scope.is_editing
-    if internals.in_backward():
-        return not internals.is_accumulating_gradient()
-    return internals.in_custom_forward()
+        computes = not scope.is_editing
+    elif internals.in_backward():
+        computes = not internals.is_accumulating_gradient()
+    else:
+        computes = internals.in_custom_forward()
+    return computes and not signals.in_handler()
 
 
 def is_idle() -> bool:
@@ -147,6 +152,44 @@ def _enter_step(optimizer: torch.optim.Optimizer, args: object, kwargs: object) 
         recover()
         refusals.refuse_zero_redundancy(optimizer)
         Scope(optimizer, callsite.frame(1), is_editing=True)
+        # The script's own hooks may log on one rank, so ours go between those and the step.
+        before, after = internals.step_hooks(optimizer)
+        before[_HOOK_KEY], after[_HOOK_KEY] = _begin_section, _end_section
+        before.move_to_end(_HOOK_KEY)
+        after.move_to_end(_HOOK_KEY, last=False)
+
+
+def _begin_section(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
+    if torch.compiler.is_compiling() or (step := _stack.top) is None or step.owner is not optimizer:
+        return None
+    step.section = Section(optimizer, step.frame)
+    if not callable(closure := args[1] if args[1:] else kwargs.get("closure")):
+        return None
+
+    @functools.wraps(closure)
+    def apart(*given: Any, **options: Any) -> Any:
+        _close(step)
+        try:
+            return closure(*given, **options)
+        finally:
+            recover()
+            step.section = Section(optimizer, step.frame) if step.frame else None
+
+    return (
+        ((args[0], apart, *args[2:]), kwargs) if args[1:] else (args, kwargs | {"closure": apart})
+    )
+
+
+def _end_section(optimizer: object, args: object, kwargs: object) -> None:
+    if not torch.compiler.is_compiling():
+        recover()
+        if (step := _stack.top) is not None and step.owner is optimizer:
+            _close(step)
+
+
+def _close(step: Scope) -> None:
+    if step.section is not None:
+        step.section.close()
 
 
 def _leave_call(owner: object, args: object, result: object) -> None:
@@ -163,5 +206,6 @@ def _leave_step(optimizer: object, args: object, kwargs: object) -> None:
 def _pop() -> None:
     scope: Any = _stack.top
     _stack.top, scope.frame = scope.outer, None
+    _close(scope)
     if scope.call is not None:
         scope.call.end()

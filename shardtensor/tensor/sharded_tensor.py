@@ -23,7 +23,6 @@ from shardtensor.tensor import (
     fallback,
     parts,
     torch_function,
-    undecided,
 )
 from shardtensor.tensor.base import (
     OWN_ATTRIBUTES,
@@ -53,7 +52,7 @@ class ShardedTensor(Sharded):
     Make one with `shardtensor.init()`, `shardtensor.shard()` or `ShardedTensor.from_dtensor()`.
     """
 
-    _saved_memory: torch.UntypedStorage | None = None
+    _saved_memory: copying.Lent | None = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and type(args[0]) is Tensor and args[0].is_meta:
@@ -201,7 +200,7 @@ class ShardedTensor(Sharded):
         store, window = self._store, self._window
         if store.is_resident and self.is_materialized:
             base = store.resident.data_ptr()
-        elif self._saved_memory is not None or (self.is_cpu and _is_temporary(self)):
+        elif self._saved_memory is not None or (self.is_cpu and _is_result(self)):
             base = self.untyped_storage().data_ptr()
         elif (base := _addresses.setdefault(store, _next_address)) == _next_address:
             _next_address += (store.numel * store.dtype.itemsize // 512 + 1) * 512
@@ -209,14 +208,11 @@ class ShardedTensor(Sharded):
 
     @needs_memory
     def untyped_storage(self) -> torch.UntypedStorage:
-        """For savers. An entry of a state dict gets a copy that lasts while it does."""
-        if _is_temporary(self):
-            with internals.without_torch_functions():
-                undecided.make_own(self._store, "untyped_storage()")
-        if not _is_entry(self):
+        """For savers. An entry of a state dict gets a copy, which lasts until the next step."""
+        if not (_is_entry(self) or _is_result(self)):
             return _memory(self, "untyped_storage()").untyped_storage()
-        self._saved_memory = copying.gathered_memory(self._store, "untyped_storage()")
-        return self._saved_memory
+        self._saved_memory = self._saved_memory or copying.Lent()
+        return self._saved_memory.of(self._store)
 
     @needs_memory
     def storage(self) -> Any:
@@ -272,10 +268,10 @@ def _is_entry(tensor: ShardedTensor) -> bool:
     return tensor._store.role is Role.PARAMETER and _is_detached(tensor)
 
 
-def _is_temporary(tensor: ShardedTensor) -> bool:
-    """Whether it has just been computed, as a state dict's entry in another dtype is."""
+def _is_result(tensor: ShardedTensor) -> bool:
+    """Whether the script has computed it, as it does an entry in another dtype, or an average."""
     store = tensor._store
-    return store.origin is not None and store.role is Role.RESULT and _is_detached(tensor)
+    return store.site is not None and store.role is Role.RESULT and _is_detached(tensor)
 
 
 def _is_detached(tensor: ShardedTensor) -> bool:

@@ -1,18 +1,17 @@
 """One rank's range of a flat storage."""
 
-import collections
+import contextlib
 import enum
 import sys
-import weakref
+import threading
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardtensor import internals, layout
 from shardtensor.comm import callsite
-from shardtensor.comm.channel import meetings_among
 from shardtensor.comm.readback import Readback
 from shardtensor.comm.sharding import Sharding
 from shardtensor.comm.trace import format_bytes
@@ -30,6 +29,22 @@ _LARGEST_KEPT = 1 << 20
 # Torch accepts both, and gives a tensor's device as the first.
 _CPU, _FIRST_CPU = torch.device("cpu"), torch.device("cpu", 0)
 
+# In place of a job's serial, for a storage that no operator has been queued for yet.
+UNBORN = -1
+
+
+class _Thread(threading.local):
+    # The queued job that this thread is running.
+    job: Any = None
+
+
+running = _Thread()
+
+
+def write_position() -> tuple[Any, int]:
+    """Where the script has asked for the write that is being made."""
+    return running.job.position if running.job else callsite.user_position(3)
+
 
 class State(enum.Enum):
     """Where the values are."""
@@ -42,7 +57,6 @@ class State(enum.Enum):
 
 class Role(enum.Enum):
     RESULT = "computed from another"
-    UNDECIDED = "such a result that autograd may track; see [Note: undecided tensors]"
     PARAMETER = "a parameter's own"
     GRADIENT = "a mean over the ranks"
     OWN_GRADIENT = "this rank's sum, in `whole`; see [Note: deferred averaging]"
@@ -51,18 +65,49 @@ class Role(enum.Enum):
     PLACEHOLDER = "stands for a plain tensor; see [Note: placeholders]"
 
 
+class Shard(NamedTuple):
+    """What the shard server sends from. It outlasts its storage if other ranks may read that."""
+
+    local: Tensor | None
+    contents: Contents | None
+    start: int
+    form: int
+    digest: Digest
+    filled: Any
+    queue: Any
+
+    def state(self) -> tuple[int, str]:
+        return hash((self.digest.value, self.form)), self.digest.describe()
+
+    def on_host(self, start: int, stop: int) -> Tensor:
+        source: Any = self.contents if self.local is None else self.local
+        with internals.outside_user_modes(), self.queue.streams.reading(source.device, self.filled):
+            if self.local is not None:
+                return self.local[start - self.start : stop - self.start].cpu()
+            memory = torch.empty(stop - start, dtype=source.dtype, device=source.device)
+            return evaluate.fill_range(source, memory, start).cpu()
+
+
 class Storage:
-    # For deputies: the digests of all that exist and of the last that were freed, and the device
-    # that any are on. See [Note: reading alone].
-    all: ClassVar[dict["weakref.ref[Storage]", Digest]] = {}
-    freed: ClassVar[collections.deque[Digest]] = collections.deque(maxlen=4096)
-    accelerator: ClassVar[torch.device | None] = None
     # The device that computes with any that are offloaded.
     offloaded_from: ClassVar[torch.device | None] = None
     # What torch takes for the memory of all tensors on this storage.
     anchor: Tensor | None = None
-    # An `origin.Origin`, if this is a temporary.
-    origin: Any = None
+    # See [Note: acting alone]. Its mesh's queue, if other ranks share it, and its number there.
+    queue: Any = None
+    number: int | None = None
+    # The serials of the last queued job that writes to it, and of the last that uses it at all.
+    awaited = last_use = 0
+    # A hash of where the script has asked for it, if that was outside every section.
+    site: int | None = None
+    # The section that has made it. If it ends there, no other rank is going to read it.
+    section: Any = None
+    # This rank's `private.Copy`, if it has made or changed the storage alone.
+    private: Any = None
+    # Whether it is a weight of the DDP class, and whether it is that or has been made from one.
+    is_ddp_weight = is_under_ddp = False
+    # On an accelerator, it marks the end of the kernels that have given it its first values.
+    _filled: Any = None
     # Names the parameter that owns this storage, or that it was computed from.
     label: str | Callable[[], str] = "a sharded tensor"
     role = Role.RESULT
@@ -74,8 +119,8 @@ class Storage:
     # gathers it alone.
     in_unit: Callable[[], Any] = staticmethod(lambda: None)
     lone_unit: Callable[[], Any] = staticmethod(lambda: None)
-    # Whether the user has been given this rank's memory, and so may write to it unseen. How often.
-    is_exposed, exposures = False, 0
+    # Whether the user has been given this rank's memory, and so may write to it unseen.
+    is_exposed = False
     # The version at which all values were last set to zero.
     zeroed_at = -1
     # Tells whether the plain tensor that this storage was cut from has been written to since.
@@ -92,21 +137,23 @@ class Storage:
         device: torch.device,
         identity: int,
         local: Tensor | None = None,
+        *,
+        is_numbered: bool = True,
     ) -> None:
         self.dtype = dtype
         self.device = _CPU if device == _FIRST_CPU else device
         self.digest = Digest(identity)
-        Storage.all[weakref.ref(self, _on_freed)] = self.digest
-        if self.device.type != "cpu":
-            Storage.accelerator = self.device
         self._contents: Contents | None = None
+        self.queue = sharding.party
         self.recut(sharding, cuts, local)
+        if self.queue is not None and is_numbered:
+            self.queue.admit(self)
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        # A script's `main` has destroyed the group and returns, and the first rank may yet save.
-        if not is_finalizing() and (channel := self.sharding.ended_channel()) is not None:
-            channel.reader.kept[self] = []
-            Storage.all[weakref.ref(self, _on_freed)] = self.digest
+        if self.number is not None and not is_finalizing():
+            has_no_readers = self.section is not None and self.section.is_open
+            is_needed = self.sharding.shards > 1 and not has_no_readers
+            self.queue.shelf.remove(self.number, self.part() if is_needed else None)
 
     @staticmethod
     def for_window(
@@ -130,6 +177,7 @@ class Storage:
         identity = hash((self.digest.identity, origin))
         storage = Storage(self.sharding, cuts, dtype, device, identity, local)
         storage.label, storage.lazy = self.label, self.lazy and self.state is State.DEFERRED
+        storage.is_under_ddp = self.is_under_ddp
         if self.is_unplaced:
             storage.role = self.role
         return storage
@@ -141,16 +189,44 @@ class Storage:
         self.form = hash((sharding.key, cuts))
         self.start, self.stop = layout.span_of(cuts, sharding.index)
         self._local, self.state = local, State.DEFERRED if local is None else State.LOCAL
+        if sharding.party is not self.queue:
+            if self.number is not None:
+                self.queue.shelf.remove(self.number, None)
+            self.queue, self.number = sharding.party, None
+            if self.queue is not None:
+                self.queue.admit(self)
 
-    def copy(self) -> "Storage":
-        """The same values in other memory. What is deferred here is deferred there."""
-        other = self.derive(self.cuts, self.dtype, self.device, digest.of_name("copy"))
-        if self.is_materialized:
+    def take_copy_of(self, other: "Storage") -> None:
+        """Get the same values in other memory. What is deferred there is deferred here."""
+        if other.is_materialized:
             with internals.outside_user_modes():
-                other.recut(self.sharding, self.cuts, self.local.clone())
-        other._contents = self._contents
-        other.digest.copy_from(self.digest, meetings_among(self.sharding.ranks))
-        return other
+                self.recut(self.sharding, self.cuts, other.local.clone())
+        self._contents = other._contents
+        self.digest.copy_from(other.digest, self.number or self.digest.serial)
+
+    # The other ranks. See [Note: acting alone].
+
+    def settle(self, *, to_write: bool = False) -> None:
+        """Have the queued operators run that write to it or, `to_write` now, that use it."""
+        if (self.last_use if to_write else self.awaited) and running.job is None:
+            self.queue.settle(self, to_write=to_write)
+
+    def part(self) -> Shard:
+        """Another thread may ask this, while the script fills the storage."""
+        contents, local = self._contents, self._local
+        if local is None and contents is None:
+            contents = Contents(self.numel, self.dtype, self.device)
+        return Shard(local, contents, self.start, self.form, self.digest, self._filled, self.queue)
+
+    @property
+    def has_tensors(self) -> bool:
+        return self.anchor is None or internals.tensors_on_memory_of(self.anchor) > 1
+
+    @property
+    def is_in_users_hands(self) -> bool:
+        """Whether the script holds this rank's memory, and so would notice a late write."""
+        local = self._local if self.is_exposed else None
+        return local is not None and internals.tensors_on_memory_of(local) > 1
 
     # Where the values are
 
@@ -188,12 +264,22 @@ class Storage:
 
         The parts of a step pass `can_wait=False`, and leave checks that are not done for later.
         """
+        if running.job is not None:  # the checks were made when it was queued
+            return self.buffer
+        if self.awaited:
+            self.settle()
         if self.write_checks:
             self._read_write_checks(can_wait)
-        if self.state is State.LOCAL and self.source_has_changed is None:
+        if self.state is State.LOCAL and self.source_has_changed is None and self.private is None:
             return self._local  # type: ignore[return-value]
         if self.whole is not None:
             return self.whole[self.start : self.stop]
+        self.require_current()
+        return self.buffer if self.private is None else self.private.values[self.start : self.stop]
+
+    local = property(read)
+
+    def require_current(self) -> None:
         if self.has_lost_a_write:
             raise UnsupportedError(
                 f"{self.name} was cut from a plain tensor that has been written to since. In one "
@@ -201,9 +287,6 @@ class Storage:
                 "sharded tensor itself, or give it a `.clone()` of the plain one."
             )
         self.catch_up()
-        return self.buffer
-
-    local = property(read)
 
     def _read_write_checks(self, can_wait: bool) -> None:
         while self.write_checks and (can_wait or self.write_checks[0][0].has_arrived):
@@ -222,12 +305,19 @@ class Storage:
     def buffer(self) -> Tensor:
         """This rank's range without what is in flight, for whoever brings that."""
         if self._local is None:
-            memory = self.allocate(self.stop - self.start, populate=True)
-            self._local = evaluate.fill_range(self.contents, memory, self.start)
-            self._contents = None
-            self.set_pending_work(self.pending_work)
-            building.now.on_fill(memory.nbytes)
-        return self._local
+            with self.queue.lock if self.queue else contextlib.nullcontext():
+                if self._local is None:  # or else the shard server has just filled it, for a job
+                    self._fill()
+        return self._local  # type: ignore[return-value]
+
+    def _fill(self) -> None:
+        memory = self.allocate(self.stop - self.start, populate=True)
+        evaluate.fill_range(self.contents, memory, self.start)
+        if self.queue is not None and not memory.is_cpu:
+            self._filled = torch.accelerator.current_stream(self.device).record_event()
+        self._local, self._contents = memory, None
+        self.set_pending_work(self.pending_work)
+        building.now.on_fill(memory.nbytes)
 
     @property
     def own_buffer(self) -> Tensor | None:
@@ -274,7 +364,7 @@ class Storage:
 
     def pieces(self, window: Window) -> tuple[Piece, ...]:
         """This rank's pieces of a window that `cuts_for` accepts."""
-        if not self.is_materialized and self.sharding.index is not None:
+        if (self.awaited or not self.is_materialized) and self.sharding.index is not None:
             self.materialize()  # also where there are none, so that all ranks are in one state
         size, new_size = self.dtype.itemsize, window.dtype.itemsize
         return layout.pieces(window, self.start * size // new_size, self.stop * size // new_size)
@@ -287,8 +377,8 @@ class Storage:
 
     def expose(self) -> None:
         """The user is being given this rank's memory."""
-        self.is_exposed, self.origin = True, None
-        self.exposures += 1
+        self.settle(to_write=True)
+        self.is_exposed = True
 
     def can_keep(self, *sources: Tensor) -> bool:
         """Whether a write from plain tensors should wait, and hold on to them."""
@@ -325,12 +415,13 @@ class Storage:
 
     def record(self, op: object, window: Window, operands: int, *, replaces: bool = False) -> None:
         """Add a write to the digest. It `replaces` if it does not depend on the old values."""
+        self.settle(to_write=True)
         if replaces and window.numel == self.numel and window.covers(self.numel, self.dtype):
             self.restart(0)
         elif replaces and window.dtype is self.dtype:
             self.digest.overwrite_part(window)
         change = hash((digest.of_name(op), window.key, operands))
-        self.digest.add(change, (op, callsite.user_position(4)))
+        self.digest.add(change, (op, write_position()))
 
     def restart(self, value: int, contents: Contents | None = None) -> None:
         """Forget the old values, and go on from a digest that the ranks are known to share."""
@@ -342,7 +433,7 @@ class Storage:
 
     def fill_from(self, plain: Tensor, window: Window, *, share: bool = False) -> None:
         """Take the first values from this rank's copy of a plain tensor."""
-        self.digest.begin_with(digest.of_values(plain), self.numel, callsite.user_position())
+        self.digest.begin_with(digest.of_values(plain), self.numel, write_position())
         can_share = self.is_resident and plain.device == self.device and is_whole_memory(plain)
         if can_share and window.dense and (share or not building.now.is_lazy):
             self.recut(self.sharding, self.cuts, plain.detach().as_strided((self.numel,), (1,)))
@@ -375,11 +466,6 @@ class Storage:
 
     def describe(self) -> str:
         return f"{self.name} ({format_bytes(self.numel * self.dtype.itemsize)})"
-
-
-def _on_freed(reference: Any, all: Any = Storage.all, freed: Any = Storage.freed) -> None:
-    """The defaults outlive the module when the interpreter ends."""
-    freed.append(all.pop(reference, None))
 
 
 def is_whole_memory(plain: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """Moving the values of storages between ranks: agree, record, then send."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,10 +8,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.optim import Optimizer
 
 from shardtensor import internals, layout
-from shardtensor.comm import trace, transport, tree, world
+from shardtensor.comm import sections, trace, transport, tree, world
 from shardtensor.comm.agreement import ALONE, agree
 from shardtensor.comm.channel import Channel, Purpose, channel_of
 from shardtensor.comm.collectives import Plan
@@ -19,7 +19,7 @@ from shardtensor.comm.tree import Tally
 from shardtensor.deferred import evaluate
 from shardtensor.errors import PlacementError
 from shardtensor.layout import Cuts, Window
-from shardtensor.tensor import alone, building, digest, pages, scope
+from shardtensor.tensor import building, digest, pages, remote, scope
 from shardtensor.tensor.storage import Storage
 
 # A buffer starts at a multiple of this many elements, so a window of any dtype lies evenly in it.
@@ -44,6 +44,11 @@ def fetch(
     sharding = storage.sharding
     if storage.whole is not None:
         return storage.whole, 0
+    storage.settle(to_write=storage.is_resident)  # the caller may write to a replica in place
+    is_read = rank is None and remote.is_read()
+    if storage.private is not None and (is_read or scope.is_computing()):
+        storage.require_current()
+        return storage.private.values, 0
     if sharding.index is None and building.now.ranks and not storage.is_materialized:
         # An initialiser may draw again if it dislikes what it reads, so a rank outside the mesh
         # has to read the same to stay in step with the generator.
@@ -53,7 +58,7 @@ def fetch(
         if explicit and len(sharding.ranks) > 1:
             storage.materialize()
             channel = sharding.channel(is_for_reading=True)
-            agree(channel, "gather", [storage], can_wait=True, is_read=alone.is_read())
+            agree(channel, "gather", [storage], can_wait=True, is_read=is_read or remote.is_read())
         return storage.local, 0
 
     wanted = [layout.cover(window, storage.dtype) for window in windows]
@@ -66,8 +71,8 @@ def fetch(
         shape = windows[0].shape if len(windows) == 1 else (nbytes // storage.dtype.itemsize,)
         is_whole = nbytes == everything.nbytes
         trace.permit_gather(op, storage.name, shape, nbytes, is_whole, scope.is_computing())
-        if is_whole and (step := scope.innermost()) and isinstance(step.owner, Optimizer):
-            trace.note_gather_in_step(step.owner, step.met)
+        if is_whole and (step := sections.current()) and step.optimizer is not None:
+            trace.note_gather_in_step(step.optimizer, step)
     if rank not in (None, sharding.rank):
         wanted, span = [], ()
 
@@ -77,7 +82,6 @@ def fetch(
     if not windows:
         return storage.allocate(numel), start
     storage.materialize()
-    is_read = rank is None and alone.is_read()
     channel = sharding.channel(is_for_reading=is_read)
     with channel.lock, internals.outside_user_modes():
         requests = agree(
@@ -86,7 +90,7 @@ def fetch(
         if nbytes:
             trace.record("gather", op, storage.name, nbytes)
         if requests is ALONE:
-            return alone.fetch(storage, op), 0
+            return remote.fetch(storage, start, start + numel), start
         if requests.is_unanimous and wanted == [everything]:
             return start_gather(storage)(), 0
         buffer = storage.allocate(numel)
@@ -102,12 +106,30 @@ def fetch_whole(storage: Storage, op: object, *, explicit: bool = False) -> Tens
     return fetch(storage, [everything], op, explicit=explicit)[0]
 
 
-def start_gather(storage: Storage) -> Callable[[], Tensor]:
+def fetch_shards(storage: Storage, op: object) -> Tensor:
+    """All that is in the shards now, for a job that runs alone. Other ranks' may want the same."""
+    if storage.is_resident:
+        return storage.buffer
+    nbytes = storage.numel * storage.dtype.itemsize
+    trace.permit_gather(op, storage.name, (storage.numel,), nbytes, True, True)
+    trace.record("gather", op, storage.name, nbytes)
+    channel = storage.sharding.channel(is_for_reading=True)
+    if storage.sharding.world is not dist.group.WORLD:
+        return remote.fetch(storage, 0, storage.numel)
+    with contextlib.nullcontext() if channel.is_bystander() else channel.lock:
+        if agree(channel, "take all of", [storage], is_read=True) is ALONE:
+            return remote.fetch(storage, 0, storage.numel)
+        return start_gather(storage, storage.buffer)()
+
+
+def start_gather(storage: Storage, own: Tensor | None = None) -> Callable[[], Tensor]:
     """Start to bring all of a storage, on which the ranks have agreed, into memory of its own."""
     plan = plan_for(storage, [storage.cuts], storage.dtype)
     buffer = allocate_for(plan)
     with internals.outside_user_modes():
-        arrive = plan.gather(buffer, [storage.local], _to("gather", storage))
+        arrive = plan.gather(
+            buffer, [storage.local if own is None else own], _to("gather", storage)
+        )
 
     def finish() -> Tensor:
         with internals.outside_user_modes():
@@ -208,7 +230,7 @@ class Averaging:
 
     def advance(self) -> bool:
         """Wait for the running collective, and start any next one. True once the mean is added."""
-        with internals.outside_user_modes(), alone.changes:
+        with internals.outside_user_modes():
             if self._arriving is not None:
                 return self._add(self._arriving())
             sums = self._finish()
@@ -232,6 +254,8 @@ class Averaging:
         for storage, mean, before in zip(self._storages, means, self._overwrites, strict=True):
             if storage.digest.overwrites == before:
                 storage.add(mean)
+        if (queue := self._storages[0].queue) is not None:
+            queue.streams.note_writes()
         return True
 
     def complete(self) -> None:
@@ -292,7 +316,11 @@ def redistribute(storage: Storage, sharding: Sharding, cuts: Cuts, op: object) -
         storage.sharding = sharding
         return
     everyone = world.union(old.ranks, sharding.ranks)
-    is_pending = not storage.is_materialized
+    storage.settle(to_write=True)
+    if storage.private is not None and storage.number is None and old.ranks == sharding.ranks:
+        storage.recut(sharding, cuts, None)  # it has no shards
+        return
+    is_pending = not storage.is_materialized and storage.private is None
     is_kept = everyone == old.ranks or UNKNOWN_RANK in sharding.ranks
     if old.rank not in everyone or (is_pending and storage.lazy and is_kept):
         storage.recut(sharding, cuts, None if is_pending else storage.allocate(0))
@@ -304,7 +332,7 @@ def redistribute(storage: Storage, sharding: Sharding, cuts: Cuts, op: object) -
         )
     channel = old.channel() if everyone == old.ranks else channel_of(everyone)
     holders = [storage] if everyone == old.ranks else []
-    with channel.lock, internals.outside_user_modes():
+    with sections.Section(), channel.lock, internals.outside_user_modes():
         storage.catch_up()
         if all(agree(channel, "move", [storage], is_pending, written=holders)):
             storage.recut(sharding, cuts, None)
@@ -313,8 +341,10 @@ def redistribute(storage: Storage, sharding: Sharding, cuts: Cuts, op: object) -
         local = _exchange_parts(channel, storage, sharding, cuts)
         own = storage.digest.value if old.rank == old.first_rank or channel.is_fake else None
         state = channel.combine(own, tree.first_given, _to("move", storage))
-    storage.restart(state or 0)
-    storage.recut(sharding, cuts, local)
+        storage.restart(state or 0)
+        storage.recut(sharding, cuts, local)
+        if storage.queue is not None:
+            storage.queue.streams.note_writes()
 
 
 def _exchange_parts(channel: Channel, storage: Storage, sharding: Sharding, cuts: Cuts) -> Tensor:

@@ -7,7 +7,7 @@ from shardtensor import internals, memory
 from shardtensor.comm.channel import Channel
 from shardtensor.construct.adopt import shared_buffers
 from shardtensor.layout import Window
-from shardtensor.tensor import alone, digest, transfer
+from shardtensor.tensor import digest, remote, transfer
 from shardtensor.training.unit import Unit
 
 
@@ -45,7 +45,7 @@ class Buffers:
         with internals.outside_user_modes():
             buffers = [buffer.data for buffer in self.named.values()]
             flat = torch.cat([b.flatten().contiguous().cpu().view(torch.uint8) for b in buffers])
-            if alone.share_buffers(channel, self.sharding.first_rank, key, flat):
+            if remote.share_buffers(channel, self.sharding.first_rank, key, flat):
                 parts = flat.split([buffer.nbytes for buffer in buffers])
                 for buffer, part in zip(buffers, parts, strict=True):
                     buffer.copy_(part.clone().view(buffer.dtype).view(buffer.shape))

@@ -116,7 +116,7 @@ class WholeCopy:
         if not is_counted and before is not None and have_same_bits(before, whole):
             return
         self._before = None  # writing reads the storage, which comes back here
-        self.write_back(op, digest.of_values(whole, exact=True))
+        self.write_back(op, digest.of_values(whole))
         self._before = None if before is None or is_last else whole.clone()
 
     def write_back(self, op: object, change: int | None) -> None:
@@ -125,6 +125,7 @@ class WholeCopy:
             self.refuse_write()
         everything = Window.flat(0, store.numel, store.dtype)
         write_back(store, everything, self.whole.to(store.dtype), 0, op, change)
+        store.settle()
         self.version = store.digest.version
         self.unit.note_write(store, is_counted=change is not None)
 

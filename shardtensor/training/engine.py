@@ -8,12 +8,12 @@ from torch import Tensor
 from shardtensor import internals
 from shardtensor.comm import recording
 from shardtensor.internals import Args, Kwargs
-from shardtensor.tensor import scope
+from shardtensor.tensor import private, remote, scope
 from shardtensor.tensor.assign import give_values
 from shardtensor.tensor.base import Sharded
 from shardtensor.tensor.engine import Function
 from shardtensor.tensor.operands import replace, tensors_in
-from shardtensor.tensor.storage import Storage
+from shardtensor.tensor.storage import Role, Storage
 from shardtensor.training import copies, rounding, watched
 from shardtensor.training.autograd import gradients, link, no_sync
 from shardtensor.training.autograd.backward import Backward
@@ -92,6 +92,8 @@ class Engine:
         casts: list[tuple[Tensor, Tensor, WholeCopy]] = []
 
         def whole(tensor: Sharded) -> Tensor:
+            if tensor._store.role is Role.PARAMETER and tensor.requires_grad:
+                _require_same(tensor)
             if (store := tensor._store) not in used:
                 used[store] = visit.copy_of(store, name)
                 used[store].take_back()
@@ -130,6 +132,14 @@ class Engine:
         if any(like.is_rounded for _, _, like in casts):
             watched.follow_results(result, func, *given)
         return result
+
+
+def _require_same(weight: Sharded) -> None:
+    """A pass has compared its weights already. See [Note: acting alone]."""
+    store = weight._store
+    is_suspect = store.last_use or store.private is not None or weight._replaced is not None
+    if is_suspect and torch.is_grad_enabled() and not remote.is_read():
+        private.require_same([weight])
 
 
 def _are_constants(args: Args, kwargs: Kwargs) -> bool:

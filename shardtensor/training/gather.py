@@ -13,7 +13,7 @@ from shardtensor.comm import trace
 from shardtensor.comm.agreement import ALONE, agree
 from shardtensor.comm.channel import Channel
 from shardtensor.comm.transport import Finish
-from shardtensor.tensor import alone, digest, transfer
+from shardtensor.tensor import digest, private, remote, transfer
 from shardtensor.tensor.storage import Storage
 from shardtensor.training.offload import Offload
 from shardtensor.training.schedule.itinerary import Key
@@ -99,18 +99,19 @@ class Section:
     def resident(self) -> Tensor:
         """The values of a section that is all here already."""
         (store,) = self.stores
+        store.settle(to_write=True)  # forward may write to it in place
         values = store.read(can_wait=False) if store.whole is None else store.whole
         return values.to(self.device, self.dtype) if self.offload else values.to(self.dtype)
 
-    def from_deputies(self, op: object) -> Tensor:
+    def without_the_others(self, op: object) -> Tensor:
         if self.plan is None:
             return self.resident()
         buffer = self.allocate().zero_()
         for store in self.stores:
-            nbytes = store.numel * store.dtype.itemsize
-            trace.permit_gather(op, store.name, (store.numel,), nbytes, True, True)
-            trace.record("gather", op, store.name, nbytes)
-            self.whole_of(store, buffer).copy_(alone.fetch(store, op))
+            if store.private is None:
+                nbytes = store.numel * store.dtype.itemsize
+                trace.permit_gather(op, store.name, (store.numel,), nbytes, True, True)
+            self.whole_of(store, buffer).copy_(remote.whole(store, op))
         return buffer
 
     def start(self, op: object, action: str, pool: Pool | None) -> tuple[Tensor, Finish | None]:
@@ -172,7 +173,7 @@ class Gathered:
         with internals.outside_user_modes():
             for section in layout.sections:
                 self.buffers[section], finish = (
-                    (section.from_deputies(op), None)
+                    (section.without_the_others(op), None)
                     if is_alone
                     else section.start(op, action, pool)
                 )
@@ -189,7 +190,7 @@ class Gathered:
         section = self.layout.section_of[store]
         with internals.outside_user_modes():
             values = section.whole_of(store, self.buffers[section]).to(store.dtype)
-            return digest.of_values(values, exact=True)
+            return digest.of_values(values)
 
     def is_current(self) -> bool:
         return self.versions == [store.digest.version for store in self.layout.stores]
@@ -204,7 +205,11 @@ def gather_alone(layout: Layout, op: object, action: str, *, is_read: bool = Fal
     """Outside a pass, or apart from its list: all ranks meet for this."""
     if not layout.remote:
         return Gathered(layout, op, action)
-    is_read = is_read and alone.is_read()
+    for store in layout.remote:
+        store.materialize()
+    is_read = is_read and remote.is_read()
+    if is_read and any(store.private is not None for store in layout.remote):
+        return Gathered(layout, op, action, is_alone=True)
     channel = layout.remote[0].sharding.channel(is_for_reading=is_read)
     with channel.lock:
         is_alone = agree(channel, f"{action}, with", layout.remote, is_read=is_read) is ALONE
@@ -245,6 +250,8 @@ class Gather:
         self._layout = layout = self._current_layout(True)
         self._versions = [store.digest.version for store in layout.remote]
         if any(store.has_lost_a_write for store in layout.stores if store.source_has_changed):
+            return None
+        if private.Copy.total and any(store.private is not None for store in layout.remote):
             return None
         return hash((layout.digest, *[store.digest.value for store in layout.remote]))
 

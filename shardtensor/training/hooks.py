@@ -144,9 +144,15 @@ def _join_pass(forward: _Forward, unit: Unit, module: nn.Module) -> Pass | None:
     name = f"forward of {unit.name}" + " under no_sync()" * defers
     facts = 0 if unit.has_synced_alone else buffers.digest
     forward.own_pass, digests = passes.begin_forward(
-        channel, name, unit.key, unit.transfers.forward_guess, facts, forward.frame
+        channel,
+        name,
+        unit.key,
+        unit.transfers.forward_guess,
+        facts,
+        lambda: (member.parameter for u in units for member in u.members),
+        forward.frame,
     )
-    if forward.own_pass is None:  # see [Note: reading alone]
+    if forward.own_pass is None:  # see [Note: acting alone]
         forward.is_alone = True
         if buffers.named and not unit.has_synced_alone:
             buffers.share_alone(channel, unit.key)

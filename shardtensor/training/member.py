@@ -152,7 +152,7 @@ class Member:
             is_offloaded = plain.device == self.copy.device != self.store.device
             give_values(self.parameter, given.to(self.store.device) if is_offloaded else given)
             store, window = self.parameter._store, self.parameter._window
-            store.record("a write in forward", window, digest.of_values(plain, exact=True))
+            store.record("a write in forward", window, digest.of_values(plain))
             # Forward goes on with the given memory, which may differ by rank until it is restored.
             is_shared = store.is_resident and not is_offloaded
             self.follow(lambda _: store.resident if is_shared else _flat(plain, window))

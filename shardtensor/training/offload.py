@@ -47,6 +47,7 @@ class Offload:
     def adopt(self, store: Storage) -> None:
         """Pin it, since other memory makes a copy wait. A part that the user holds must stay."""
         Storage.offloaded_from = None if self.device.type == "cpu" else self.device
+        store.settle(to_write=True)
         local = store.own_buffer
         is_free = not store.is_exposed and store.whole is None and store.pending_work is None
         if self.pin_memory and is_free and local is not None and not local.is_pinned():

@@ -113,7 +113,8 @@ def _held_bytes(tensors: Iterable[Tensor]) -> int:
     sizes: dict[Any, int] = {}
     for tensor in tensors:
         if isinstance(tensor, ShardedTensor):
-            parts = tensor._store.own_buffer, tensor._store.whole
+            (store := tensor._store).settle()
+            parts = store.own_buffer, store.whole, store.private and store.private.values
             sizes[tensor._store] = sum(part.nbytes for part in parts if part is not None)
         elif internals.is_plain(tensor):
             sizes[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()

@@ -98,7 +98,7 @@ class Unit:
         self.syncs_buffers = bool(self.settings and self.settings.broadcast_buffers)
         # The rank that they come from, if not the first.
         self.buffer_source: int | None = None
-        # Whether this rank has since run a forward alone. See [Note: reading alone].
+        # Whether this rank has since run a forward alone. See [Note: acting alone].
         self.has_synced_alone = False
         # The `Visit`s that are using the unit, and the pass that the first has come in.
         self.users: list[Any] = []

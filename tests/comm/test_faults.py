@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from twins import assert_same_bits, assert_same_state, build_twins, mlp, tensor_twins, whole
 
 import shardtensor
-from shardtensor.comm import groups, reader
+from shardtensor.comm import groups, rounds
 
 
 def train_alone():
@@ -26,7 +26,7 @@ def train_alone():
         time.sleep(4)
         return None
     os.environ["SHARDTENSOR_TIMEOUT"] = "2"
-    reader.NOTICE_AFTER = 0.5
+    rounds.NOTICE_AFTER = 0.5
     notices = io.StringIO()
     logging.getLogger("shardtensor").addHandler(logging.StreamHandler(notices))
     with pytest.raises(shardtensor.RankTimeoutError) as caught:
@@ -40,7 +40,7 @@ def test_a_rank_that_trains_alone_says_so_and_then_raises():
     for text in texts:
         for part in ("Rank 0 has waited", "0.weight", "test_faults.py", "gathered("):
             assert part in text
-    assert reader.NOTICE_AFTER < 30 < 600 < groups._DEFAULT_TIMEOUT
+    assert rounds.NOTICE_AFTER < 30 < 600 < groups._DEFAULT_TIMEOUT
 
 
 @pytest.mark.parametrize("other", [1, 2])

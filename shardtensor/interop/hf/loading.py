@@ -32,7 +32,7 @@ from shardtensor.construct.session import Session
 from shardtensor.errors import CheckpointError, UnsupportedError, UsageError
 from shardtensor.interop.hf.quantising import SharedQuantising
 from shardtensor.interop.hf.tensor_files import unread_tensors
-from shardtensor.tensor import building
+from shardtensor.tensor import building, queue
 from shardtensor.tensor.sharded_tensor import ShardedTensor
 
 _HUB_OPTIONS = (
@@ -100,6 +100,7 @@ def from_pretrained(
     return loaded
 
 
+@queue.together()
 def load_original_format(model: Any, folder: Path) -> bool:
     """Load in place from files that name the weights as the model does not. False if they do."""
     if not isinstance(model, transformers.PreTrainedModel) or hasattr(model, "peft_config"):
@@ -233,7 +234,8 @@ def sharding_what_is_loaded() -> Iterator[None]:
 
     def on_parameter(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
         if callsite.find_caller(["transformers.modeling_utils.from_pretrained"]):
-            session.on_parameter(module, name, parameter)
+            with queue.together():
+                session.on_parameter(module, name, parameter)
 
     # Its threads would cast every weight ahead, whole.
     with (

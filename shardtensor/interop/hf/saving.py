@@ -27,8 +27,10 @@ from shardtensor.interop.hf import weight_folder
 from shardtensor.interop.hf.replacing import replacing
 from shardtensor.interop.hf.weight_folder import State
 from shardtensor.interop.hf.whole_state import WholeState
+from shardtensor.tensor import queue
 
 
+@queue.together()
 def save_pretrained(
     model: nn.Module | Sequence[nn.Module],
     path: str | os.PathLike[str],
@@ -57,6 +59,7 @@ def save_pretrained(
         _save_adapters(stages, folder, dtype, options)
 
 
+@queue.together()
 def save_weights(model: nn.Module, folder: Path) -> None:
     """Write any module's state as `model.safetensors`."""
     state = WholeState([model])

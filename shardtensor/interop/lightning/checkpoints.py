@@ -16,7 +16,7 @@ from torch import Tensor
 
 from shardtensor.checkpoint import loading, parts, saving, together, values
 from shardtensor.checkpoint.locations import Folder
-from shardtensor.comm import world
+from shardtensor.comm import signals, world
 from shardtensor.comm.agreement import ALONE, agree
 from shardtensor.comm.channel import channel_of
 from shardtensor.construct.host_copies import HostCopies
@@ -71,7 +71,8 @@ class ShardedCheckpoints(DDPStrategy):
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
     ) -> None:
         """A sharded folder, or the one file that plain Lightning writes."""
-        if self._has_failed_alone():
+        signals.look_for_handlers()
+        if signals.in_handler() or self._has_failed_alone():
             self._save_alone(checkpoint, str(filepath), storage_options)
             return
         takes_folders = not (self._has_own_plugin() or self._is_uploaded())
@@ -150,15 +151,13 @@ class ShardedCheckpoints(DDPStrategy):
     def _has_failed_alone(self) -> bool:
         if self.lightning_module.trainer.interrupted and not self._is_alone and world.size() > 1:
             channel = channel_of(range(world.size()))
-            with channel.still_reading():
-                self._is_alone = agree(channel, "save after an exception", is_read=True) is ALONE
+            self._is_alone = agree(channel, "save after an exception", is_read=True) is ALONE
         return self._is_alone
 
     def _save_alone(self, checkpoint: dict[str, Any], path: str, options: Any) -> None:
-        """As under DDP, the first rank writes one file. See [Note: reading alone]."""
+        """As under DDP, the first rank writes one file. See [Note: acting alone]."""
         if self.is_global_zero:
-            with channel_of(range(world.size())).still_reading():
-                whole = apply_to_collection(checkpoint, Tensor, lambda t: parts.whole(t).cpu())
+            whole = apply_to_collection(checkpoint, Tensor, lambda t: parts.whole(t).cpu())
             self._save_file(whole, path, self._prepare(path, as_folder=False), options)
 
     def barrier(self, *args: Any, **kwargs: Any) -> None:

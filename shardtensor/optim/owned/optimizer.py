@@ -17,6 +17,7 @@ from shardtensor.optim.owned.instance import Group, Instance, blank, names_in, s
 from shardtensor.optim.owned.state import Owner
 from shardtensor.optim.owned.team import Job, Team
 from shardtensor.tensor.base import Sharded
+from shardtensor.tensor.queue import together
 
 
 class WholeTensorOptimizer(Optimizer):
@@ -98,7 +99,7 @@ class WholeTensorOptimizer(Optimizer):
             self.register_load_state_dict_post_hook(hand_to_owners, prepend=True),
         ):
             super().load_state_dict(state_dict)
-        with torch.no_grad():  # other hooks may have put whole tensors back
+        with torch.no_grad(), together():  # other hooks may have put whole tensors back
             for team, parameters in self._by_team():
                 for parameter in parameters:
                     team.settle(parameter, self.state.get(parameter, {}))

@@ -16,9 +16,10 @@ from shardtensor.errors import ShardError
 from shardtensor.optim.owned import batches
 from shardtensor.optim.owned.instance import Group, Instance, State
 from shardtensor.optim.owned.state import Form, Owner, Packed, pack
-from shardtensor.tensor import alone, digest, gradients
+from shardtensor.tensor import digest, gradients
 from shardtensor.tensor.base import Sharded, sharded
 from shardtensor.tensor.operands import digest_of
+from shardtensor.tensor.queue import together
 
 _OP = "WholeTensorOptimizer"
 
@@ -72,13 +73,15 @@ class Team:
             state.update(held.unpack())
         return held
 
+    @together()
     def load(self, jobs: list[Job]) -> None:
         with _Session(self, jobs, "load the optimizer state of", []) as session:
             for position in session.own:
                 session.run(position, Instance.load)
 
     def step(self, jobs: list[Job], returns_gradients: bool) -> None:
-        alone.meet_before_step(self.row.channel())
+        if self.row.party is not None:
+            self.row.party.is_together()  # the step's meeting comes before any read
         found = {i: g for i, job in enumerate(jobs) if (g := job.parameter.grad) is not None}
         stores = [g._store for g in found.values() if isinstance(g, Sharded)]
         with _Session(self, jobs, "step", stores, hash((returns_gradients, *found))) as session:
@@ -87,7 +90,6 @@ class Team:
                     session.run(position, Instance.step)
             for positions, route in self._plan(jobs, list(found)):
                 _update(session, positions, route, [found[i] for i in positions], returns_gradients)
-        alone.keep_for_others(stores, self.row.channel())
 
     def _plan(self, jobs: list[Job], active: list[int]) -> list[tuple[list[int], batches.Route]]:
         parameters = {i: jobs[i].parameter for i in active}
@@ -137,15 +139,11 @@ class _Session:
         agree(self._channel, action, stores, identity=identity)
 
     def __enter__(self) -> "_Session":
-        alone.changes.__enter__()
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        try:
-            if kind is None:
-                self._publish()
-        finally:
-            alone.changes.__exit__()
+        if kind is None:
+            self._publish()
 
     def run(self, position: int, call: Callable[[Instance, Group, State], Any]) -> None:
         """Call a job's instance on its owner. An error waits until all ranks can hear of it."""

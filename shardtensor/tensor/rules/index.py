@@ -8,14 +8,17 @@ import torch
 from torch import Tensor
 
 from shardtensor import layout
+from shardtensor.deferred import evaluate
 from shardtensor.deferred.writes import Scatter
 from shardtensor.internals import Args, Kwargs, Op
 from shardtensor.layout import Window
 from shardtensor.tensor import scope, transfer
-from shardtensor.tensor.base import Sharded
+from shardtensor.tensor.base import Place, Sharded
 from shardtensor.tensor.dispatch import rule
 from shardtensor.tensor.fallback import read_values
+from shardtensor.tensor.jobs import Job
 from shardtensor.tensor.operands import by_name, digest_of, name_of, replace, tensors_in
+from shardtensor.tensor.queue import queue_for
 
 aten = torch.ops.aten
 
@@ -58,10 +61,10 @@ def write_at(op: Op, args: Args, kwargs: Kwargs) -> Any:
         mask = mask.to(store.device) if mask.is_cpu else mask  # as indexing does by itself
         return target.masked_fill_(mask[(..., *[None] * (target.dim() - mask.dim()))], value)
 
-    history = digest_of([*args, *kwargs.values()], skip=target)
     args, kwargs = replace(
         Sharded, lambda t: t if t is target else read_values(t, op), args, kwargs
     )
+    history = digest_of([*args, *kwargs.values()], skip=target)
     arguments = by_name(op, args, kwargs)
     try:
         addresses, values, accumulate = _resolve(op, arguments, window, store.device)
@@ -75,10 +78,22 @@ def write_at(op: Op, args: Args, kwargs: Kwargs) -> Any:
     if order_matters and _has_repeats(op, arguments, addresses):
         return NotImplemented
 
-    if can_wait := store.can_keep(addresses, values):
-        values = values.clone()
-    store.record(op, window, history)
-    store.write(Scatter(addresses, values, accumulate), can_wait=can_wait)
+    def on_shards(given: Args, *_: object) -> None:
+        _, addresses, values = given
+        can_wait = store.can_keep(addresses, values)
+        store.record(op, window, history)
+        write = Scatter(addresses, values.clone() if can_wait else values, accumulate)
+        store.write(write, can_wait=can_wait)
+
+    def on_whole(flat: Tensor, addresses: Tensor, values: Tensor) -> None:
+        evaluate.apply(Scatter(addresses, values, accumulate), flat, 0)
+
+    given = Place.of_all(store), addresses, values
+    if (queue := queue_for(store, args)) is None:
+        on_shards(given)
+    else:
+        known_as = hash((history, window.key))
+        queue.add(Job(op, given, {}, [store], on_shards, on_whole, known_as=known_as))
     return target
 
 

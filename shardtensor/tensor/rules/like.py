@@ -7,7 +7,7 @@ from torch import Tensor
 
 from shardtensor import internals, layout
 from shardtensor.internals import Args, Kwargs, Op
-from shardtensor.tensor import digest, scope, undecided
+from shardtensor.tensor import digest, scope
 from shardtensor.tensor.base import Sharded, sharded
 from shardtensor.tensor.dispatch import rule
 from shardtensor.tensor.operands import empty_plain, name_of, window_like
@@ -113,6 +113,4 @@ def _allocate(like: Sharded, options: Kwargs) -> Sharded | None:
         cuts = layout.row_cuts(result, source.sharding.shards)
     origin = hash((digest.of_name("like"), window.key, result.key))
     store = source.derive(cuts, result.dtype, device, origin)
-    if undecided.is_undecided(like):
-        store.role = Role.UNDECIDED
     return sharded(store, result)

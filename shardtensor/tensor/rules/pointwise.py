@@ -1,20 +1,21 @@
 """The rule for elementwise operators, fills and copies: each rank works on its own elements."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardtensor import internals, layout
-from shardtensor.comm.channel import meetings_among
 from shardtensor.deferred import elementwise, writes
 from shardtensor.deferred.writes import TARGET, Part, View
 from shardtensor.internals import Args, Kwargs, Op
 from shardtensor.layout import Cuts, Window
-from shardtensor.tensor import digest, scope, undecided
-from shardtensor.tensor.base import Sharded, sharded
+from shardtensor.tensor import building, digest, scope
+from shardtensor.tensor.base import Place, Placed, Sharded, sharded
 from shardtensor.tensor.dispatch import rule
 from shardtensor.tensor.fallback import read_values
+from shardtensor.tensor.jobs import Job
 from shardtensor.tensor.operands import (
     digest_of,
     is_aligned,
@@ -27,6 +28,7 @@ from shardtensor.tensor.operands import (
     tensors_in,
     written_names,
 )
+from shardtensor.tensor.queue import queue_for
 from shardtensor.tensor.storage import Role
 
 aten = torch.ops.aten
@@ -37,6 +39,7 @@ _MISTAGGED = {"clone", "equal", "frexp"}
 _OVERWRITING = {aten.copy_.default, aten.fill_.Scalar, aten.fill_.Tensor, aten.zero_.default}
 # Longer chains of deferred results are computed at once, which bounds the copies that they make.
 _DEEPEST = 48
+_OPERANDS = Tensor, Place
 
 
 def is_pointwise(op: Op) -> bool:
@@ -69,12 +72,40 @@ def _write(op: Op, args: Args, kwargs: Kwargs, target: Sharded) -> Any:
     if cuts is None or not _can_read_while_writing(others, target, exact_shape="out" in kwargs):
         return NotImplemented
     rehearse(op, args, kwargs)
-    history = digest_of([*args, *kwargs.values()], skip=target)
-    sources = [t for t in others if isinstance(t, Sharded)]
     replaces = op in _OVERWRITING and len(tensors) == len(others) + 1
-    replaces = replaces and not any(t._store is store for t in sources)
+    replaces = replaces and not any(isinstance(t, Sharded) and t._store is store for t in others)
+    write = functools.partial(_write_shard, op, cuts, replaces)
+    if (queue := queue_for(store, args, kwargs)) is None:
+        write(args, kwargs, digest_of([*args, *kwargs.values()], skip=target))
+        return target
+    # A job sends nothing, so an operand that other ranks hold is read now.
+    if afar := {
+        id(t) for t in others if isinstance(t, Sharded) and not _is_at_hand(t, target, cuts)
+    }:
+        args, kwargs = replace(
+            Sharded, lambda t: _read(op, t) if id(t) in afar else t, args, kwargs
+        )
+    # By the time that a queued copy runs, the script may have synchronised already.
+    job = Job(op, args[:2] if op is aten.copy_.default else args, kwargs, [store], write)
+    queue.add(job, overwrites=replaces and window.covers(store.numel, store.dtype))
+    return target
 
-    is_copy = op is aten.copy_.default and others and others[0].shape == window.shape
+
+def _is_at_hand(operand: Sharded, lead: Sharded, cuts: Cuts) -> bool:
+    """A private copy counts as a plain tensor, since other ranks may have just that."""
+    if operand._store.private is not None and lead._store.private is None:
+        return False
+    return is_aligned(operand, lead, cuts) or _is_replica(operand, lead)
+
+
+def _write_shard(
+    op: Op, cuts: Cuts, replaces: bool, args: Args, kwargs: Kwargs, history: int
+) -> None:
+    target = kwargs["out"] if "out" in kwargs else args[0]
+    store, window = target._store, target._window
+    others = [t for t in (*args, *kwargs.values()) if isinstance(t, _OPERANDS) and t is not target]
+    sources = [t for t in others if isinstance(t, Placed)]
+    is_copy = op is aten.copy_.default and others and _shape_of(others[0]) == window.shape
     views = {
         id(t)
         for t in sources
@@ -82,25 +113,23 @@ def _write(op: Op, args: Args, kwargs: Kwargs, target: Sharded) -> Any:
         and _is_deferred(t)
         and (is_copy or _pairs_up(t, window))
     }
-    plain = [t for t in others if t.dim() and not isinstance(t, Sharded)]
-    if replaces and any(map(digest.is_sampled, plain)):
-        history = hash((history, store.digest.next_sample(meetings_among(store.sharding.ranks))))
     can_wait = not store.is_materialized and window.dtype == store.dtype
-    can_wait = can_wait and len(views) == len({*map(id, sources)})
-    can_wait = can_wait and (not plain or store.can_keep(*map(span_of, plain)))
+    if can_wait := can_wait and len(views) == len({*map(id, sources)}):
+        plain = [t for t in others if not isinstance(t, Placed) and t.dim()]
+        can_wait = not plain or store.can_keep(*map(span_of, plain))
 
-    def prepare(operand: Tensor) -> Any:
+    def prepare(operand: Any) -> Any:
         if operand is target:
             return TARGET
-        if not isinstance(operand, Sharded):
+        if not isinstance(operand, Placed):
             return _part(snapshot(operand) if can_wait else operand)
         if id(operand) in views:
             return View(operand._store.contents, operand._window)
         if store.sharding.index is None and operand._store.sharding.index is None:
-            return torch.empty((), dtype=operand.dtype)  # this rank has nothing to write
+            return torch.empty((), dtype=operand._window.dtype)  # this rank has nothing to write
         return _localise(op, operand, target, cuts)
 
-    args, kwargs = replace(Tensor, prepare, args, kwargs)
+    args, kwargs = replace(_OPERANDS, prepare, args, kwargs)
     write: writes.Write = writes.Elementwise(window, op, args, kwargs)
     if is_copy and isinstance(args[1], View):
         write = writes.Copy(window, args[1])
@@ -108,7 +137,10 @@ def _write(op: Op, args: Args, kwargs: Kwargs, target: Sharded) -> Any:
         write = writes.Fill(window, args[1] if args[1:] else 0)
     store.record(name_of(op), window, history, replaces=replaces)
     store.write(write, can_wait=can_wait)
-    return target
+
+
+def _shape_of(operand: Tensor | Place) -> torch.Size:
+    return operand._window.shape if isinstance(operand, Placed) else operand.shape
 
 
 def _can_read_while_writing(operands: list[Tensor], target: Sharded, exact_shape: bool) -> bool:
@@ -136,43 +168,54 @@ def _compute(op: Op, args: Args, kwargs: Kwargs) -> Any:
     lead, cuts = found
     source, window = lead._store, lead._window
     dtype = rehearse(op, args, kwargs)
-    operands = [t for t in tensors if isinstance(t, Sharded)]
-    is_undecided = any(map(undecided.is_undecided, operands))
-    if is_undecided and undecided.differs_by_rank(source, args, kwargs):
-        return NotImplemented
-    result = (
+    queue = queue_for(source, args, kwargs)
+    layout_of_result = (
         layout.compact(window, dtype) if window.numel else Window.row_major(window.shape, dtype)
     )
     origin = hash((digest.of_name(name_of(op)), window.key))
     store = source.derive(layout.compact_cuts(window, cuts), dtype, source.device, origin)
-    store.record(name_of(op), result, digest_of([*args, *kwargs.values()]), replaces=True)
-    if is_undecided:
-        store.role = Role.UNDECIDED
-    can_wait = all(_is_deferred(t) and _pairs_up(t, window) for t in operands)
+    result = sharded(store, layout_of_result)
+    places = Place(store, layout_of_result), Place(source, window)
+    compute = functools.partial(_compute_shard, op, *places, cuts)
+    if queue is None:
+        compute(args, kwargs, digest_of([*args, *kwargs.values()]))
+    else:
+        queue.add(Job(op, args, kwargs, (), compute, results=[result]))
+    return result
 
-    def prepare(operand: Tensor) -> Any:
-        if not isinstance(operand, Sharded):
+
+def _compute_shard(
+    op: Op, result: Place, lead: Place, cuts: Cuts, args: Args, kwargs: Kwargs, history: int
+) -> None:
+    store, window = result._store, result._window
+    store.record(name_of(op), window, history, replaces=True)
+    operands = (t for t in (*args, *kwargs.values()) if isinstance(t, Placed))
+    can_wait = all(_is_deferred(t) and _pairs_up(t, lead._window) for t in operands)
+
+    def prepare(operand: Any) -> Any:
+        if not isinstance(operand, Placed):
             return operand.clone() if can_wait else operand
         if can_wait:
             return View(operand._store.contents, operand._window)
         return _localise(op, operand, lead, cuts)
 
-    args, kwargs = replace(Tensor, prepare, args, kwargs)
+    args, kwargs = replace(_OPERANDS, prepare, args, kwargs)
     if can_wait:
-        store.write(writes.Elementwise(result, op, args, kwargs))
-    elif pieces := elementwise.run(op, args, kwargs, result, store.start, store.stop):
+        store.write(writes.Elementwise(window, op, args, kwargs))
+    elif pieces := elementwise.run(op, args, kwargs, window, store.start, store.stop):
         store.recut(store.sharding, store.cuts, elementwise.joined(pieces))
     else:
         store.materialize()  # an empty part; its log does not tell the other ranks' values
-    return sharded(store, result)
 
 
 def _choose_lead(op: Op, tensors: list[Tensor]) -> tuple[Sharded, Cuts] | None:
     """The operand whose owners can compute the result, and its cuts, if it stays sharded."""
     operands = [t for t in tensors if isinstance(t, Sharded)]
-    # `torch.where(mask, w, 0.0)` turns its number into a tensor on the way here. In an
-    # optimizer's step, a number is the same on all ranks, as a trust ratio is.
-    takes_numbers = op is aten.where.self or operands[0]._store.is_unplaced or scope.is_editing()
+    # `torch.where(mask, w, 0.0)` turns its number into a tensor on the way here. Any other number
+    # in a constructor may differ by rank, and nothing is queued there to find that out.
+    takes_numbers = (
+        op is aten.where.self or operands[0]._store.is_unplaced or not building.now.ranks
+    )
     if len(operands) < len(tensors) and not (
         takes_numbers and not any(t.dim() for t in tensors if not isinstance(t, Sharded))
     ):
@@ -192,22 +235,27 @@ def _choose_lead(op: Op, tensors: list[Tensor]) -> tuple[Sharded, Cuts] | None:
     cuts = lead._store.cuts_for(lead._window)
     if cuts is None:
         return None
-    for operand in operands:
-        store = operand._store
-        is_here = store.sharding.shards == 1 and store.sharding.ranks == lead._store.sharding.ranks
-        is_here = is_here and store.cuts_for(operand._window) is not None
-        if not (operand is lead or is_here or is_aligned(operand, lead, cuts)):
-            return None
-    return lead, cuts
+    if all(t is lead or is_aligned(t, lead, cuts) or _is_replica(t, lead) for t in operands):
+        return lead, cuts
+    return None
 
 
-def _is_deferred(operand: Sharded) -> bool:
+def _is_replica(operand: Placed, lead: Placed) -> bool:
+    """Whether each rank of `lead` has all of `operand`."""
     store = operand._store
-    is_plain = store.cuts_for(operand._window) is not None and operand.dtype == store.dtype
-    return store.is_deferred and is_plain and store.contents.depth < _DEEPEST
+    is_here = store.sharding.shards == 1 and store.sharding.ranks == lead._store.sharding.ranks
+    return is_here and store.cuts_for(operand._window) is not None
 
 
-def _pairs_up(operand: Sharded, window: Window) -> bool:
+def _is_deferred(operand: Placed) -> bool:
+    store, window = operand._store, operand._window
+    if not store.is_deferred:
+        return False
+    is_plain = store.cuts_for(window) is not None and window.dtype == store.dtype
+    return is_plain and store.contents.depth < _DEEPEST
+
+
+def _pairs_up(operand: Placed, window: Window) -> bool:
     """Whether the elements of `operand` pair with those of a dense `window` in memory order."""
     own = operand._window
     return (
@@ -215,16 +263,23 @@ def _pairs_up(operand: Sharded, window: Window) -> bool:
     )
 
 
-def _localise(op: Op, operand: Sharded, lead: Sharded, cuts: Cuts) -> Any:
+def _localise(op: Op, operand: Placed, lead: Placed, cuts: Cuts) -> Any:
     """What this rank needs of an operand. A 0-dim one stays so, for the sake of type promotion."""
     store, window = operand._store, operand._window
-    if operand is lead or is_aligned(operand, lead, cuts):
-        if window.shape or operand is lead:
+    is_lead = store is lead._store and window is lead._window
+    if is_lead or is_aligned(operand, lead, cuts):
+        if window.shape or is_lead:
             return Part(window, store.local, store.start)
         is_needed = bool(store.pieces(window) and lead._store.pieces(lead._window))
         return store.view(window) if is_needed else store.allocate(1, window.dtype)[0]
+    if _is_replica(operand, lead) and store.sharding.index is not None:
+        return _part(store.view(window))
+    return _part(_read(op, operand))
+
+
+def _read(op: Op, operand: Placed) -> Tensor:
     with internals.resolving_lazy_bits():
-        return _part(read_values(operand, op).resolve_conj().resolve_neg())
+        return read_values(operand, op).resolve_conj().resolve_neg()
 
 
 def _part(plain: Tensor) -> Any:

@@ -4,12 +4,15 @@ from typing import Any
 
 import torch
 
-from shardtensor.deferred import writes
+from shardtensor.deferred import evaluate, writes
 from shardtensor.internals import Args, Kwargs, Op
 from shardtensor.rng import Draw
 from shardtensor.rng.kernel import Kernel
+from shardtensor.tensor.base import Place
 from shardtensor.tensor.dispatch import rule
+from shardtensor.tensor.jobs import Job
 from shardtensor.tensor.operands import by_name, digest_of
+from shardtensor.tensor.queue import queue_for
 from shardtensor.tensor.rng_sync import shared_stream
 
 aten = torch.ops.aten
@@ -52,6 +55,19 @@ def draw(op: Op, args: Args, kwargs: Kwargs) -> Any:
     with shared_stream(store, kwargs.get("generator")) as (generator, position, streams):
         values = Draw(kernel, window.numel, generator.get_state())
         streams.jump_over(generator, values)
-    store.record(op, window, hash((digest_of(parameters), position)), replaces=True)
-    store.write(writes.Draw(window, values))
+    write, history = writes.Draw(window, values), hash((digest_of(parameters), position))
+
+    def on_shards(*_: object) -> None:
+        store.record(op, window, history, replaces=True)
+        store.write(write)
+
+    def on_whole(flat: torch.Tensor) -> None:
+        evaluate.apply(write, flat, 0)
+
+    if (queue := queue_for(store, args)) is None:
+        on_shards()
+    else:
+        place, known_as = (Place.of_all(store),), hash((history, window.key))
+        job = Job(op, place, {}, [store], on_shards, on_whole, known_as=known_as)
+        queue.add(job, overwrites=window.covers(store.numel, store.dtype))
     return tensor

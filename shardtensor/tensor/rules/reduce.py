@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardtensor import rng
+from shardtensor import layout, rng
 from shardtensor.comm import trace, tree
 from shardtensor.comm.agreement import ALONE, agree
 from shardtensor.comm.tree import Merge
 from shardtensor.deferred import evaluate
 from shardtensor.internals import Args, Kwargs, Op
 from shardtensor.layout import Box, Window
-from shardtensor.tensor import alone, building, digest, scope
+from shardtensor.tensor import building, digest, remote, scope
 from shardtensor.tensor.base import Sharded
 from shardtensor.tensor.dispatch import rule
 from shardtensor.tensor.operands import by_name, digest_of, is_aligned, name_of, part_of
@@ -86,6 +86,8 @@ def item(op: Op, args: Args, kwargs: Kwargs) -> Any:
         return NotImplemented
     own = [op(tensor._store.view(piece.window)) for piece in tensor._store.pieces(tensor._window)]
     found = _exchange(op, 0, [tensor], own or None, tree.first_given)
+    if found is ALONE:
+        return op(_alone(op, tensor))
     return found[0] if found else NotImplemented
 
 
@@ -108,9 +110,13 @@ def compare(op: Op, args: Args, kwargs: Kwargs) -> Any:
         for box, _ in store.pieces(window)
     )
     # Each rank sees only its part of a plain operand, so all of it must be the same everywhere.
-    plain = [digest.of_values(t, exact=True) for t in pair if not isinstance(t, Sharded)]
+    plain = [digest.of_values(t) for t in pair if not isinstance(t, Sharded)]
     call = digest_of([plain, *args[2:], *kwargs.values()])
     verdict = _exchange(op, call, operands, own, operator.and_)
+    if verdict is ALONE:
+        return op(
+            *(_alone(op, t) if isinstance(t, Sharded) else t for t in pair), *args[2:], **kwargs
+        )
     return NotImplemented if verdict is None else verdict
 
 
@@ -145,9 +151,9 @@ def _reduce(op: Op, call: int, tensor: Sharded, dims: Dims, reduction: Reduction
     """None if the ranks asked for different reductions."""
     kept = [1 if d in dims else size for d, size in enumerate(tensor.shape)]
 
-    def spread(box: Box, piece: Window) -> _Partial:
+    def spread(box: Box, piece: Tensor) -> _Partial:
         at = tuple(slice(None) if d in dims else span for d, span in enumerate(box))
-        parts = [*map(_widen, reduction.summarise(tensor._store.view(piece), box))]
+        parts = [*map(_widen, reduction.summarise(piece, box))]
         parts.append(torch.ones_like(parts[0], dtype=torch.bool))
         totals = [part.new_zeros(kept) for part in parts]
         for total, part in zip(totals, parts, strict=True):
@@ -160,10 +166,18 @@ def _reduce(op: Op, call: int, tensor: Sharded, dims: Dims, reduction: Reduction
         totals = (torch.where(in_a & in_b, both, x.where(in_a, y)) for both, x, y in merged)
         return [total.numpy() for total in (*totals, in_a | in_b)]
 
-    pieces = [spread(*piece) for piece in tensor._store.pieces(tensor._window)]
-    found = _exchange(
-        op, call, [tensor], functools.reduce(merge, pieces) if pieces else None, merge
-    )
+    def of_part(part: Tensor, start: int) -> _Partial | None:
+        size, new_size = store.dtype.itemsize, tensor.itemsize
+        span = (at * size // new_size for at in (start, start + len(part)))
+        pieces = layout.pieces(tensor._window, *span)
+        partials = [spread(box, layout.lay(piece, part, start)) for box, piece in pieces]
+        return functools.reduce(merge, partials) if partials else None
+
+    store = tensor._store
+    found = _exchange(op, call, [tensor], of_part(store.local, store.start), merge)
+    if found is ALONE:  # the same parts in the same order, and so the same bits
+        parts = remote.parts_of_ranks(store, op)
+        found = tree.fold([part and of_part(*part) for part in parts], _or_either(merge))
     if found is None:
         return None
     if found[0].size > 1:
@@ -172,23 +186,33 @@ def _reduce(op: Op, call: int, tensor: Sharded, dims: Dims, reduction: Reduction
 
 
 def _exchange(op: Op, call: int, tensors: Sequence[Sharded], own: Any, merge: Merge) -> Any:
-    """What the ranks of the first copy found, or None if they have not all made this call."""
+    """What the ranks of the first copy found, `ALONE`, or None if their calls differ."""
     sharding = tensors[0]._store.sharding
     call = hash((digest.of_name(op), call, *(t._window.key for t in tensors)))
 
     def merge_answers(low: tuple[int, Any], high: tuple[int, Any]) -> tuple[int | None, Any]:
         if not low[0] == high[0] == call:
             return None, None
-        is_one_sided = low[1] is None or high[1] is None
-        return call, (tree.first_given if is_one_sided else merge)(low[1], high[1])
+        return call, _or_either(merge)(low[1], high[1])
 
-    is_read, stores = alone.is_read(), [t._store for t in tensors]
+    is_read, stores = remote.is_read(), [t._store for t in tensors]
+    if is_read and any(store.private is not None for store in stores):
+        return ALONE
     channel = sharding.channel(is_for_reading=is_read)
     answer = call, own if sharding.holds_first_copy or channel.is_fake else None
     found = agree(
         channel, "read", stores, answer, merge=merge_answers, can_wait=True, is_read=is_read
     )
-    return None if found is ALONE else found[1]
+    return ALONE if found is ALONE else found[1]
+
+
+def _or_either(merge: Merge) -> Merge:
+    """For ranks of which some have nothing to say."""
+    return lambda a, b: tree.first_given(a, b) if a is None or b is None else merge(a, b)
+
+
+def _alone(op: Op, tensor: Sharded) -> Tensor:
+    return layout.lay(tensor._window, remote.whole(tensor._store, op))
 
 
 def _widen(values: Tensor) -> Tensor:

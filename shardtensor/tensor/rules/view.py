@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from shardtensor import internals, layout
+from shardtensor.comm.agreement import agree
 from shardtensor.errors import UnsupportedError
 from shardtensor.internals import Args, Kwargs, Op
 from shardtensor.layout import Window
@@ -16,6 +17,7 @@ from shardtensor.tensor.base import Sharded, rebind, sharded
 from shardtensor.tensor.dispatch import rule
 from shardtensor.tensor.operands import tensors_in
 from shardtensor.tensor.plain import is_placeholder
+from shardtensor.tensor.queue import together
 from shardtensor.tensor.storage import Storage
 
 aten = torch.ops.aten
@@ -54,7 +56,8 @@ def change_shape(op: Op, args: Args, kwargs: Kwargs) -> Any:
     store, window = tensor._store, _after(op, tensor, args, kwargs)
     needed = -(-window.end * window.dtype.itemsize // store.dtype.itemsize)
     if window.numel and needed > store.numel:
-        _grow(store, window, needed, op)
+        with together():
+            _grow(store, window, needed, op)
     rebind(tensor, store, window)
     return tensor
 
@@ -134,7 +137,10 @@ def _grow(store: Storage, window: Window, numel: int, op: Op) -> None:
     """Lengthen a storage in place, as `resize_` does, keeping the values that it has."""
     if store.whole is not None:
         raise UnsupportedError(f"{op} cannot grow {store.name} inside gathered(). Do it outside.")
+    store.settle(to_write=True)
     old = transfer.fetch_whole(store, op) if store.numel else store.allocate(0)
+    if store.queue is not None:
+        agree(store.sharding.channel(), "resize", [store])
     shards = store.sharding.shards
     is_everything = window.covers(numel, store.dtype)
     cuts = layout.row_cuts(window, shards) if is_everything else layout.chunk_cuts(numel, shards)

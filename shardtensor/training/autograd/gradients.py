@@ -20,7 +20,7 @@ from shardtensor.comm import callsite, joined
 from shardtensor.comm.agreement import agree
 from shardtensor.errors import UnsupportedError
 from shardtensor.layout import Window
-from shardtensor.tensor import scope, transfer
+from shardtensor.tensor import private, scope, transfer
 from shardtensor.tensor.base import Sharded
 from shardtensor.tensor.fallback import read_values
 from shardtensor.tensor.gradients import allocate, flatten, layout_for
@@ -154,8 +154,10 @@ def accept(parameter: Sharded, whole: Tensor | None) -> None:
 def gradient_of(parameter: Sharded) -> Sharded:
     """`.grad`, ready for a mean to be added. The rank's own sum is then held on its side."""
     gradient = internals.get_grad(parameter)
+    if gradient is not None:
+        private.require_same([gradient])
     if gradient is None:
-        gradient = allocate(parameter._store, parameter._window)
+        gradient = allocate(parameter._store, parameter._window, is_numbered=False)
         internals.set_grad(parameter, gradient)
     elif (store := gradient._store).role is Role.OWN_GRADIENT:
         own, store.role = store.whole, Role.GRADIENT
@@ -170,6 +172,7 @@ def make_own(parameter: Sharded) -> None:
     with internals.outside_user_modes():
         gradient = internals.get_grad(parameter)
         if gradient is not None and can_accept(parameter) and gradient._store.whole is None:
+            private.require_same([gradient])
             store = gradient._store
             if store.zeroed_at == store.digest.version and not store.is_exposed:
                 _keep_own(store, store.allocate(store.numel).zero_())
@@ -221,6 +224,8 @@ def refuse_incomplete(gradient: Storage) -> None:
 def mark_reduced(store: Storage, serial: int, write: Any) -> None:
     """Make the digest differ from that of every other gradient, and of this one a step ago."""
     store.digest.add(serial, write)
+    if store.number is None and store.queue is not None:  # ranks make gradients in any order
+        store.number = store.queue.shelf.add(store, store.digest.identity, serial)
 
 
 def run_post_accumulate_hooks(parameter: Sharded) -> None:

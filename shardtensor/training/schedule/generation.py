@@ -9,7 +9,6 @@ transfer. A rank that has finished needs nothing, and keeps coming until none do
 """
 
 import contextlib
-import functools
 import threading
 from collections.abc import Callable, Iterator
 
@@ -20,7 +19,7 @@ from shardtensor.comm.agreement import ALONE, agree
 from shardtensor.comm.channel import Channel
 from shardtensor.errors import ShardError
 from shardtensor.tensor import transfer
-from shardtensor.tensor.storage import Role, Storage
+from shardtensor.tensor.storage import Storage
 from shardtensor.training.schedule.order import Schedule
 
 # What a rank may need: the forward of a unit, or one storage. It comes with that one's number.
@@ -49,13 +48,8 @@ class _Generation:
         """What this rank lacks, the others get as lone readers do."""
         if kind == _FORWARD and number in Schedule.units:
             self._serve_forward(number)
-        elif kind == _STORAGE and (store := self._parameters.get(number)) is not None:
+        elif kind == _STORAGE and isinstance(store := self.channel.shelf.owner(number), Storage):
             transfer.fetch_whole(store, "generate()", explicit=True)
-
-    @functools.cached_property
-    def _parameters(self) -> dict[int, Storage]:
-        stores = filter(None, (reference() for reference in Storage.all.copy()))
-        return {_number(store): store for store in stores if store.role is Role.PARAMETER}
 
 
 class _Running(threading.local):
@@ -100,8 +94,10 @@ def before_forward(channel: Channel, unit_key: int) -> None:
 
 
 def before_gather(store: Storage) -> None:
-    if not store.is_resident and (generation := _asking(store.sharding.ranks)) is not None:
-        generation.wait_for((_STORAGE, _number(store)))
+    store.settle()
+    is_elsewhere = not store.is_resident and store.private is None
+    if is_elsewhere and (generation := _asking(store.sharding.ranks)) is not None:
+        generation.wait_for((_STORAGE, store.number or 0))
 
 
 def _asking(ranks: world.Ranks) -> _Generation | None:
@@ -109,10 +105,6 @@ def _asking(ranks: world.Ranks) -> _Generation | None:
     if generation is None or generation.is_serving or generation.channel.ranks != ranks:
         return None
     return generation if generation.channel.before_meeting is None else None
-
-
-def _number(store: Storage) -> int:
-    return hash((store.digest.identity, store.digest.twin))
 
 
 def _first(low: Need | None, high: Need | None) -> Need | None:

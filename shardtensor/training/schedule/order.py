@@ -19,7 +19,7 @@ import weakref
 from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
-from shardtensor.comm.agreement import ALONE, DIVERGENCE_REMEDY, agree
+from shardtensor.comm.agreement import ALONE, DIVERGENCE_REMEDY, Difference, agree
 from shardtensor.comm.channel import Channel
 from shardtensor.errors import DivergenceError, MismatchError, ShardError
 from shardtensor.training.schedule.itinerary import MEETING, Itinerary, Key, merge_paths
@@ -206,6 +206,7 @@ class Pass:
         is_recorded: bool = False,
         facts: Any = 0,
         is_read: bool = False,
+        differences: Callable[[], list[Difference]] | None = None,
     ) -> Any:
         """Meet, and agree on the list. Returns the ranks' `facts`: one, or two if they differ.
 
@@ -215,23 +216,37 @@ class Pass:
         self._ahead.extend(range(len(self._keys)))
         for at, key in enumerate(self._keys):
             self._ahead_of.setdefault(key, collections.deque()).append(at)
-        digests = self._refresh(itinerary.keys)
+        digests: dict[Key, int] = {}
+        queue: Any = self.channel.party
+        has_jobs = False
+
+        def say() -> Any:
+            nonlocal digests, has_jobs
+            digests, has_jobs = self._refresh(itinerary.keys), queue.writes_weights()
+            return (
+                hash(tuple(digests.items())),
+                is_recorded,
+                frozenset([facts]),
+                self._needless(digests),
+            )
 
         def merge(low: Any, high: Any) -> Any:
             same = _same(low[0], high[0])
             return same, low[1] or high[1], _two(low[2] | high[2]), low[3] & high[3]
 
-        own = hash(tuple(digests.items())), is_recorded, frozenset([facts]), self._needless(digests)
         said = agree(
             self.channel,
             f"run {self.name}",
-            payload=own,
+            payload=say,
             merge=merge,
             identity=self._key,
             is_read=is_read,
+            differences=differences,
         )
         if said is ALONE:
             return ALONE
+        if has_jobs:  # they have run since, alike on all ranks
+            self._refresh(itinerary.keys)
         same, self._is_recorded, all_facts, needless = said
         if needless:
             self._pass_over(needless)

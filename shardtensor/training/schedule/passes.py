@@ -2,18 +2,20 @@
 
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import FrameType
 from typing import Any
 
 import torch
 
 from shardtensor import internals
-from shardtensor.comm import callsite, joined
+from shardtensor.comm import callsite, joined, signals
 from shardtensor.comm.agreement import ALONE
 from shardtensor.comm.channel import Channel, channel_of
+from shardtensor.comm.verdicts import Stance
 from shardtensor.comm.world import Ranks
-from shardtensor.tensor import building
+from shardtensor.tensor import building, private
+from shardtensor.tensor.base import Sharded
 from shardtensor.training.autograd.backward import Backward
 from shardtensor.training.schedule.itinerary import Key
 from shardtensor.training.schedule.order import Pass, Schedule
@@ -21,7 +23,11 @@ from shardtensor.training.schedule.order import Pass, Schedule
 
 def running(channel: Channel | None, *, may_begin: bool = False) -> Pass | None:
     """The pass that this rank is in. With `may_begin`, backward begins one if there is none."""
-    if channel is None or (not torch.is_grad_enabled() and channel.is_other_thread()):
+    if (
+        channel is None
+        or (not torch.is_grad_enabled() and channel.is_bystander())
+        or signals.in_handler()
+    ):
         return None
     with channel.lock:
         current = Schedule.of(channel).running()
@@ -36,6 +42,7 @@ def begin_forward(
     key: int,
     guess: Callable[[], Sequence[Key]],
     facts: int,
+    parameters: Callable[[], Iterable[Sharded]],
     frame: FrameType | None,
 ) -> tuple[Pass | None, set[Any]]:
     """Torch runs no hook after a KeyboardInterrupt, so the call's `frame` tells if it goes on."""
@@ -44,9 +51,23 @@ def begin_forward(
     current = Pass(channel, name, is_alive, key)
     itinerary, is_recorded = current.schedule.peek(key, guess), torch.is_grad_enabled()
     is_read = not (is_recorded or internals.in_custom_forward() or building.now.ranks)
-    all_facts = current.begin(itinerary, is_recorded=is_recorded, facts=facts, is_read=is_read)
+    queue: Any = channel.party
+
+    def compared() -> Iterable[Sharded]:
+        """A frozen weight that differs is an error only if the pass gathers it."""
+        return (p for p in parameters() if is_read or p.requires_grad) if queue.copies else ()
+
+    if is_read and not channel.is_bystander():
+        queue.settle_all(Stance.NEEDS_VALUE)
+    if is_read and private.differences(compared()):
+        return None, set()
+    differences = None if is_read else lambda: private.differences(compared())
+    all_facts = current.begin(
+        itinerary, is_recorded=is_recorded, facts=facts, is_read=is_read, differences=differences
+    )
     if all_facts is ALONE:
         return None, set()
+    private.note_agreement(compared())
     current.schedule.keep(key, itinerary)
     return current, all_facts
 

@@ -231,7 +231,7 @@ class Reduce:
 
 def _scratch(member: Member) -> Storage:
     """Takes the place of a gradient that cannot take part, since the other ranks expect one."""
-    return allocate(member.store, member.window)._store
+    return allocate(member.store, member.window, is_numbered=False)._store
 
 
 def _is_on(gradient: object, store: Storage) -> bool:

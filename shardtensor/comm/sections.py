@@ -1,0 +1,83 @@
+"""Stretches of code that all ranks run alike, by contract. See [Note: acting alone].
+
+These are `init()`, the other functions that all ranks must call, and an optimizer's step.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, ClassVar
+
+from shardtensor.comm import callsite
+
+
+class Section:
+    """It is open from when it is made. Inside, operators change the shards at once."""
+
+    # The open ones in which the ranks have met, and so may be writing.
+    writing: ClassVar[set["Section"]] = set()
+
+    def __init__(self, optimizer: Any = None, frame: FrameType | None = None) -> None:
+        """A step gives its `frame`, since torch calls no hook if it raises."""
+        self.optimizer, self._frame = optimizer, frame
+        self.thread, self.is_open = threading.get_ident(), True
+        # For a step: the channels on which the ranks have met for it.
+        self.channels: set[Any] = set()
+        # What `close` calls.
+        self.at_end: dict[Callable[[], None], None] = {}
+        self._outer, _thread.section = _thread.section, self
+
+    def __enter__(self) -> "Section":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        for callback in self.at_end if self.is_open else ():
+            callback()
+        self.is_open, self._frame, self.optimizer = False, None, None
+        Section.writing.discard(self)
+        while _thread.section is not None and not _thread.section.is_open:
+            _thread.section = _thread.section._outer
+
+    def is_running(self) -> bool:
+        return (frame := self._frame) is None or callsite.is_running(frame, self.thread)
+
+
+class _Thread(threading.local):
+    section: Section | None = None
+
+
+_thread = _Thread()
+_waiting_threads: list[int] = []
+
+
+def current() -> Section | None:
+    return _thread.section
+
+
+def note_meeting() -> None:
+    """All ranks have met, and so have agreed to what this thread's sections do next."""
+    section = _thread.section
+    while section is not None:
+        if section.is_open:
+            Section.writing.add(section)
+        section = section._outer
+
+
+@contextlib.contextmanager
+def waiting() -> Iterator[None]:
+    """Around a wait for other ranks, during which this thread writes nothing."""
+    _waiting_threads.append(thread := threading.get_ident())
+    try:
+        yield
+    finally:
+        _waiting_threads.remove(thread)
+
+
+def may_be_writing() -> bool:
+    """For the shard server, which must not hand out half of a write."""
+    sections = Section.writing.copy()
+    return any(s.thread not in _waiting_threads and s.is_running() for s in sections)

@@ -1,0 +1,223 @@
+"""Private copies: the whole tensors that a rank has made or changed alone.
+
+See [Note: acting alone]. A private copy is what the rank's replica would be under DDP. Any shard
+stays as it was, for the other ranks. The copy is dropped when it equals the shards again, and
+becomes the shards when all ranks have equal ones.
+"""
+
+import collections
+import functools
+import math
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardtensor import internals, layout
+from shardtensor.comm import callsite, sections, trace
+from shardtensor.comm.agreement import COPIES_ARE_DUE, HAS_COPIES, NO_COPIES, Difference, agree
+from shardtensor.comm.channel import Channel
+from shardtensor.errors import DivergenceError
+from shardtensor.layout import Window
+from shardtensor.tensor import digest, remote
+from shardtensor.tensor.base import Sharded, rebind
+from shardtensor.tensor.storage import Role, Storage
+
+# After how many meetings copies that have differed are compared again. It doubles each time.
+_FIRST_PAUSE = 4
+
+
+class Copy:
+    """All of a storage, flat. `checksum` is that of the shards, if there are any."""
+
+    # The bytes of all in this process.
+    total = 0
+
+    def __init__(self, values: Tensor, checksum: int | None) -> None:
+        self.values, self.checksum = values, checksum
+        self.last_write: Callable[[], str] = str
+        # The version at which it was last found to differ from the shards.
+        self.differs_at = -1
+        self.due_at, self.pause = 0, _FIRST_PAUSE
+        self._nbytes = values.nbytes
+        Copy.total += self._nbytes
+
+    def __del__(self) -> None:
+        type(self).total -= self._nbytes
+
+    def difference(self, store: Storage) -> Difference:
+        return Difference(store.describe(), self.last_write())
+
+
+class Replaced:
+    """What a tensor was before this rank alone assigned to its `.data`, and still is elsewhere."""
+
+    def __init__(self, store: Storage, window: Window) -> None:
+        self.store, self.window = store, window
+        self.last_write: Callable[[], str] = str
+        # The private copy, and its version, that was last found to differ from those shards.
+        self.differs_from: tuple[int, int] | None = None
+        store.queue.copies.replaced.add(self)
+
+
+class Copies:
+    """Those of one channel."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self.stores: weakref.WeakSet[Storage] = weakref.WeakSet()
+        self.replaced: weakref.WeakSet[Replaced] = weakref.WeakSet()
+        self._due_at = math.inf
+
+    def __bool__(self) -> bool:
+        return bool(self.stores or self.replaced)
+
+    def add(self, store: Storage, values: Tensor, checksum: int | None) -> None:
+        store.private, self._due_at = Copy(values, checksum), 0
+        self.stores.add(store)
+        if Copy.total > trace.LARGE_BYTES:
+            trace.note_private_copies()
+
+    def drop(self, store: Storage) -> None:
+        store.private = None
+        self.stores.discard(store)
+
+    def drop_if_restored(self, store: Storage) -> None:
+        copy, version = store.private, store.digest.version
+        if copy is None or copy.checksum is None or copy.differs_at == version or store.last_use:
+            return
+        copy.differs_at = version
+        with internals.outside_user_modes():
+            if digest.of_values(copy.values) == copy.checksum:
+                self.drop(store)
+
+    def privacy(self) -> int:
+        if not self.stores:
+            return NO_COPIES
+        return COPIES_ARE_DUE if self._due_at <= self._channel.meetings else HAS_COPIES
+
+    def reunite(self, *, is_forced: bool) -> None:
+        """All ranks call this. Copies that are equal on all of them become shards."""
+        channel, stores = self._channel, self._by_key()
+
+        def purpose() -> str:
+            return "compare their private copies"
+
+        def both(low: dict[int, bool], high: dict[int, bool]) -> dict[int, bool]:
+            return {key: low[key] or high[key] for key in low.keys() & high.keys()}
+
+        now = channel.meetings
+        due = {key: is_forced or store.private.due_at <= now for key, store in stores.items()}
+        with sections.Section(), internals.outside_user_modes():
+            chosen = [key for key, is_due in channel.combine(due, both, purpose).items() if is_due]
+            own = {(key, digest.of_values(stores[key].private.values)) for key in chosen}
+            for key, checksum in sorted(channel.combine(own, set.intersection, purpose)):
+                share(stores.pop(key), checksum)
+        for key, store in stores.items():
+            if due[key] and not is_forced:
+                copy = store.private
+                copy.due_at, copy.pause = channel.meetings + copy.pause, 2 * copy.pause
+        self._due_at = min((store.private.due_at for store in stores.values()), default=math.inf)
+
+    def _by_key(self) -> dict[int, Storage]:
+        """One with no shards pairs with the other ranks' by the line that has made it."""
+        found: dict[int, Storage] = {}
+        newer: collections.Counter[int] = collections.Counter()
+        for store in sorted(self.stores, key=lambda store: -store.digest.serial):
+            kind = digest.of_name(store.dtype), digest.of_name(store.device.type), store.form
+            key = store.number or hash((store.site or 0, store.digest.identity, *kind))
+            newer[key] += 1
+            if store.whole is None:
+                found[hash((key, newer[key]))] = store
+        return found
+
+
+def share(store: Storage, checksum: int, part: Tensor | None = None) -> None:
+    """All ranks have the same values, by default in their private copies, and keep their parts."""
+    if part is None:
+        part = store.private.values[store.start : store.stop]
+    queue = store.queue
+    store.restart(checksum)
+    if store.own_buffer is None:
+        store.recut(store.sharding, store.cuts, part.clone())
+    else:
+        store.own_buffer.copy_(part)
+    queue.copies.drop(store)
+    queue.streams.note_writes()
+    if store.number is None:
+        queue.give_number(store)
+        if store.role is Role.PARAMETER and store.digest.lineage == store.digest.identity:
+            store.digest.twin = store.number or 0
+
+
+def describe_write(op: object, position: tuple[Any, int]) -> Callable[[], str]:
+    return functools.partial("{} alone\n    at {}".format, op, callsite.Site(*position))
+
+
+def differences(tensors: Iterable[Any]) -> list[Difference]:
+    """Those of these that this rank has changed alone, and not put back."""
+    found = []
+    with internals.without_torch_functions():
+        for tensor in tensors:
+            if isinstance(tensor, Sharded) and tensor._store.queue is not None:
+                if tensor._replaced is not None:
+                    _rebind_if_restored(tensor)
+                store, replaced = tensor._store, tensor._replaced
+                store.queue.copies.drop_if_restored(store)
+                if replaced is not None:
+                    number = store.number if store.private is None else None
+                    found.append(Difference(store.describe(), replaced.last_write(), number))
+                elif store.private is not None:
+                    found.append(store.private.difference(store))
+    return found
+
+
+def note_agreement(tensors: Iterable[Any]) -> None:
+    """The ranks have compared their `differences`, so all have made the same assignments."""
+    for tensor in tensors:
+        if isinstance(tensor, Sharded) and tensor._replaced is not None:
+            tensor._replaced = None
+
+
+def require_same(tensors: Sequence[Sharded]) -> None:
+    """Raise on all ranks if this one has changed any of these alone, and the others differently."""
+    for tensor in tensors:
+        tensor._store.settle(to_write=True)
+    differing = (t for t in tensors if t._store.private is not None or t._replaced is not None)
+    if (first := next(differing, None)) is not None and differences(tensors):
+        action, own = "compare what they have written", functools.partial(differences, tensors)
+        agree(first._store.sharding.channel(), action, differences=own)
+        note_agreement(tensors)
+
+
+def before_loading(store: Storage, window: Window) -> None:
+    """All ranks are about to fill their shards of a window, which outdates a private copy."""
+    store.settle(to_write=True)
+    if store.private is None or store.whole is not None:
+        return
+    if store.number is None or not window.covers(store.numel, store.dtype):
+        raise DivergenceError(
+            f"{store.name} cannot be loaded in parts, since this rank has it to itself: it has "
+            f"called {store.private.last_write()}\nDo that on all ranks, or after the load."
+        )
+    store.queue.copies.drop(store)
+
+
+def _rebind_if_restored(tensor: Sharded) -> None:
+    store, window, old = tensor._store, tensor._window, tensor._replaced
+    is_back = store is old.store and window == old.window
+    copy, state = store.private, (store.digest.serial, store.digest.version)
+    is_alike = (store.device, window.dtype) == (old.store.device, old.window.dtype)
+    is_alike = is_alike and (window.shape, window.stride) == (old.window.shape, old.window.stride)
+    if not is_back and is_alike and copy and not store.last_use and old.differs_from != state:
+        old.differs_from = state
+        with internals.outside_user_modes():
+            before = remote.whole(old.store, "comparing with the shards")
+            sides = layout.lay(old.window, before), layout.lay(window, copy.values)
+            is_back = digest.of_values(sides[0]) == digest.of_values(sides[1])
+    if is_back:
+        with torch.no_grad():
+            rebind(tensor, old.store, old.window)
+        tensor._replaced = None

@@ -1,0 +1,421 @@
+"""A mesh's queue of jobs, and running them together or alone. See [Note: acting alone]."""
+
+import collections
+import contextlib
+import functools
+import itertools
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardtensor import internals, layout
+from shardtensor.comm import callsite, joined, sections, signals
+from shardtensor.comm.agreement import agree
+from shardtensor.comm.channel import Channel
+from shardtensor.comm.trace import LARGE_BYTES
+from shardtensor.comm.verdicts import Stance
+from shardtensor.deferred.settings import Settings
+from shardtensor.internals import Args, Kwargs
+from shardtensor.tensor import digest, private, remote, scope, transfer
+from shardtensor.tensor.base import Place, Sharded
+from shardtensor.tensor.jobs import Job
+from shardtensor.tensor.operands import replace, tensors_in
+from shardtensor.tensor.storage import UNBORN, Storage, running
+from shardtensor.tensor.streams import Queued, Streams
+
+# A longer queue is settled, since a round in which the ranks differ sends all of it.
+_MOST_JOBS = 4096
+_COPY = torch.ops.aten.copy_.default
+
+
+class Queue:
+    all: ClassVar["weakref.WeakSet[Queue]"] = weakref.WeakSet()
+
+    def __init__(self, channel: Channel) -> None:
+        self.channel, self.shelf = channel, channel.shelf
+        self.copies, self.streams = private.Copies(channel), Streams()
+        # Held to change the queue or to run a job, which the shard server's threads may do too.
+        self.lock = threading.RLock()
+        self.jobs: collections.deque[Job] = collections.deque()
+        # How many jobs at the front all ranks have, and how many have run so far.
+        self.agreed = self.done = 0
+        # What the agreed jobs make that no rank can see any more.
+        self.unseen: set[Storage] = set()
+        # The memory that the jobs hold, and that which has gone alone for lack of patience.
+        self._held_bytes = self.impatient_bytes = 0
+        self._serials = itertools.count(1)
+        # The whole copies that this rank has lent to a library that saves.
+        self.lent: weakref.WeakSet[Any] = weakref.WeakSet()
+        Queue.all.add(self)
+
+    # What the rules call
+
+    def is_together(self) -> bool:
+        """Whether the ranks are together by contract. If so, they may change the shards now."""
+        if running.job is not None:
+            return True
+        scope.recover()
+        channel, section = self.channel, sections.current()
+        if section is None and not internals.in_backward():
+            if channel.before_meeting is None or channel.is_bystander():
+                return False
+        elif signals.in_handler():
+            return False
+        if (
+            section is not None
+            and section.optimizer is not None
+            and channel not in section.channels
+        ):
+            self._meet_for_step(section)
+        if self.jobs:
+            self.settle_all(Stance.NEEDS_QUEUE)
+        if section is not None and self.streams.device is not None:
+            section.at_end[self.streams.note_writes] = None
+        return True
+
+    def admit(self, store: Storage) -> None:
+        """Number a new storage now, or when all ranks have the first job that uses it."""
+        if store.device.type != "cpu":
+            self.streams.device = store.device
+        if self.is_together():
+            self.give_number(store)
+            store.section = sections.current()
+        else:
+            store.site, store.awaited, store.last_use = callsite.stack_digest(), UNBORN, UNBORN
+
+    def give_number(self, store: Storage) -> None:
+        store.number = self.shelf.add(store, store.digest.identity)
+
+    def add(
+        self, job: Job, *, overwrites: bool = False, releases: int = 0, at_once: bool = False
+    ) -> None:
+        """Queue a job that `overwrites` all that it writes, or that `releases` some bytes."""
+        is_private, device = False, None
+        for store in job.stores:
+            is_unusual = store.source_has_changed is not None or store.pending_work is not None
+            if is_unusual and not (store.awaited or (overwrites and store in job.written)):
+                store.require_current()
+            if store.private is not None:
+                is_private = True
+            if store.is_exposed and store.is_in_users_hands:
+                at_once = True
+            if self.streams.device is not None and store.device.type != "cpu":
+                device = store.device
+        if is_private or self.channel.is_bystander():
+            return self._run_at_once(job)
+        for store in job.written:
+            store.digest.count_write()
+        if job.plain:
+            releases += job.plain_bytes
+            device = next((t.device for t in job.plain if not t.is_cpu), device)
+        at_once = at_once or self._held_bytes + releases > LARGE_BYTES
+        if job.plain and not at_once:
+            job.copy_operands()
+        if device is not None:
+            job.queued, self.streams.device = Queued.now(device), device
+        with self.lock:
+            job.serial = serial = next(self._serials)
+            for store in job.stores:
+                store.last_use = serial
+            for store in job.written:
+                store.awaited = serial
+            self.jobs.append(job)
+            self._held_bytes += releases
+        if at_once or len(self.jobs) >= _MOST_JOBS:
+            self.settle_all(Stance.NEEDS_QUEUE)
+
+    def settle(self, store: Storage, *, to_write: bool) -> None:
+        if store.awaited == UNBORN and self.is_together():
+            store.awaited = store.last_use = 0
+            self.give_number(store)
+        elif store.awaited == UNBORN:
+            self.add(Job("empty", (Place.of_all(store),), {}, (), _nothing, _nothing))
+
+        def needed() -> int:
+            last = store.last_use if to_write else store.awaited
+            return min(last - self.done, len(self.jobs)) if last > 0 else 0
+
+        if needed():
+            stance = Stance.NEEDS_VALUE if remote.is_read() else Stance.NEEDS_QUEUE
+            self._settle(stance, needed, lambda: f"compute {store.describe()}")
+
+    def settle_all(self, stance: Stance) -> None:
+        if self.jobs and running.job is None:
+            self._settle(stance, lambda: len(self.jobs), lambda: "run its queued operators")
+
+    def writes_weights(self) -> bool:
+        """Whether any queued job writes to a storage that a wrapped model gathers."""
+        return any(store.in_unit() for job in list(self.jobs) for store in job.written)
+
+    # What the rounds and the shard server call
+
+    def report(self) -> "Report":
+        return Report(self)
+
+    def privacy(self) -> int:
+        return self.copies.privacy()
+
+    def reunite(self, *, is_forced: bool) -> None:
+        self.copies.reunite(is_forced=is_forced)
+
+    def prepare_thread(self) -> None:
+        """A new thread is on the first device, and going back there would open a context on it."""
+        if (device := self.streams.device) is not None:
+            torch.accelerator.set_device_index(device.index)
+
+    def run_agreed(self, *, is_in_step: bool = False) -> None:
+        """`is_in_step` if all ranks have just met, and so none waits in another collective."""
+        if not self.jobs or running.job is not None:
+            return
+        with self.lock:
+            if not self.agreed:
+                return
+            try:
+                with internals.as_in_dispatch():
+                    while self.agreed:
+                        self._run_on_shards(self.jobs[0], is_in_step)
+                        self.agreed -= 1
+                        self._finish()
+            except BaseException as error:
+                self.channel.give_up(error)
+                raise
+            finally:
+                running.job = None
+            if is_in_step:
+                self.streams.note_writes()
+
+    def advance(self) -> None:
+        """On the script's thread: run the jobs at the front of which it is known how they run."""
+        self.run_agreed()
+        while self.jobs:
+            with self.lock:
+                job = self.jobs[0] if self.jobs and not self.agreed else None
+            if job is None or not (job.is_alone or any(s.private is not None for s in job.stores)):
+                return
+            job.is_alone = True
+            wholes = self._fetch(job)
+            with self.lock:
+                if not (self.jobs and self.jobs[0] is job):  # a signal handler has run it
+                    continue
+                try:
+                    self._run_on_wholes(job, wholes)
+                finally:
+                    self._finish()
+            self._drop_restored(job)
+
+    # Running
+
+    def _settle(self, stance: Stance, needed: Any, purpose: Any) -> None:
+        channel = self.channel
+        signals.look_for_handlers()
+        with contextlib.nullcontext() if channel.is_bystander() else channel.lock:
+            channel.connect(purpose)
+            channel.rounds.settle(stance, needed, purpose)
+
+    def _meet_for_step(self, section: sections.Section) -> None:
+        """No rank steps while another reads the old weights, or with a tensor of its own."""
+        channel, optimizer = self.channel, section.optimizer
+        section.channels.add(channel)
+        for memory in list(self.lent):
+            memory.give_back()
+        if channel.before_meeting is not None or internals.in_backward():
+            return
+        if (tell := joined.tellers.get(channel.ranks)) is not None:
+            tell(optimizer)
+
+        def stepped() -> Iterator[Any]:
+            groups = optimizer.param_groups if self.copies else ()
+            for parameter in (p for group in groups for p in group["params"]):
+                state = optimizer.state.get(parameter)
+                yield from (parameter, internals.get_grad(parameter))
+                yield from tensors_in((), state) if isinstance(state, dict) else ()
+
+        with internals.without_torch_functions():
+            agree(channel, "step an optimizer", differences=lambda: private.differences(stepped()))
+            private.note_agreement(stepped())
+        self.impatient_bytes = 0
+
+    def _finish(self) -> None:
+        job = self.jobs[0]
+        for store in job.stores:
+            if store.last_use == job.serial:
+                store.last_use = 0
+            if store.awaited == job.serial:
+                store.awaited = 0
+        self.jobs.popleft()
+        self.done = job.serial
+        if not self.jobs:
+            self._held_bytes = 0
+
+    def _run_on_shards(self, job: Job, is_in_step: bool) -> None:
+        running.job = job
+        for store in job.made:
+            if store in self.unseen:
+                self.unseen.remove(store)
+            elif store.number is None:
+                self.give_number(store)
+        if job.queued is None and job.settings == Settings.now():
+            job.on_shards(job.args, job.kwargs, job.history())
+            return
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(job.settings.restored(with_dtype=True))
+            if job.queued is not None:
+                stack.enter_context(self.streams.running(job.queued, is_in_step=is_in_step))
+            job.on_shards(job.args, job.kwargs, job.history())
+        for store in job.stores if job.queued is not None and not is_in_step else ():
+            if (local := store.own_buffer) is not None and not local.is_cpu:
+                local.record_stream(job.queued.stream)  # type: ignore[union-attr]
+
+    def _run_at_once(self, job: Job) -> None:
+        """No other rank can have this job, so it need not wait for those that it does not touch."""
+        for store in job.stores:
+            if store.awaited != UNBORN:
+                store.settle(to_write=store in job.written)
+        wholes = self._fetch(job)
+        with self.lock:
+            self._run_on_wholes(job, wholes)
+            for store in job.made:
+                store.awaited = store.last_use = 0
+        self._drop_restored(job)
+
+    def _fetch(self, job: Job) -> dict[Storage, Tensor] | None:
+        """The operands, whole. None if nothing can see what the job would give."""
+        is_unseen = (s.number is None and s.last_use == job.serial for s in job.written)
+        if job.written and all(is_unseen) and not any(s.has_tensors for s in job.written):
+            return None
+        wholes, stores = {}, dict.fromkeys(job.stores if job.written else ())
+        with internals.outside_user_modes():
+            for store in stores:
+                if store.private is not None:
+                    wholes[store] = store.private.values
+                elif store.number is None and store in job.made:
+                    wholes[store] = store.allocate(store.numel)
+                else:
+                    wholes[store] = transfer.fetch_shards(store, job.op)
+        return wholes
+
+    def _run_on_wholes(self, job: Job, wholes: dict[Storage, Tensor] | None) -> None:
+        def lay(place: Place) -> Any:
+            return layout.lay(place._window, wholes[place._store]) if wholes else place
+
+        if wholes is None:
+            return
+        with internals.as_in_dispatch(), job.settings.restored(with_dtype=True):
+            if job.queued is not None:
+                current = torch.accelerator.current_stream(job.queued.stream.device)
+                current.wait_event(job.queued.event)
+            for store in job.written:
+                if store.private is None:
+                    checksum = None if store.number is None else digest.of_values(wholes[store])
+                    self.copies.add(store, wholes[store], checksum)
+                store.private.last_write = private.describe_write(job.op, job.position)
+                store.digest.count_write()
+            with internals.resolving_lazy_bits():
+                args, kwargs = replace(Place, lay, job.args, job.kwargs)
+                values = job.on_wholes(*args, **kwargs)  # type: ignore[operator]
+                listed = values if isinstance(values, list) else [values]
+                for result, value in zip(job.results, listed, strict=False):
+                    lay(result).copy_(value)
+
+    def _drop_restored(self, job: Job) -> None:
+        """Other writes rarely put old values back, and are looked at only before training."""
+        for store in job.written if job.op is _COPY else ():
+            self.copies.drop_if_restored(store)
+
+
+class Report:
+    """A queue's jobs at one moment, with keys that are equal on ranks that have the same."""
+
+    def __init__(self, queue: Queue) -> None:
+        self._queue, self._jobs = queue, list(queue.jobs)
+        self.keys: list[int] = []
+        self._unseen: list[Storage] = []
+        self.summary = self._summarise() if self._jobs else 0
+
+    @functools.cached_property
+    def writes(self) -> int:
+        return sum(len(job.written) > len(job.made) for job in self._jobs)
+
+    def affordable(self) -> int:
+        """How many jobs may run alone just because the other ranks are slow."""
+        totals = itertools.accumulate(self._new_bytes(), initial=self._queue.impatient_bytes)
+        return max(sum(total <= LARGE_BYTES for total in totals) - 1, 0)
+
+    def run_together(self, count: int, *, is_unanimous: bool) -> None:
+        if count:
+            self._queue.unseen = set(self._unseen if is_unanimous else ())
+            self._queue.agreed = count
+        self._unseen = []
+        if is_unanimous:  # the jobs would keep their temporaries alive
+            self._jobs = []
+
+    def run_alone(self, count: int, *, is_by_the_clock: bool) -> None:
+        if is_by_the_clock:
+            self._queue.impatient_bytes += sum(itertools.islice(self._new_bytes(), count))
+        for job in self._jobs[:count]:
+            job.is_alone = True
+
+    def _new_bytes(self) -> Iterator[int]:
+        seen: set[Storage] = set()
+        for job in self._jobs:
+            new = {store for store in job.written if store.private is None} - seen
+            seen |= new
+            yield sum(store.numel * store.dtype.itemsize for store in new)
+
+    def _summarise(self) -> int:
+        """A storage that is still to be made is named by the job that makes it."""
+        names: dict[Storage, int] = {}
+        repeats: dict[int, int] = {}
+        keys, unseen, own = self.keys, [], self._queue.channel.index
+        for job in self._jobs:
+            parts = [job.digest, own if job.is_alone else -1]
+            for store in job.stores:
+                if store.private is not None:
+                    parts[1] = own
+                parts.append(store.number or names.get(store) or store.site or own)
+            keys.append(key := hash(tuple(parts)))
+            if job.made:
+                repeats[key] = repeat = repeats.get(key, 0) + 1
+                for at, store in enumerate(job.made):
+                    names[store] = name = hash((key, repeat, at))
+                    if not store.has_tensors:
+                        self._unseen.append(store)
+                        unseen.append(name)
+        return hash((*keys, *unseen))
+
+
+def queue_for(store: Storage, args: Args = (), kwargs: Kwargs | None = None) -> Queue | None:
+    """The queue in which a write to `store` has to wait. None if it is to be made now."""
+    queue = store.queue
+    if queue is None or store.whole is not None:
+        return None
+    if not queue.is_together():
+        return queue
+    if queue.copies.stores:
+        private.require_same([t for t in tensors_in(args, kwargs) if isinstance(t, Sharded)])
+    return None
+
+
+@contextlib.contextmanager
+def together() -> Iterator[None]:
+    """Around a function that all ranks must call. Its operators are not queued."""
+    scope.recover()
+    if sections.current() is None:
+        for queue in list(Queue.all):
+            channel = queue.channel
+            if queue.jobs and channel.world is dist.group.WORLD and not channel.is_bystander():
+                queue.settle_all(Stance.NEEDS_QUEUE)
+    with sections.Section():
+        yield
+
+
+def _nothing(*_: object, **__: object) -> None:
+    pass
+
+
+Channel.make_party = staticmethod(Queue)

@@ -1,0 +1,137 @@
+"""Reading without the other ranks, from their shard servers. See [Note: acting alone]."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from shardtensor import internals
+from shardtensor.comm import callsite, groups, rounds, sections, signals, trace
+from shardtensor.comm.channel import Channel, Purpose
+from shardtensor.comm.server.client import Differs, Question
+from shardtensor.comm.server.wire import CPU, Kind, Request
+from shardtensor.errors import DivergenceError, RankTimeoutError
+from shardtensor.tensor import building, scope
+from shardtensor.tensor.storage import Storage
+
+_log = logging.getLogger("shardtensor")
+
+
+def is_read() -> bool:
+    """Whether one rank may be here alone. Building, a step and training's passes need all."""
+    if building.now.ranks or internals.in_backward():
+        return signals.in_handler()
+    current, section = scope.innermost(), sections.current()
+    if section is not None and section.channels:
+        return signals.in_handler()
+    if not (torch.is_grad_enabled() and current and scope.is_computing()):
+        return True
+    # A parametrized layer's `.weight` calls a module, and is no forward for that.
+    *_, outermost = scope.outwards()
+    return isinstance(outermost.module, nn.utils.parametrize.ParametrizationList)
+
+
+def whole(store: Storage, op: object) -> Tensor:
+    """All of a storage as this rank sees it, flat and only to be read."""
+    if store.private is not None:
+        return store.private.values
+    if store.is_resident:
+        return store.resident
+    trace.record("gather", op, store.name, store.numel * store.dtype.itemsize)
+    return fetch(store, 0, store.numel)
+
+
+def parts_of_ranks(store: Storage, op: object) -> list[tuple[Tensor, int] | None]:
+    """What each rank of the mesh would reduce, and where that starts. None for a second copy."""
+    sharding, values = store.sharding, whole(store, op)
+    first_row = sharding.row_of(sharding.first_rank)
+    spans = {rank: store.cuts.span(index) for index, rank in enumerate(first_row)}
+    # A device's kernels group their terms by the address, so each part gets memory of its own.
+    own_memory = Tensor.detach if values.is_cpu else Tensor.clone
+    found = (spans.get(rank) for rank in sharding.ranks)
+    return [span and (own_memory(values[slice(*span)]), span[0]) for span in found]
+
+
+def fetch(store: Storage, start: int, stop: int) -> Tensor:
+    """Some of the elements in a storage's shards, in new memory on its device."""
+    sharding, version = store.sharding, store.digest.version
+    channel = sharding.channel(is_for_reading=True)
+    state, questions, own = store.part().state()[0], [], None
+
+    def require_unwritten() -> None:
+        if store.digest.version != version and not signals.in_handler():
+            raise DivergenceError(
+                f"Rank {sharding.rank} reads {store.name} while another of its threads writes to "
+                f"it ({store.digest.describe()})\nGive the reading thread a `.clone()`."
+            )
+
+    with internals.outside_user_modes():
+        values = torch.empty(stop - start, dtype=store.dtype, device=CPU)
+        for index in store.cuts.owners(start, stop):
+            first, last = store.cuts.span(index)
+            first, last = max(first, start), min(last, stop)
+            part, peer = values[first - start : last - start], sharding.row[index]
+            if index == sharding.index:
+                own = part, slice(first - store.start, last - store.start)
+            elif first < last:
+                request = Request(Kind.SHARD, store.number or 0, state, first, last)
+                questions.append((channel.ranks.index(peer), request, part))
+        try:
+            _ask(channel, questions, lambda: f"read {store.describe()}", require_unwritten)
+        except Differs as error:
+            require_unwritten()
+            raise DivergenceError(
+                f"Rank {sharding.rank} cannot read {store.name} ({store.digest.describe()})\nRank "
+                f"{channel.ranks[error.args[0]]} {error.args[1]}\nInside init(), a forward or an "
+                "optimizer's step, all ranks must make the same tensors and the same writes."
+            ) from None
+        if own is not None:
+            own[0].copy_(store.buffer[own[1]])
+        while channel.is_bystander() and sections.may_be_writing() and not signals.in_handler():
+            time.sleep(0.001)  # a write may be counted only after it has been made
+        require_unwritten()
+        return values.to(store.device)
+
+
+def share_buffers(channel: Channel, first_rank: int, key: int, flat: Tensor) -> bool:
+    """For a forward that slow ranks run apart. Returns whether `flat` has got the first rank's."""
+    number = hash((key, channel.meetings))
+    if channel.ranks[channel.index] == first_rank:
+        channel.shelf.offers[number] = flat
+        return False
+    request = Request(Kind.OFFER, number, collectives=channel.rounds.collectives())
+    try:
+        questions = [(channel.ranks.index(first_rank), request, flat)]
+        _ask(channel, questions, lambda: "read the first rank's buffers", lambda: None)
+    except Differs:  # the first rank does not run this forward
+        return False
+    return True
+
+
+def _ask(
+    channel: Channel, questions: Sequence[Question], purpose: Purpose, check: Callable[[], None]
+) -> None:
+    has_warned = False
+
+    def while_waiting(seconds: float) -> None:
+        nonlocal has_warned
+        check()
+        limit = groups.timeout_seconds(channel.users_timeout)
+        if seconds > limit or (seconds > rounds.NOTICE_AFTER and not has_warned):
+            report = (
+                f"Rank {channel.ranks[channel.index]} has waited {seconds:.0f} s to {purpose()}, "
+                f"since another rank has not got as far\n  at {callsite.user_site()}"
+            )
+            if seconds > limit:
+                raise RankTimeoutError(report)
+            _log.warning(report)
+            has_warned = True
+
+    assert channel.server is not None
+    seen = channel.rounds.finished
+    questions = [(peer, request._replace(rounds=seen), out) for peer, request, out in questions]
+    is_urgent = signals.in_handler() or channel.failure is not None
+    with sections.waiting(), channel.reporting_failures(purpose, "ask to", needs_rounds=False):
+        channel.server.client.fetch(questions, while_waiting, is_urgent=is_urgent)
