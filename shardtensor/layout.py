@@ -153,6 +153,12 @@ class Cuts(NamedTuple):
     skip: int = 0
     source: "tuple[Window, Cuts] | None" = None
 
+    @property
+    def key(self) -> int:
+        """A hash that is the same in every process, which that of None is not."""
+        source = () if self.source is None else (self.source[0].key, self.source[1].key)
+        return hash(self[:4] + source)
+
     def at(self, shard: int) -> int:
         """Where a shard begins."""
         if self.source is not None:

@@ -186,7 +186,7 @@ class Storage:
         """Hold another range. The caller brings its values, unless they are deferred."""
         self.sharding, self.cuts, self.numel = sharding, cuts, cuts.numel
         # Equal for storages of which each rank holds the same range.
-        self.form = hash((sharding.key, cuts))
+        self.form = hash((sharding.key, cuts.key))
         self.start, self.stop = layout.span_of(cuts, sharding.index)
         self._local, self.state = local, State.DEFERRED if local is None else State.LOCAL
         if sharding.party is not self.queue:
