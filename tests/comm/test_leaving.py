@@ -42,7 +42,8 @@ CRASHES = {
         "shardtensor.async_save(model, sys.argv[2]); crash()"
     ),
     "and a library exits": (
-        "try: crash()\nexcept KeyError: import traceback; traceback.print_exc(); sys.exit(1)"
+        "try: crash() if dist.get_rank() else model(x)\n"
+        "except KeyError: import traceback; traceback.print_exc(); sys.exit(1)"
     ),
 }
 
@@ -111,3 +112,20 @@ def catch_an_error_that_the_others_never_heard_of():
 
 def test_a_rank_that_has_left_the_others_does_not_go_on_out_of_step():
     ranks.run_afresh(2, catch_an_error_that_the_others_never_heard_of)
+
+
+@pytest.mark.parametrize("ending", ["return 0", "dist.destroy_process_group()"])
+def test_ranks_that_have_called_exit_stay_for_a_slow_save(ending, tmp_path):
+    main = f"""
+def main(model):
+    if dist.get_rank() == 0:
+        time.sleep(2)
+        torch.save(model.half().state_dict(), sys.argv[2])
+    {ending}
+models = [model]
+del model
+sys.exit(main(models.pop()))
+"""
+    (script := tmp_path / "job.py").write_text(JOB + main)
+    scripts.finish(scripts.start(3, script, "cpu", tmp_path / "last.pt"))
+    assert len(torch.load(tmp_path / "last.pt")) == 4

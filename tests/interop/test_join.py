@@ -102,19 +102,35 @@ def test_plain_accumulation_unused_branches_and_a_head_outside(scales):
     assert results[0][1] == results[1][1] and not replaced.state
 
 
+@on_ranks(2)
+def test_a_moving_average_stops_on_a_rank_that_has_joined():
+    averages = []
+    for kind in CLASSES:
+        model = build(kind)
+        weight, optimizer = model.module[0].weight, torch.optim.SGD(model.parameters(), 0.1)
+        averages.append(average := copy.deepcopy(weight.data))
+        with Join([model]):
+            for step in range(1 + 2 * dist.get_rank()):
+                loss_of(model, step).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                average.lerp_(weight.data, 0.1).add_(weight.data * (step + 1))
+    assert_close(*averages)
+    dist.barrier()
+
+
 def write_with_a_temporary():
     model = build(CLASSES[0])
-    average = copy.deepcopy(model.module[0].weight.data)
+    weight = model.module[0].weight
     with Join([model]):
         for step in range(1 + dist.get_rank()):
             loss_of(model, step).backward()
-            average.lerp_(model.module[0].weight.data, 0.1)
-            average.add_(model.module[0].weight.data * (step + 1))
+            weight.data.sub_(weight.grad * 0.1)
 
 
 def test_a_write_that_joined_ranks_cannot_follow_raises():
     status, report = ranks.run_doomed(2, write_with_a_temporary, patience=1)[1]
-    assert status == "failed" and "Under Join" in report and "average.add_" in report
+    assert status == "failed" and "Under Join" in report and "weight.data.sub_" in report
 
 
 def join_with_no_backend_for_the_host(device):

@@ -1,12 +1,12 @@
 """Any ranks may read while the others do something else, and see what they would under DDP."""
 
 import copy
-import gc
 import io
 import os
 import subprocess
 import sys
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -15,7 +15,7 @@ import ranks
 import safetensors.torch
 import torch
 import torch.distributed as dist
-from ranks import on_every_device, on_ranks
+from ranks import on_accelerators, on_every_device, on_ranks
 from torch import nn
 from twins import (
     assert_close,
@@ -30,8 +30,7 @@ from twins import (
 
 import scripts
 import shardtensor
-from shardtensor.comm.deputy import Deputy
-from shardtensor.tensor import digest
+from shardtensor.comm.channel import channel_of
 
 
 def saved(value):
@@ -99,14 +98,13 @@ def test_a_lone_read_can_be_seen_and_forbidden_and_leaves_no_trace():
 
 
 @on_ranks(2)
-def test_values_that_are_gone_raise_and_name_the_write():
-    model, _ = build_twins(mlp)
+def test_a_write_on_another_rank_alone_is_not_seen():
+    model, dense = build_twins(mlp)
     if dist.get_rank() == 1:
         model[0].weight.data.mul_(2)
+        dense[0].weight.data.mul_(2)
     dist.barrier()
-    if dist.get_rank() == 0:
-        with pytest.raises(shardtensor.DivergenceError, match=r"(?s)0\.weight.*gone.*mul_\(2\)"):
-            model[0].weight.tolist()
+    assert model[0].weight.tolist() == dense[0].weight.tolist()
     build_twins(mlp)
 
 
@@ -193,17 +191,20 @@ def test_ranks_that_have_ended_stay_for_a_reader(tmp_path):
 
 
 @on_ranks(2)
-def test_a_step_does_not_mind_a_copy_whose_source_the_others_have_dropped():
-    (model, _), (dropped, _) = build_twins(mlp), build_twins(mlp)
-    kept = copy.deepcopy(dropped) if dist.get_rank() == 0 else None
-    dropped = dropped if kept else None
-    gc.collect()
-    model(batch(0)).sum().backward()
-    torch.optim.SGD(model.parameters(), 1).step()
-    if kept:
-        with pytest.raises(shardtensor.DivergenceError, match="dropped"):
-            kept[0].weight.tolist()
-    build_twins(mlp)
+def test_a_rank_keeps_its_part_of_a_dropped_tensor_until_all_have_dropped_it():
+    model, dense = build_twins(mlp)
+    kept = model[0].weight.detach().clone()
+    memory = weakref.ref(kept.to_local().untyped_storage())
+    kept = kept if dist.get_rank() == 0 else None
+    for _ in range(3):
+        model(batch(0)).sum().backward()
+        torch.optim.SGD(model.parameters(), 1).step()
+    assert memory() is not None
+    assert kept is None or kept.tolist() == dense[0].weight.tolist()
+    del kept
+    before = meetings()
+    model(batch(0))
+    assert memory() is None and meetings() - before == len(list(model.parameters()))
 
 
 @on_ranks(2)
@@ -258,30 +259,6 @@ def test_ranks_stay_for_a_thread_that_outlasts_the_script(tmp_path):
     assert b"[0.0, 1.0, 2.0, 3.0]" in said
 
 
-def read_in_an_awkward_order():
-    """Rank 1 first receives while its deputy waits to send to rank 2, which waits for rank 0's."""
-    os.environ["SHARDTENSOR_TIMEOUT"] = "20"
-    model, dense = build_twins(lambda: nn.Linear(6, 2))  # rank 2 has no row
-    post, asking = Deputy._post, dist.new_group([1, 2])
-
-    def slowly(deputy, peer, request):
-        if (dist.get_rank(), peer) == (2, 0):
-            dist.barrier(asking)
-        post(deputy, peer, request)
-        if (dist.get_rank(), peer) == (1, 0):
-            dist.barrier(asking)
-            time.sleep(1)
-
-    if dist.get_rank():
-        with mock.patch.object(Deputy, "_post", slowly):
-            assert model.weight.tolist() == dense.weight.tolist()
-    dist.barrier()
-
-
-def test_ranks_that_read_from_each_other_at_once_do_not_block_each_other():
-    ranks.run_afresh(3, read_in_an_awkward_order)
-
-
 def overwrite_by_loading(weight, value, folder):
     holder = nn.ParameterList([weight])
     shardtensor.load(holder, folder / str(value))
@@ -290,13 +267,12 @@ def overwrite_by_loading(weight, value, folder):
 def overwrite_one_value(weight, value, _):
     values = torch.zeros(weight.shape)
     values[1500, 7] = value
-    assert digest.of_values(values) == digest.of_values(torch.zeros(weight.shape))
     weight.data.copy_(values)
 
 
 OVERWRITES = {
     "checkpoint": overwrite_by_loading,
-    "a value that the digest's sample misses": overwrite_one_value,
+    "one value of a large operand": overwrite_one_value,
     "a new local view": lambda weight, value, _: weight.data.to_local().fill_(value),
     "an old local view": lambda weight, value, _: weight.kept.fill_(value),
 }
@@ -318,13 +294,97 @@ def test_a_copy_keeps_its_values_when_the_original_gets_others_with_one_digest(w
     dist.barrier()
 
 
+@on_every_device(3)
+def test_reductions_have_the_same_bits_alone_and_together():
+    torch.manual_seed(0)
+    tensor = shardtensor.shard(torch.randn(301, 77))
+
+    def reduce():
+        norms = torch._foreach_norm([tensor, tensor * 3])
+        return [t.tolist() for t in (tensor.sum(), tensor.std(), tensor[5:].mean(0), *norms)]
+
+    together = reduce()
+    with shardtensor.on_gather("raise"):  # whether the others come is a matter of time
+        assert dist.get_rank() or tensor.sum().item() == together[0]
+    assert dist.get_rank() or reduce() == together
+    dist.barrier()
+
+
 @on_ranks(2)
-def test_a_reader_is_not_served_a_later_write_that_looks_alike():
-    weight = shardtensor.shard(nn.Parameter(torch.zeros(2100, 512)))
-    for value in (1, 3)[: 1 + dist.get_rank()]:
-        overwrite_one_value(weight, value, None)
+def test_tensors_with_one_origin_are_not_taken_for_each_other():
+    model, _ = build_twins(mlp)
+    model(batch(0)).sum().backward()
+    (optimizer := torch.optim.Adam(model.parameters())).step()
+    moments = [optimizer.state[model[0].weight][key] for key in ("exp_avg", "exp_avg_sq")]
+    want = [moment.sum().item() for moment in moments]
+    assert moments[dist.get_rank()].sum().item() == want[dist.get_rank()]
     dist.barrier()
+
+
+@on_ranks(2)
+def test_a_parametrized_weight_is_read_on_one_rank():
+    model, dense = build_twins(lambda: nn.utils.parametrizations.weight_norm(nn.Linear(5, 7)))
+    shardtensor.wrap(model)
     if dist.get_rank() == 0:
-        with pytest.raises(shardtensor.DivergenceError, match="written to it since"):
-            weight.full_tensor()
+        assert_close(model.weight, dense.weight)
     dist.barrier()
+
+
+@on_ranks(2)
+def test_saving_an_average_through_pointers_leaves_it_sharded():
+    model, dense = build_twins(mlp)
+    average = {"weight": model[0].weight.detach().clone()}
+    if dist.get_rank() == 0:
+        memory = weakref.ref(average["weight"].untyped_storage())
+        got = safetensors.torch.load(safetensors.torch.save(average))
+        assert_same_bits(got["weight"], dense[0].weight)
+    model(batch(0)).sum().backward()
+    torch.optim.SGD(model.parameters(), 1).step()
+    assert average["weight"]._store.private is None and (dist.get_rank() or memory() is None)
+
+
+@on_ranks(2)
+def test_a_save_asks_nothing_of_the_store_once_it_is_connected():
+    model, dense = build_twins(mlp)
+    server = channel_of(range(2)).server
+    for is_counted in (False, True):
+        with mock.patch.object(server.client, "_store", wraps=server.store) as store:
+            if dist.get_rank() == 0:
+                halves = {name: value.half() for name, value in model.state_dict().items()}
+                torch.testing.assert_close(saved(halves), copy.deepcopy(dense).half().state_dict())
+            dist.barrier()
+        assert not (is_counted and store.method_calls)
+
+
+def read_from_a_rank_that_has_died():
+    model, _ = build_twins(mlp)
+    for weight in model[0].parameters() if dist.get_rank() == 0 else ():
+        weight.sum()
+    dist.barrier()
+    if dist.get_rank() == 2:
+        os._exit(1)
+    start = time.monotonic()
+    with pytest.raises(shardtensor.RankLostError):
+        time.sleep(2 * dist.get_rank())
+        model[2].weight.tolist()
+    assert time.monotonic() - start < 15
+
+
+def test_a_reader_notices_within_seconds_that_a_rank_has_died():
+    assert [status for status, _ in ranks.run_doomed(3, read_from_a_rank_that_has_died)] == [
+        *("ok", "ok", "died")
+    ]
+
+
+@on_accelerators(2)
+def test_the_server_computes_and_reads_beside_the_scripts_collective(device):
+    if device != "sim":
+        pytest.skip("needs the simulated device's stand-in for a collective that waits")
+    model, dense = build_twins(mlp, device=device)
+    averages = [[weight.detach() * 0.5 for weight in twin.parameters()] for twin in (model, dense)]
+    contexts = torch.sim.contexts_on_first_device()
+    if dist.get_rank() == 0:
+        torch.testing.assert_close(*map(saved, averages))
+    torch.sim.queue_collective().join()
+    assert torch.sim.contexts_on_first_device() == contexts
+    assert all(average._store.private is None for average in averages[0])

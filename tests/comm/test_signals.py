@@ -1,0 +1,69 @@
+"""A signal's handler may save on one rank, wherever it finds the others."""
+
+import signal
+
+import pytest
+from ranks import on_ranks
+from twins import build_twins, mlp
+
+import scripts
+import shardtensor
+
+JOB = """
+import signal, sys, torch, torch.distributed as dist, shardtensor
+dist.init_process_group("gloo")
+torch.manual_seed(0)
+model = torch.nn.Sequential(*(torch.nn.Sequential(torch.nn.Linear(4, 4)) for _ in range(3)))
+want = {name: value.clone() for name, value in model.state_dict().items()}
+net, optimizer = shardtensor.DistributedDataParallel(model), torch.optim.Adam(model.parameters(), 0)
+
+def preempted(*_):
+    if dist.get_rank() == 0:
+        state = {name: value.double().float() for name, value in model.state_dict().items()}
+        torch.save([state, optimizer.state_dict()], sys.argv[1])
+        torch.testing.assert_close(torch.load(sys.argv[1])[0], want)
+        print("saved")
+    sys.exit(0)
+
+def step():
+    net(torch.ones(4)).sum().backward()
+    optimizer.step()
+
+def interrupt(*_):
+    signal.raise_signal(signal.SIGTERM)
+
+signal.signal(signal.SIGTERM, preempted)
+step()
+"""
+PLACES = {
+    "forward": "model[1][0].register_forward_hook(interrupt)",
+    "backward": "model[1][0].weight.register_hook(interrupt)",
+    "a step": "torch.Tensor.sqrt = interrupt",
+    "a meeting": (
+        "import threading, time, os\n"
+        "threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGTERM)).start()\n"
+        "time.sleep(60 * dist.get_rank())"
+    ),
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_a_handler_saves_on_one_rank_while_the_others_exit(place, tmp_path):
+    (script := tmp_path / "job.py").write_text(f"{JOB}{PLACES[place]}\nstep()\nsys.exit(1)")
+    assert "saved" in scripts.finish(scripts.start(2, script, tmp_path / "last.pt"))[0]
+
+
+@on_ranks(2)
+def test_a_save_that_needs_all_ranks_is_refused_in_a_handler_but_not_in_its_function(tmp_path):
+    model, _ = build_twins(mlp)
+
+    def save(*_):
+        shardtensor.save(model, tmp_path)
+
+    before = signal.signal(signal.SIGUSR1, save)
+    try:
+        with pytest.raises(shardtensor.UnsupportedError, match="set a flag"):
+            signal.raise_signal(signal.SIGUSR1)
+        save()
+    finally:
+        signal.signal(signal.SIGUSR1, before)
