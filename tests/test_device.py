@@ -268,10 +268,12 @@ def test_a_clip_that_one_rank_repeats_alone_raises(clipping, device):
             clip(model.parameters(), 1e9) if dist.get_rank() == 0 else model(x)
         return
     if dist.get_rank() == 0:
-        clip(model.parameters(), 1e9)  # it reads alone, which is fine, and then writes
-    model(x)
+        clip(model.parameters(), 1e9)  # it reads alone, and its write changes nothing
+    model(x).sum().backward()
+    if dist.get_rank() == 0:
+        clip(model.parameters(), 1e-3)
     with pytest.raises(DivergenceError, match=r"gradient of 0\.weight"):
-        model[0].weight.grad.full_tensor()
+        torch.optim.SGD(model.parameters(), 1).step()
 
 
 @on_accelerators(2)
@@ -280,7 +282,7 @@ def test_writes_that_differ_by_rank_raise(device):
         model, _ = build_twins(mlp, device=device)
         write(model[0].weight.data, torch.tensor(1.0 + dist.get_rank(), device=device))
         with pytest.raises(DivergenceError, match=r"0\.weight"):
-            model[0].weight.full_tensor()
+            shardtensor.full_state_dict(model, rank=0)
     model, _ = build_twins(mlp, device=device)
     model[2].register_forward_pre_hook(lambda m, x: m.bias.data.copy_(x[0][0]) is None or None)
     with pytest.raises(DivergenceError, match=r"2\.bias"):

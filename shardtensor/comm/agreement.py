@@ -39,9 +39,9 @@ DIVERGENCE_REMEDY = (
 
 _PRIVATE_REMEDY = (
     "A rank may write alone, but the ranks must have the same values again before they train, or "
-    "use the tensor together. Put the old values back, or make the same write on all ranks. To "
-    "give all of them one rank's values, enter `with shardtensor.gathered(params, "
-    "modifier_rank=0):` on all."
+    "use the tensor together. Put the old values back, or make the same write on all ranks, with "
+    "the same seed if it is random. To give all of them one rank's values, enter "
+    "`with shardtensor.gathered(params, modifier_rank=0):` on all."
 )
 
 

@@ -152,6 +152,8 @@ def _assignment(target: Sharded, old: Place, takes_over: bool) -> Job:
     """The tensor has its new storage already. The job finds out whether it has on all ranks."""
     store, last_write = target._store, private.describe_write(_ASSIGN, callsite.user_position())
 
+    new = store, target._window
+
     def on_all_ranks(*_: object) -> None:
         if takes_over:  # a queued deep copy may only just have got this
             store.digest.twin = old._store.digest.twin
@@ -159,8 +161,9 @@ def _assignment(target: Sharded, old: Place, takes_over: bool) -> Job:
             target._replaced = None
 
     def alone(*_: object) -> None:
-        target._replaced = target._replaced or private.Replaced(old._store, old._window)
-        target._replaced.last_write = last_write
+        replaced = target._replaced or private.Replaced(old._store, old._window)
+        replaced.last_write = last_write
+        target._replaced = None if (replaced.store, replaced.window) == new else replaced
 
     return Job(_ASSIGN, (old, target), {}, (), on_all_ranks, alone)
 

@@ -40,12 +40,14 @@ class Job:
         *,
         results: Sequence[Sharded] = (),
         known_as: int | None = None,
-        skips_device_numbers: bool = False,
+        may_wait: bool = True,
     ) -> None:
         """`on_wholes` is by default `op`. What it returns goes to `results`, which are new.
 
         A job that is `known_as` a digest is not compared by the values of its plain operands.
+        Nor is one by its numbers on a device, unless it `may_wait` for that.
         """
+        self.may_wait = may_wait
         self.op, self.on_shards, self.on_wholes = op, on_shards, on_wholes or op
         self.position, self.settings = callsite.user_position(4), Settings.now()
         # The storages of the arguments and then of the results, and the plain tensors among those.
@@ -57,7 +59,7 @@ class Job:
         self.kwargs = dict(zip(kwargs, self._capture(kwargs.values(), places, parts), strict=True))
         self.results = self._capture(results, places, parts) if results else ()
         if known_as is None:
-            compared = (t for t in self.plain if not (skips_device_numbers and is_device_number(t)))
+            compared = (t for t in self.plain if may_wait or not is_device_number(t))
             known_as = hash(tuple(hash((digest.of_argument(t), t.shape)) for t in compared))
         # All that the ranks compare, apart from which storages these are.
         self.digest = hash((known_as, *map(digest.of_text, kwargs), *parts))

@@ -12,17 +12,16 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from shardtensor import internals, layout
+from shardtensor import internals
 from shardtensor.comm import callsite, sections, trace
 from shardtensor.comm.agreement import COPIES_ARE_DUE, HAS_COPIES, NO_COPIES, Difference, agree
 from shardtensor.comm.channel import Channel
 from shardtensor.errors import DivergenceError
 from shardtensor.layout import Window
 from shardtensor.tensor import digest, remote
-from shardtensor.tensor.base import Sharded, rebind
+from shardtensor.tensor.base import Sharded
 from shardtensor.tensor.storage import Role, Storage
 
 # After how many meetings copies that have differed are compared again. It doubles each time.
@@ -163,7 +162,7 @@ def differences(tensors: Iterable[Any]) -> list[Difference]:
         for tensor in tensors:
             if isinstance(tensor, Sharded) and tensor._store.queue is not None:
                 if tensor._replaced is not None:
-                    _rebind_if_restored(tensor)
+                    _take_over_if_restored(tensor)
                 store, replaced = tensor._store, tensor._replaced
                 store.queue.copies.drop_if_restored(store)
                 if replaced is not None:
@@ -205,19 +204,28 @@ def before_loading(store: Storage, window: Window) -> None:
     store.queue.copies.drop(store)
 
 
-def _rebind_if_restored(tensor: Sharded) -> None:
-    store, window, old = tensor._store, tensor._window, tensor._replaced
-    is_back = store is old.store and window == old.window
-    copy, state = store.private, (store.digest.serial, store.digest.version)
-    is_alike = (store.device, window.dtype) == (old.store.device, old.window.dtype)
-    is_alike = is_alike and (window.shape, window.stride) == (old.window.shape, old.window.stride)
-    if not is_back and is_alike and copy and not store.last_use and old.differs_from != state:
-        old.differs_from = state
-        with internals.outside_user_modes():
-            before = remote.whole(old.store, "comparing with the shards")
-            sides = layout.lay(old.window, before), layout.lay(window, copy.values)
-            is_back = digest.of_values(sides[0]) == digest.of_values(sides[1])
-    if is_back:
-        with torch.no_grad():
-            rebind(tensor, old.store, old.window)
-        tensor._replaced = None
+def _take_over_if_restored(tensor: Sharded) -> None:
+    """If its private copy equals the shards that it had, the two storages trade places.
+
+    Other tensors on either storage then go on sharing memory as they would in one process.
+    """
+    new, replaced = tensor._store, tensor._replaced
+    old, state = replaced.store, (new.digest.serial, new.digest.version)
+    is_alike = (new.device, new.numel, tensor._window) == (old.device, old.numel, replaced.window)
+    is_shared = old.number is not None and old.private is None and new.dtype is old.dtype
+    if not (is_alike and is_shared and new.private and new.number is None):
+        return
+    if new.last_use or old.last_use or replaced.differs_from == state:
+        return
+    replaced.differs_from = state
+    with internals.outside_user_modes():
+        before = remote.whole(old, "comparing with the shards")
+        if digest.of_values(before) != digest.of_values(new.private.values):
+            return
+    with new.queue.lock:
+        new.queue.copies.drop(new)
+        new.take_shard_of(old)
+        if old.has_tensors:
+            old.queue.copies.add(old, before.clone() if old.is_resident else before, None)
+            old.private.last_write = replaced.last_write
+    tensor._replaced = None

@@ -97,8 +97,9 @@ class Queue:
         """Queue a job that `overwrites` all that it writes, or that `releases` some bytes."""
         is_private, device = False, None
         for store in job.stores:
-            is_unusual = store.source_has_changed is not None or store.pending_work is not None
-            if is_unusual and not (store.awaited or (overwrites and store in job.written)):
+            has_checks = store.source_has_changed or store.pending_work or store.write_checks
+            if has_checks and not (store.awaited or (overwrites and store in job.written)):
+                store.read_write_checks(job.may_wait)
                 store.require_current()
             if store.private is not None:
                 is_private = True
@@ -231,9 +232,11 @@ class Queue:
         def stepped() -> Iterator[Any]:
             groups = optimizer.param_groups if self.copies else ()
             for parameter in (p for group in groups for p in group["params"]):
-                state = optimizer.state.get(parameter)
-                yield from (parameter, internals.get_grad(parameter))
-                yield from tensors_in((), state) if isinstance(state, dict) else ()
+                if (gradient := internals.get_grad(parameter)) is not None:
+                    state = optimizer.state.get(parameter)
+                    yield from tensors_in(
+                        (parameter, gradient), state if isinstance(state, dict) else {}
+                    )
 
         with internals.without_torch_functions():
             agree(channel, "step an optimizer", differences=lambda: private.differences(stepped()))

@@ -211,6 +211,16 @@ class Storage:
         if (self.last_use if to_write else self.awaited) and running.job is None:
             self.queue.settle(self, to_write=to_write)
 
+    def take_shard_of(self, other: "Storage") -> None:
+        """Become what the other ranks know `other` as. That is left with no values."""
+        self.recut(other.sharding, other.cuts, other.buffer)
+        self.digest, self.number, self._filled = other.digest, other.number, other._filled
+        self.source_has_changed = None
+        self.queue.shelf.hand_over(self.number, self)
+        other.digest, other.number = Digest(self.digest.identity), None
+        other.recut(other.sharding, other.cuts, None)
+        self.digest.count_write()
+
     def part(self) -> Shard:
         """Another thread may ask this, while the script fills the storage."""
         contents, local = self._contents, self._local
@@ -269,7 +279,7 @@ class Storage:
         if self.awaited:
             self.settle()
         if self.write_checks:
-            self._read_write_checks(can_wait)
+            self.read_write_checks(can_wait)
         if self.state is State.LOCAL and self.source_has_changed is None and self.private is None:
             return self._local  # type: ignore[return-value]
         if self.whole is not None:
@@ -288,7 +298,7 @@ class Storage:
             )
         self.catch_up()
 
-    def _read_write_checks(self, can_wait: bool) -> None:
+    def read_write_checks(self, can_wait: bool) -> None:
         while self.write_checks and (can_wait or self.write_checks[0][0].has_arrived):
             flags, own = self.write_checks[0]
             with internals.outside_user_modes():

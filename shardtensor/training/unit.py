@@ -170,7 +170,7 @@ class Unit:
     def _take_snapshot(self) -> list[Any]:
         """Enough to notice that a parameter has been replaced, moved, cast or gathered."""
         return [
-            (id(p), store := p._store, p._window, store.form, store.whole is None)
+            (id(p), store := p._store, p._window, store.form, store.digest, store.whole is None)
             if isinstance(
                 p := slot.tensor if slot[2] else slot[0]._parameters.get(slot[1]), Sharded
             )

@@ -88,11 +88,11 @@ DIVERGENT = {
 
 @pytest.mark.parametrize("name", DIVERGENT)
 @on_ranks(2)
-def test_different_writes_raise_at_the_next_gather_and_can_be_repaired(name, tmp_path):
+def test_different_writes_raise_in_training_and_can_be_repaired(name, tmp_path):
     model, _ = build_twins(mlp)
     DIVERGENT[name](model)
     with pytest.raises(shardtensor.DivergenceError, match=r"(?s)0\.weight.*modifier_rank=0"):
-        model[0].weight.full_tensor()
+        model(torch.ones(5))
     with pytest.raises(shardtensor.DivergenceError, match=r"things to 0\.(weight|bias)"):
         shardtensor.save(model, tmp_path)
     with shardtensor.gathered(model[0].weight, modifier_rank=0):

@@ -119,7 +119,7 @@ def use_the_users_timeout():
     model, _ = build_twins(mlp, mesh=mesh)
     model[0].weight.full_tensor()
     ours = [g for g in dist.distributed_c10d._world.pg_names if g.group_desc == "shardtensor"]
-    assert [internals.backend_settings(g, CPU)[0].total_seconds() for g in ours] == [4321] * 2
+    assert [internals.backend_settings(g, CPU)[0].total_seconds() for g in ours] == [4321]
     assert dist.get_pg_count() == numbered
 
 

@@ -278,6 +278,7 @@ def test_a_dropped_model_frees_its_memory_without_the_collector():
         model(torch.ones(1, 5)).sum().backward()
         memory = weakref.ref(model[0].weight.detach().to_local().untyped_storage())
         del model
+        build_twins(mlp)  # at a meeting, the ranks learn that none of them is going to read it
         assert memory() is None
     finally:
         gc.enable()

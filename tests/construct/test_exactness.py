@@ -153,4 +153,4 @@ def test_the_error_for_draws_that_differ_by_rank_names_the_seed():
         layer = nn.Linear(4, 4)
     layer.weight.data.copy_(batch(0, step=dist.get_rank(), width=4)[0])
     with pytest.raises(shardtensor.DivergenceError, match="same seed"):
-        layer.weight.full_tensor()
+        layer(torch.ones(4))

@@ -14,7 +14,7 @@ from torch import nn
 from twins import assert_close
 
 import shardtensor
-from shardtensor.comm import reader
+from shardtensor.comm import rounds
 from shardtensor.tensor import alone
 
 WAYS = {
@@ -39,7 +39,7 @@ def generate(model, prompt, **options):
     """The tokens, and the next random number. Nothing may go the slow way of a lone reader."""
     torch.manual_seed(1)
     with (
-        mock.patch.object(reader, "_PATIENCE_FOR_EACH", 30),
+        mock.patch.object(rounds, "_PATIENCE_FOR_EACH", 30),
         mock.patch.object(alone, "fetch", side_effect=AssertionError("a rank has read alone")),
     ):
         return model.generate(prompt, **options).tolist(), torch.rand(1).item()

@@ -52,7 +52,7 @@ LOOKS = [
     "see(stored([model.state_dict(), optimizer.state_dict()['state']]))",
     "see([w.abs().mean().item() for w in weights])",
     "see(stored({name: t.half() for name, t in model.state_dict().items()}))",
-    "model.double(); see(model(inputs().double())); model.float()",
+    "see(copy.deepcopy(model).double()(inputs().double()))",
 ]
 ON_ALL_RANKS = [
     "model.load_state_dict(dict(zip(model.state_dict(), fresh(2))))",

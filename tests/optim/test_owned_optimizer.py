@@ -188,7 +188,8 @@ def test_a_step_is_traced_and_counts_as_a_write():
         (kind, "WholeTensorOptimizer", weight.nbytes) for kind in ("gather", "gather", "scatter")
     ]
 
-    give_gradients(model, 0, skip=(dist.get_rank(),))
+    give_gradients(model, 0)
+    model[dist.get_rank()].weight.grad = None
     with pytest.raises(shardtensor.MismatchError):
         optimizer.step()
     give_gradients(model, 0)

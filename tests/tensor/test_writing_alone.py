@@ -241,8 +241,7 @@ def test_noise_is_each_ranks_own_under_the_ddp_class_and_sharded_with_one_seed()
         assert is_sharded(noises[0]) == (seed == 7)
 
 
-@on_ranks(2)
-def test_copies_that_have_become_equal_are_sharded_again_and_others_rarely_compared():
+def differ_and_then_agree():
     model, _ = build_twins(mlp)
     shardtensor.wrap(model)
     own, channel = model[0].weight.detach() * dist.get_rank(), channel_of(range(2))
@@ -255,6 +254,24 @@ def test_copies_that_have_become_equal_are_sharded_again_and_others_rarely_compa
     for _ in range(60):
         train(model)
     assert is_sharded(own) and own.full_tensor().unique().tolist() == [2]
+
+
+def test_copies_that_have_become_equal_are_sharded_again_and_others_rarely_compared():
+    ranks.run_afresh(2, differ_and_then_agree)
+
+
+@on_ranks(2)
+def test_aliases_keep_their_meaning_when_one_rank_assigns_equal_values():
+    twins, seen = build_twins(mlp), []
+    for twin in twins:
+        old = new = twin[0].weight.data
+        if dist.get_rank() == 0:
+            twin[0].weight.data = new = old.clone()
+        twin(batch(0)).sum().backward()
+        torch.optim.SGD(twin.parameters(), 0.1).step()
+        seen.append([old.tolist(), new.tolist()])
+    torch.testing.assert_close(*seen)
+    assert is_sharded(twins[0][0].weight)
 
 
 @on_ranks(2)

@@ -91,7 +91,7 @@ def test_a_rank_of_4096_does_what_a_rank_of_8_does(clip):
     small, large = simulated(8, clip), simulated(4096, clip)
     for name, limit in (("step", 1.1), ("building", 1.2), ("recutting", 1.5), ("bytes", 1.2)):
         assert large[name] <= limit * small[name], name
-    assert small["meetings"] == large["meetings"] == 5
+    assert small["meetings"] == large["meetings"] == 6
     assert (
         large["collectives"]
         == small["collectives"]

@@ -44,6 +44,9 @@ class Shelf:
         self._held[number := hash((identity, *clock))] = weakref.ref(owner)
         return number
 
+    def hand_over(self, number: int, owner: Owner) -> None:
+        self._held[number] = weakref.ref(owner)
+
     def remove(self, number: int, keeping: Part | None) -> None:
         """This is called from the garbage collector, so it takes no lock."""
         if keeping is not None:

@@ -112,7 +112,7 @@ def _run_local(op: Op, args: Args, kwargs: Kwargs, lists: list[int], leads: list
         _fill(op, places, *_on_shards(op, args, kwargs, lists, targets, history))
 
     stores = [t._store for i in targets for t in args[i] if isinstance(t, Sharded)]
-    queue.add(Job(op, args, kwargs, stores, on_shards, results=results, skips_device_numbers=True))
+    queue.add(Job(op, args, kwargs, stores, on_shards, results=results, may_wait=False))
     return results
 
 
