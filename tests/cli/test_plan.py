@@ -1,3 +1,4 @@
+import gc
 import json
 import math
 
@@ -53,6 +54,8 @@ def measure(kind, overrides, step):
     gather._SMALLEST_POOLED_BYTES = math.inf  # a plan leaves out what is kept for reuse
     # The first run pages in the kernels, and gives the libraries their scratch memory.
     train(tiny_config(kind, **{**SIZES, **HEADS, **overrides, "num_hidden_layers": 1}), step)
+    gc.collect()
+    shardtensor.shard(torch.ones(1))  # a meeting, at which that model's shards are freed
     with peak_memory() as cost:
         train(tiny_config(kind, **SIZES, **HEADS, **overrides), step)
     return cost.peak_bytes

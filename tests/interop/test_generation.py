@@ -15,7 +15,7 @@ from twins import assert_close
 
 import shardtensor
 from shardtensor.comm import rounds
-from shardtensor.tensor import alone
+from shardtensor.tensor import remote
 
 WAYS = {
     "greedy": lambda _: {},
@@ -40,7 +40,7 @@ def generate(model, prompt, **options):
     torch.manual_seed(1)
     with (
         mock.patch.object(rounds, "_PATIENCE_FOR_EACH", 30),
-        mock.patch.object(alone, "fetch", side_effect=AssertionError("a rank has read alone")),
+        mock.patch.object(remote, "fetch", side_effect=AssertionError("a rank has read alone")),
     ):
         return model.generate(prompt, **options).tolist(), torch.rand(1).item()
 
