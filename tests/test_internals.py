@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import scripts
+import shardtensor
 from shardtensor import internals
 
 aten = torch.ops.aten
@@ -54,6 +55,29 @@ def test_outside_user_modes():
     with torch.inference_mode(), torch.device("meta"), internals.outside_user_modes():
         tensor = torch.ones(1)
     assert not (tensor.is_meta or tensor.is_inference())
+
+
+@ranks.on_ranks(2)
+def test_the_scripts_collectives_are_counted_and_ours_are_not():
+    shardtensor.shard(torch.ones(4)).full_tensor()
+    before = internals.collectives_entered()
+    shardtensor.shard(torch.ones(4)).full_tensor()
+    assert internals.collectives_entered() == before
+    dist.all_reduce(torch.ones(1))
+    assert sum(internals.collectives_entered().values()) == sum(before.values()) + 1
+
+
+def test_a_late_operator_is_neither_cast_nor_counted_again():
+    tensor = torch.ones(2, 2)
+    with torch.autocast("cpu"), internals.as_in_dispatch():
+        assert (tensor.add_(1) @ tensor).dtype is torch.float32
+    assert internals.write_count(tensor) == 0
+
+
+def test_an_optimizers_own_hooks_are_found():
+    optimizer = torch.optim.SGD([torch.ones(1)])
+    optimizer.register_step_pre_hook(print), optimizer.register_step_post_hook(repr)
+    assert [[*hooks.values()] for hooks in internals.step_hooks(optimizer)] == [[print], [repr]]
 
 
 def test_swapping_keeps_hooks():

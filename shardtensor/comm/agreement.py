@@ -31,9 +31,10 @@ _SAME_ORDER_REMEDY = (
 DIVERGENCE_REMEDY = (
     "Each rank applies a write to its own part only, so all must make the same one. If the values "
     "are random, give all ranks the same seed before they are drawn: only torch's generators, and "
-    "only inside init() or in a draw into a sharded tensor, follow the first rank's. To write on "
-    "one rank, do it inside `with shardtensor.gathered(params, modifier_rank=0):`. After a "
-    "backward under no_sync(), `.grad` is each rank's own, and so is a write that uses it."
+    "only inside init() or in a draw into a sharded tensor outside the DDP class, follow the first "
+    "rank's. To write on one rank, do it inside `with shardtensor.gathered(params, "
+    "modifier_rank=0):`. After a backward under no_sync(), `.grad` is each rank's own, and so is a "
+    "write that uses it."
 )
 
 

@@ -37,9 +37,9 @@ ALONE: Any = object()
 
 # Ranks that do the same arrive well within this, and then no server is woken.
 _SUMMON_AFTER = 0.25
-# How long a reader waits for ranks that are elsewhere: a second for each that reads with it, up to
-# a limit. Many readers most likely have a slow rank among them, and servers would be slow too.
-_PATIENCE_FOR_EACH, _MOST_PATIENCE = 1.0, 60.0
+# How long a reader waits for ranks that are elsewhere, for each that reads with it. Many readers
+# most likely have a slow rank among them, and must not all fetch the model because of that.
+_PATIENCE_FOR_EACH = 1.0
 # After this long, operators that take little memory run alone.
 IMPATIENT_AFTER = 5.0
 
@@ -129,7 +129,8 @@ class Rounds:
             if outcome.is_joint:
                 self.was_alone = False
                 return outcome.value
-            patience = min(_PATIENCE_FOR_EACH * outcome.readers, _MOST_PATIENCE)
+            most = groups.timeout_seconds(self._channel.users_timeout) / 2
+            patience = min(_PATIENCE_FOR_EACH * outcome.readers, most)
             if outcome.is_alone or self._missed_for() > patience:
                 break
         self._alone_at = self.started, self.entered()
@@ -302,7 +303,9 @@ class Rounds:
         if report is None:
             with self._party.lock:
                 report = self._party.report()
-        position, keys, front = Position(want.stance, self.entered()), report.keys, None
+        is_stuck = want.stance in (Stance.NEEDS_ALL, Stance.ENDED)  # whatever else it has entered
+        position = Position(want.stance, frozenset() if is_stuck else self.entered())
+        keys, front = report.keys, None
         affordable = report.affordable() if want.impatient_for else 0
         if keys and want.stance > Stance.READS:
             front = Front(position, report.writes, keys[0], 0 < want.impatient_for <= affordable)

@@ -68,9 +68,11 @@ class Picture(NamedTuple):
     def of(
         position: Position, keys: list[int], front: Front | None, topic: int, index: int
     ) -> "Picture":
+        # Ranks are in different groups, but mostly wait in none of them.
+        begun = frozenset(pair for pair in position.entered if pair[1])
         return Picture(
             keys,
-            {position: (keys[0] if keys else None, frozenset(keys))},
+            {position._replace(entered=begun): (keys[0] if keys else None, frozenset(keys))},
             frozenset([front] if front else []),
             {topic: (1, index)} if position.stance is Stance.READS else {},
         )

@@ -34,9 +34,10 @@ from shardtensor.training.schedule.order import Schedule
 _ACTION = "train on, or follow those that do, under Join"
 ADVICE = (
     "This job uses Join. A rank that has run out of batches follows only calls of the DDP object, "
-    "backward, in-place writes and an optimizer's steps. It misses an assignment to `.data` "
-    "or `.grad`, a call of `.module` with gradients, and the steps of a scheduler, whose state it "
-    "must load afterwards. If that is the cause, give all ranks equally many batches. Otherwise: "
+    "backward, in-place writes to weights and gradients, and an optimizer's steps. It misses an "
+    "assignment to `.data` or `.grad`, a call of `.module` with gradients, and the steps of a "
+    "scheduler, whose state it must load afterwards. If that is the cause, give all ranks equally "
+    "many batches. Otherwise: "
 )
 # What `GradScaler` lends a fused optimizer for a step.
 _LENT = "grad_scale", "found_inf"
@@ -115,8 +116,8 @@ class Joining:
             joined.tellers.pop(self._channel.ranks, None)
             raise UnsupportedError(
                 f"Under Join, the ranks that have run out of batches cannot follow a call that "
-                f"uses {lacked}, which they lack. Write in place, as in `ema.lerp_(weight, 0.01)`, "
-                "or give all ranks equally many training batches."
+                f"uses {lacked}, which they lack. Use no temporary, as in `w.sub_(w.grad, "
+                "alpha=0.1)`, or give all ranks equally many training batches."
             )
 
     def _follow(self, stream: torch.Stream | None) -> None:

@@ -346,7 +346,8 @@ class Report:
 
     def affordable(self) -> int:
         """How many jobs may run alone just because the other ranks are slow."""
-        totals = itertools.accumulate(self._new_bytes(), initial=self._queue.impatient_bytes)
+        held = min(self._queue.impatient_bytes, private.Copy.total)
+        totals = itertools.accumulate(self._new_bytes(), initial=held)
         return max(sum(total <= LARGE_BYTES for total in totals) - 1, 0)
 
     def run_together(self, count: int, *, is_unanimous: bool) -> None:

@@ -58,7 +58,7 @@ def fetch(
         if explicit and len(sharding.ranks) > 1:
             storage.materialize()
             channel = sharding.channel(is_for_reading=True)
-            agree(channel, "gather", [storage], can_wait=True, is_read=is_read or remote.is_read())
+            agree(channel, "gather", [storage], can_wait=True, is_read=remote.is_read())
         return storage.local, 0
 
     wanted = [layout.cover(window, storage.dtype) for window in windows]

@@ -13,7 +13,7 @@ from shardtensor.comm import trace
 from shardtensor.comm.agreement import ALONE, agree
 from shardtensor.comm.channel import Channel
 from shardtensor.comm.transport import Finish
-from shardtensor.tensor import digest, private, remote, transfer
+from shardtensor.tensor import digest, remote, transfer
 from shardtensor.tensor.storage import Storage
 from shardtensor.training.offload import Offload
 from shardtensor.training.schedule.itinerary import Key
@@ -23,7 +23,7 @@ from shardtensor.training.schedule.order import Schedule as Schedule  # pickled 
 # The unit in use and the one being fetched, and one more for a gap between them.
 _POOL_SIZE = 3
 _SMALLEST_POOLED_BYTES = 256 << 10
-_is_exposed = operator.attrgetter("is_exposed")
+_is_exposed, _private = operator.attrgetter("is_exposed"), operator.attrgetter("private")
 
 
 class Pool:
@@ -208,7 +208,7 @@ def gather_alone(layout: Layout, op: object, action: str, *, is_read: bool = Fal
     for store in layout.remote:
         store.materialize()
     is_read = is_read and remote.is_read()
-    if is_read and any(store.private is not None for store in layout.remote):
+    if is_read and any(map(_private, layout.remote)):
         return Gathered(layout, op, action, is_alone=True)
     channel = layout.remote[0].sharding.channel(is_for_reading=is_read)
     with channel.lock:
@@ -251,7 +251,7 @@ class Gather:
         self._versions = [store.digest.version for store in layout.remote]
         if any(store.has_lost_a_write for store in layout.stores if store.source_has_changed):
             return None
-        if private.Copy.total and any(store.private is not None for store in layout.remote):
+        if any(map(_private, layout.remote)):
             return None
         return hash((layout.digest, *[store.digest.value for store in layout.remote]))
 
