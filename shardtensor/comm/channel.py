@@ -11,7 +11,6 @@ import contextlib
 import functools
 import logging
 import os
-import queue
 import re
 import secrets
 import threading
@@ -36,6 +35,7 @@ from shardtensor.comm.server.server import Server
 from shardtensor.comm.server.shelf import Shelf
 from shardtensor.comm.tree import Merge, Tally
 from shardtensor.comm.verdicts import Stance
+from shardtensor.comm.worker import Worker
 from shardtensor.comm.world import Ranks
 from shardtensor.errors import (
     DivergenceError,
@@ -143,7 +143,7 @@ class Channel:
         self.users_timeout = groups.users_timeout(self.like)
         self._groups: dict[str, dist.ProcessGroup] = {}
         self._backends: dict[torch.device, str] = {}
-        self._jobs: queue.SimpleQueue[Any] | None = None
+        self.worker = Worker()
         self._message_group: Any = None
         # After an error of the backend or a timeout, the ranks are out of step for good.
         self.failure: str | None = None
@@ -229,7 +229,7 @@ class Channel:
     def wait(self, job: Callable[[], T], purpose: Purpose) -> T:
         """Run a job that blocks in gloo on another thread, so that this one can report a stall."""
         self._set_timeout()
-        return self.wait_for(self.submit(job), purpose)
+        return self.wait_for(self.worker.submit(job), purpose)
 
     def wait_for(self, future: "futures.Future[T]", purpose: Purpose) -> T:
         usual = groups.timeout_seconds(self.users_timeout)
@@ -323,20 +323,7 @@ class Channel:
         if self.server is not None:
             self.server.stop()
         self._message_group = self.server = None
-        if self._jobs is not None:
-            self._jobs.put(None)
-            self._jobs = None
-            # One that came back from gloo while the interpreter shuts down would abort the process.
-            self._worker.join(4 * _MARGIN_SECONDS)
-
-    def submit(self, job: Callable[[], T]) -> "futures.Future[T]":
-        if self._jobs is None:
-            self._jobs = queue.SimpleQueue()
-            self._worker = threading.Thread(target=_work, args=(self._jobs,), daemon=True)
-            self._worker.start()
-        future: futures.Future[T] = futures.Future()
-        self._jobs.put((job, future))
-        return future
+        self.worker.stop(4 * _MARGIN_SECONDS)
 
     def _shake_hands(self, purpose: Purpose) -> None:
         """Find the name under which this channel's groups connect. See [Note: stale keys]."""
@@ -398,18 +385,6 @@ def _is_from_another_rank(error: RuntimeError) -> bool:
     """Gloo raises plain errors, and NCCL one class for all causes, so only their words tell."""
     is_network = isinstance(error, dist.DistNetworkError | dist.DistStoreError)
     return is_network or bool(_LOST_CONNECTION.search(str(error)))
-
-
-def _work(jobs: "queue.SimpleQueue[Any]") -> None:
-    while entry := jobs.get():
-        job, future = entry
-        try:
-            result, finish = job(), future.set_result
-        except BaseException as error:
-            result, finish = error, future.set_exception
-        del entry, job, future  # the caller is to hold the last reference to any buffer
-        finish(result)
-        del result, finish
 
 
 def _after_fork() -> None:

@@ -47,7 +47,7 @@ _log = logging.getLogger("shardtensor")
 
 
 class Report(Protocol):
-    """A queue as it was when a round began. `tensor/queue.py` has the details."""
+    """A queue as it was when a round began. `tensor/report.py` has the details."""
 
     keys: list[int]
     summary: int
@@ -246,7 +246,7 @@ class Rounds:
             self._open = futures.Future()
             self._open.set_result(job())
         else:
-            self._open = channel.submit(job)
+            self._open = channel.worker.submit(job)
         return self._open
 
     def _hold(

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import functools
 import itertools
 import threading
 import weakref
@@ -25,6 +24,7 @@ from shardtensor.tensor import digest, private, remote, scope, transfer
 from shardtensor.tensor.base import Place, Sharded
 from shardtensor.tensor.jobs import Job
 from shardtensor.tensor.operands import replace, tensors_in
+from shardtensor.tensor.report import Report
 from shardtensor.tensor.storage import UNBORN, Storage, running
 from shardtensor.tensor.streams import Queued, Streams
 
@@ -155,7 +155,7 @@ class Queue:
 
     # What the rounds and the shard server call
 
-    def report(self) -> "Report":
+    def report(self) -> Report:
         return Report(self)
 
     def privacy(self) -> int:
@@ -329,68 +329,6 @@ class Queue:
         """Other writes rarely put old values back, and are looked at only before training."""
         for store in job.written if job.op is _COPY else ():
             self.copies.drop_if_restored(store)
-
-
-class Report:
-    """A queue's jobs at one moment, with keys that are equal on ranks that have the same."""
-
-    def __init__(self, queue: Queue) -> None:
-        self._queue, self._jobs = queue, list(queue.jobs)
-        self.keys: list[int] = []
-        self._unseen: list[Storage] = []
-        self.summary = self._summarise() if self._jobs else 0
-
-    @functools.cached_property
-    def writes(self) -> int:
-        return sum(len(job.written) > len(job.made) for job in self._jobs)
-
-    def affordable(self) -> int:
-        """How many jobs may run alone just because the other ranks are slow."""
-        held = min(self._queue.impatient_bytes, private.Copy.total)
-        totals = itertools.accumulate(self._new_bytes(), initial=held)
-        return max(sum(total <= LARGE_BYTES for total in totals) - 1, 0)
-
-    def run_together(self, count: int, *, is_unanimous: bool) -> None:
-        if count:
-            self._queue.unseen = set(self._unseen if is_unanimous else ())
-            self._queue.agreed = count
-        self._unseen = []
-        if is_unanimous:  # the jobs would keep their temporaries alive
-            self._jobs = []
-
-    def run_alone(self, count: int, *, is_by_the_clock: bool) -> None:
-        if is_by_the_clock:
-            self._queue.impatient_bytes += sum(itertools.islice(self._new_bytes(), count))
-        for job in self._jobs[:count]:
-            job.is_alone = True
-
-    def _new_bytes(self) -> Iterator[int]:
-        seen: set[Storage] = set()
-        for job in self._jobs:
-            new = {store for store in job.written if store.private is None} - seen
-            seen |= new
-            yield sum(store.numel * store.dtype.itemsize for store in new)
-
-    def _summarise(self) -> int:
-        """A storage that is still to be made is named by the job that makes it."""
-        names: dict[Storage, int] = {}
-        repeats: dict[int, int] = {}
-        keys, unseen, own = self.keys, [], self._queue.channel.index
-        for job in self._jobs:
-            parts = [job.digest, own if job.is_alone else -1]
-            for store in job.stores:
-                if store.private is not None:
-                    parts[1] = own
-                parts.append(store.number or names.get(store) or store.site or own)
-            keys.append(key := hash(tuple(parts)))
-            if job.made:
-                repeats[key] = repeat = repeats.get(key, 0) + 1
-                for at, store in enumerate(job.made):
-                    names[store] = name = hash((key, repeat, at))
-                    if not store.has_tensors:
-                        self._unseen.append(store)
-                        unseen.append(name)
-        return hash((*keys, *unseen))
 
 
 def queue_for(store: Storage, args: Args = (), kwargs: Kwargs | None = None) -> Queue | None:

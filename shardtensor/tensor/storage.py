@@ -5,7 +5,7 @@ import enum
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ from shardtensor.errors import UnsupportedError
 from shardtensor.layout import Cuts, Piece, Window
 from shardtensor.tensor import building, digest, pages
 from shardtensor.tensor.digest import Digest
+from shardtensor.tensor.served import Shard
 
 # A loop that writes row by row should not build an endless log.
 _LONGEST_LOG = 256
@@ -63,29 +64,6 @@ class Role(enum.Enum):
     # These two are whole on each rank, and are cut when they become a parameter.
     UNREAD = "stands for values in a file"
     PLACEHOLDER = "stands for a plain tensor; see [Note: placeholders]"
-
-
-class Shard(NamedTuple):
-    """What the shard server sends from. It outlasts its storage if other ranks may read that."""
-
-    local: Tensor | None
-    contents: Contents | None
-    start: int
-    form: int
-    digest: Digest
-    filled: Any
-    queue: Any
-
-    def state(self) -> tuple[int, str]:
-        return hash((self.digest.value, self.form)), self.digest.describe()
-
-    def on_host(self, start: int, stop: int) -> Tensor:
-        source: Any = self.contents if self.local is None else self.local
-        with internals.outside_user_modes(), self.queue.streams.reading(source.device, self.filled):
-            if self.local is not None:
-                return self.local[start - self.start : stop - self.start].cpu()
-            memory = torch.empty(stop - start, dtype=source.dtype, device=source.device)
-            return evaluate.fill_range(source, memory, start).cpu()
 
 
 class Storage:

@@ -1,8 +1,9 @@
 """The rule for `_foreach_*` and the fused optimizers: one call on all the local parts."""
 
+import functools
+import itertools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from itertools import repeat
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from shardtensor.tensor.operands import (
     digest_of,
     is_device_number,
     name_of,
+    replace,
     tensors_in,
     written_names,
 )
@@ -42,144 +44,121 @@ def is_foreach(op: Op) -> bool:
     return (is_listed or name in _FUSED) and "out" not in written_names(op)
 
 
+class _Call:
+    """A call's arguments, as lists with an entry for each position, and those that all share."""
+
+    def __init__(self, op: Op, args: Args, kwargs: Kwargs) -> None:
+        self.op, self.args, self.kwargs = op, args, kwargs
+        self.lists = [i for i, a in enumerate(args) if isinstance(a, list) and a]
+        self.columns = [args[i] for i in self.lists]
+        self.shared = [a for i, a in enumerate(args) if i not in self.lists] + [*kwargs.values()]
+        # A 1-dim tensor holds a scalar for each position, and cannot be split up with the lists.
+        self.is_divisible = not any(isinstance(a, Tensor) and a.numel() > 1 for a in self.shared)
+
+    @property
+    def written(self) -> list[int]:
+        arguments, names = internals.schema(self.op).arguments, written_names(self.op)
+        return [i for i in self.lists if arguments[i].name in names]
+
+    def args_with(self, columns: Iterable[list[Any]]) -> Args:
+        by_index = dict(zip(self.lists, columns, strict=True))
+        return tuple(by_index.get(i, a) for i, a in enumerate(self.args))
+
+    def only(self, positions: list[int]) -> "_Call":
+        if len(positions) == len(self.columns[0]):
+            return self
+        columns = ([column[at] for at in positions] for column in self.columns)
+        return _Call(self.op, self.args_with(columns), self.kwargs)
+
+
 @rule("local", where=is_foreach)
 def foreach(op: Op, args: Args, kwargs: Kwargs) -> Any:
-    written = written_names(op)
+    written, call = written_names(op), _Call(op, args, kwargs)
     if kwargs.get("found_inf") is not None:
         _wait_for_scale(kwargs["found_inf"])
-    count = len(args[0]) if isinstance(args[0], list) else len(args[1])
-    lists = [i for i, a in enumerate(args) if isinstance(a, list) and a]
-    shared = [a for i, a in enumerate(args) if i not in lists] + list(kwargs.values())
-    if any(len(args[i]) != count for i in lists) or any(isinstance(a, Sharded) for a in shared):
+    if len({*map(len, call.columns)}) != 1 or any(isinstance(a, Sharded) for a in call.shared):
         return NotImplemented
-    # A 1-dim tensor holds a scalar for each position, and cannot be split up with the lists.
-    is_divisible = not any(isinstance(a, Tensor) and a.numel() > 1 for a in shared)
-    columns = [args[i] for i in lists]
-    leads: list[Any] = list(map(_lead, zip(*columns, strict=True)))
-    local = [position for position, lead in enumerate(leads) if lead is not None]
-    if (not written and scope.is_computing()) or (len(local) < count and not is_divisible):
+    leads: list[Any] = list(map(_lead, zip(*call.columns, strict=True)))
+    # The positions that make one job. A private copy is apart, so that it fetches little at a time.
+    groups = defaultdict(list)
+    for at, lead in enumerate(leads):
+        groups[at if lead is None or lead._store.private else lead._store.queue].append(at)
+    if (not written and scope.is_computing()) or (len(groups) > 1 and not call.is_divisible):
         return NotImplemented
-
-    def call_with(chosen: list[list[Any]]) -> Args:
-        by_index = dict(zip(lists, chosen, strict=True))
-        return tuple(by_index.get(i, a) for i, a in enumerate(args))
-
-    results: list[Any] = [None] * count
-    by_queue = _by_queue(leads, local)
-    if len(by_queue) > 1 and not is_divisible:
-        return NotImplemented
-    for positions in by_queue:
-        chosen = (
-            columns if len(positions) == count else [[c[p] for p in positions] for c in columns]
-        )
-        made = _run_local(op, call_with(chosen), kwargs, lists, [leads[p] for p in positions])
-        for position, result in zip(positions, made, strict=False):
-            results[position] = result
-    for position in range(count) if len(local) < count else ():
-        if leads[position] is None:
-            result = _run_apart(op, call_with([[args[i][position]] for i in lists]), kwargs)
-            results[position] = result and result[0]
+    results: dict[int, Any] = {}
+    for positions in groups.values():
+        if leads[positions[0]] is None:
+            made = _run_apart(op, call.only(positions).args, kwargs)
+        else:
+            made = _run_local(call.only(positions), [leads[at] for at in positions])
+        results.update(zip(positions, made or (), strict=False))
     if written and name_of(op) not in _FUSED:
         _count_writes(args[0])
-    return None if written else results
+    return None if written else [results[at] for at in range(len(leads))]
 
 
-def _by_queue(leads: list[Any], local: list[int]) -> list[list[int]]:
-    """The positions that make one job. A private copy is apart, so that it fetches little."""
-    groups = defaultdict(list)
-    for position in local:
-        store = leads[position]._store
-        groups[store.queue if store.private is None else position].append(position)
-    return list(groups.values())
+def _run_local(call: _Call, leads: list[Any]) -> list[Sharded]:
+    """Run or queue positions that have a lead, and return any new tensors."""
+    op, is_write = call.op, bool(written_names(call.op))
 
+    def new_tensors(dtypes: Iterable[torch.dtype]) -> list[Sharded]:
+        return [] if is_write else list(map(functools.partial(_new_like, op), leads, dtypes))
 
-def _run_local(op: Op, args: Args, kwargs: Kwargs, lists: list[int], leads: list[Any]) -> list[Any]:
-    """Run or queue the positions that have a lead, and return any new tensors."""
-    written, names = written_names(op), [a.name for a in internals.schema(op).arguments]
-    targets = [i for i in lists if names[i] in written]
-    if (queue := queue_for(leads[0]._store, args, kwargs)) is None:
-        parts, histories = _on_shards(op, args, kwargs, lists, targets, None)
-        results = (
-            [] if written else list(map(_new_like, repeat(op), leads, [p.dtype for p in parts]))
-        )
-        _fill(op, results, parts, histories)
+    if (queue := queue_for(leads[0]._store, call.args, call.kwargs)) is None:
+        parts, histories = _on_shards(call, None)
+        _fill(op, results := new_tensors(part.dtype for part in parts or ()), parts, histories)
         return results
-    dtypes = _rehearse(op, args, kwargs, lists)
-    results = [] if written else list(map(_new_like, repeat(op), leads, dtypes))
+    results = new_tensors(_rehearse(call))
     places = [Place(result._store, result._window) for result in results]
 
     def on_shards(args: Args, kwargs: Kwargs, history: int) -> None:
-        _fill(op, places, *_on_shards(op, args, kwargs, lists, targets, history))
+        _fill(op, places, *_on_shards(_Call(op, args, kwargs), history))
 
-    stores = [t._store for i in targets for t in args[i] if isinstance(t, Sharded)]
-    queue.add(Job(op, args, kwargs, stores, on_shards, results=results, may_wait=False))
+    stores = [t._store for i in call.written for t in call.args[i] if isinstance(t, Sharded)]
+    queue.add(Job(op, call.args, call.kwargs, stores, on_shards, results=results, may_wait=False))
     return results
 
 
-def _on_shards(
-    op: Op, args: Args, kwargs: Kwargs, lists: list[int], targets: list[int], history: int | None
-) -> tuple[Any, list[int]]:
+def _on_shards(call: _Call, history: int | None) -> tuple[Any, list[int]]:
     """One call on the local parts. Returns its result, and a digest for each position."""
-    columns = [args[i] for i in lists]
-    shared = [a for i, a in enumerate(args) if i not in lists] + list(kwargs.values())
-    first = next(column for column in columns if isinstance(column[0], Placed))
+    op, columns, is_fused = call.op, call.columns, name_of(call.op) in _FUSED
+    leads = next(column for column in columns if isinstance(column[0], Placed))
     # The step counts of a fused optimizer follow from the rest.
-    _compare_later([*shared, *(() if name_of(op) in _FUSED else columns)], first[0]._store)
+    _compare_later([call.shared] if is_fused else [call.shared, *columns], leads[0]._store)
     if history is None:
-        history = hash(
-            (digest_of([v for v in shared if not is_device_number(v)]), digest.of_name(op))
-        )
-        histories = [hash((history, *row)) for row in zip(*map(_digests, columns), strict=True)]
+        shared = digest_of([value for value in call.shared if not is_device_number(value)])
+        rows = zip(*map(_digests, columns), strict=True)
+        histories = [hash((shared, digest.of_name(op), *row)) for row in rows]
     else:
-        histories = [history] * len(first)
-
-    def call_with(chosen: list[list[Any]]) -> Args:
-        by_index = dict(zip(lists, chosen, strict=True))
-        return tuple(by_index.get(i, a) for i, a in enumerate(args))
-
+        histories = [history] * len(leads)
     locals_ = [list(map(_local, column)) for column in columns]
-    is_divisible = not any(isinstance(a, Tensor) and a.numel() > 1 for a in shared)
-    if (
-        is_divisible
-        and name_of(op) not in _FUSED
-        and _has_other_tails(op, locals_[0][0], first, kwargs)
-    ):
-        parts = [
-            _with_bits_of_whole(op, call_with, kwargs, operands, lead._store)
-            for lead, *operands in zip(first, *locals_, strict=True)
-        ]
+    if call.is_divisible and not is_fused and _has_other_tails(call, locals_[0][0], leads):
+        rows = zip(leads, *locals_, strict=True)
+        parts = [_with_bits_of_whole(call, operands, lead._store) for lead, *operands in rows]
     else:
-        parts = op(*call_with(locals_), **kwargs)
+        parts = op(*call.args_with(locals_), **call.kwargs)
     last_write = op, write_position()
-    for i in targets:
-        for target, change in zip(args[i], histories, strict=True):
+    for i in call.written:
+        for target, change in zip(call.args[i], histories, strict=True):
             if isinstance(target, Placed):
                 target._store.digest.add(change + i, last_write)
     return parts, histories
 
 
-def _rehearse(op: Op, args: Args, kwargs: Kwargs, lists: list[int]) -> list[torch.dtype]:
+def _rehearse(call: _Call) -> list[Any]:
     """Try each combination of dtypes on tiny samples, so that a queued call raises at once."""
-    kinds = [
-        [
-            v._window.dtype if isinstance(v, Sharded) else getattr(v, "dtype", type(v))
-            for v in args[i]
-        ]
-        for i in lists
-    ]
-    rows = list(zip(*kinds, strict=True))
 
-    def sample(value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return value
+    def kind(value: Any) -> Any:
+        return value.dtype if isinstance(value, Tensor) else type(value)
+
+    def sample(value: Tensor) -> Tensor:
         return torch.ones((1,) * bool(value.dim()), dtype=value.dtype, device=value.device)
 
-    found = {}
-    for row, at in dict(zip(rows, range(len(rows)), strict=True)).items():
-        one = [[sample(a[at])] if i in lists else sample(a) for i, a in enumerate(args)]
-        results = op(*one, **kwargs)
-        found[row] = results[0].dtype if results else None
-    return [found[row] for row in rows]  # type: ignore[misc]
+    rows, dtypes = list(zip(*(map(kind, column) for column in call.columns), strict=True)), {}
+    for row, at in dict(zip(rows, itertools.count())).items():
+        results = call.op(*replace(Tensor, sample, call.only([at]).args, {})[0], **call.kwargs)
+        dtypes[row] = results[0].dtype if results else None
+    return [dtypes[row] for row in rows]
 
 
 @rule("local", aten._foreach_zero_.default)
@@ -236,7 +215,7 @@ def unscale(op: Op, args: Args, kwargs: Kwargs) -> Any:
                 found.copy_(anywhere.view_as(found))
         queue_for(parts[0]._store)
         op(list(map(_local, gradients)), torch.zeros_like(found), inverse_scale)
-        _compare_later([inverse_scale], parts[0]._store)
+        _compare_later([[inverse_scale]], parts[0]._store)
         history = 0 if is_device_number(inverse_scale) else digest_of([inverse_scale])
         for gradient in parts:
             gradient._store.record(op, gradient._window, history)
@@ -249,19 +228,18 @@ def _wait_for_scale(found_inf: Tensor) -> None:
         torch.accelerator.current_stream(Storage.offloaded_from).synchronize()
 
 
-def _has_other_tails(op: Op, sample: Tensor, leads: list[Any], kwargs: Kwargs) -> bool:
+def _has_other_tails(call: _Call, sample: Tensor, leads: list[Any]) -> bool:
     """See [Note: the vector tail]. On the CPU, a `foreach` operator is a loop of single ones."""
     stores = (t._store for t in leads)
-    return elementwise.may_round(op, sample, kwargs) and any(
+    return elementwise.may_round(call.op, sample, call.kwargs) and any(
         elementwise.has_other_tail(store.start, store.stop, store.numel) for store in stores
     )
 
 
-def _with_bits_of_whole(
-    op: Op, call_with: Callable[..., Args], kwargs: Kwargs, operands: list[Any], store: Storage
-) -> Tensor:
+def _with_bits_of_whole(call: _Call, operands: list[Any], store: Storage) -> Tensor:
     def run(*operands: Any) -> Tensor:
-        return (op(*call_with([[operand] for operand in operands]), **kwargs) or operands)[0]
+        args = call.args_with([operand] for operand in operands)
+        return (call.op(*args, **call.kwargs) or operands)[0]
 
     row = store.start, store.stop, store.numel
     if elementwise.has_other_tail(*row):
@@ -269,13 +247,18 @@ def _with_bits_of_whole(
     return run(*operands)
 
 
-def _compare_later(values: list[Any], store: Storage) -> None:
+def _compare_later(lists: list[list[Any]], store: Storage) -> None:
     """Reading numbers off a GPU would stall each step, so the ranks compare them later."""
-    for value in values if store.queue is not None else ():
-        if is_device_number(value[0] if isinstance(value, list) and value else value):
-            numbers = torch.stack(value) if isinstance(value, list) else value
-            channel, site = store.queue.channel, callsite.Site(*write_position())
-            channel.device_numbers.add(numbers, store.name, channel.meetings, site)
+    if store.queue is None or store.device.type == "cpu":
+        return
+    if numbers := [value for values in lists for value in filter(is_device_number, values)]:
+        values = (
+            numbers[0]
+            if len(numbers) == 1
+            else torch.stack([n.view(()) if n.dim() else n for n in numbers])
+        )
+        channel, site = store.queue.channel, callsite.Site(*write_position())
+        channel.device_numbers.add(values, store.name, channel.meetings, site)
 
 
 def _digests(column: list[Any]) -> list[int]:

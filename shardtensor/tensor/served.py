@@ -1,0 +1,34 @@
+"""One rank's part of a storage, as its shard server sees it."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardtensor import internals
+from shardtensor.deferred import evaluate
+from shardtensor.deferred.writes import Contents
+from shardtensor.tensor.digest import Digest
+
+
+class Shard(NamedTuple):
+    """What the shard server sends from. It outlasts its storage if other ranks may read that."""
+
+    local: Tensor | None
+    contents: Contents | None
+    start: int
+    form: int
+    digest: Digest
+    filled: Any
+    queue: Any
+
+    def state(self) -> tuple[int, str]:
+        return hash((self.digest.value, self.form)), self.digest.describe()
+
+    def on_host(self, start: int, stop: int) -> Tensor:
+        source: Any = self.contents if self.local is None else self.local
+        with internals.outside_user_modes(), self.queue.streams.reading(source.device, self.filled):
+            if self.local is not None:
+                return self.local[start - self.start : stop - self.start].cpu()
+            memory = torch.empty(stop - start, dtype=source.dtype, device=source.device)
+            return evaluate.fill_range(source, memory, start).cpu()
