@@ -17,6 +17,7 @@ from shardtensor.comm.server import wire
 from shardtensor.comm.server.client import Client
 from shardtensor.comm.server.wire import CPU, Answer, Kind, Request
 from shardtensor.comm.verdicts import Stance
+from shardtensor.comm.worker import Worker
 
 _STOP = "stop"
 _Reply = tuple[Answer, str, Tensor | None]
@@ -36,24 +37,26 @@ class Server:
         self.last_request = 0.0
         self._member: Any = None
         self._clients: list[int] = []
-        self._summoned = 0
+        # A send waits for the other rank's thread, so two that answer must not send to each other.
+        self._messenger, self._summoned, self._lock = Worker(), 0, threading.RLock()
         self._threads: list[threading.Thread] = []
         self._spawn(lambda: self._take_calls(inbox))
 
     def summon(self, number: int) -> None:
         """Have every rank take part in a round. Each passes the word on to its neighbours."""
-        if self._summoned < number:
-            self._summoned = number
 
-            def tell(*batches: list[int]) -> None:
-                for peers in batches:
-                    with contextlib.suppress(RuntimeError):  # the round itself finds a lost rank
-                        self.client.tell(peers, Request(Kind.SUMMONS, rounds=number))
+        def tell() -> None:
+            client, request = self.client, Request(Kind.SUMMONS, rounds=number)
+            connected = list(filter(client.is_connected, self.neighbours))
+            others = [peer for peer in self.neighbours if peer not in connected]
+            for peers in (*([peer] for peer in connected), others):
+                with contextlib.suppress(RuntimeError):  # the round itself finds a lost rank
+                    client.tell(peers, request)
 
-            new = [peer for peer in self.neighbours if not self.client.is_connected(peer)]
-            tell(*([peer] for peer in self.neighbours if peer not in new))
-            if new:
-                self._spawn(lambda: tell(new))
+        with self._lock:
+            if self._summoned < number:
+                self._summoned = number
+                self._messenger.submit(tell)
 
     def stop(self) -> None:
         """A thread that came back from torch while the interpreter ends would abort the process."""
@@ -61,6 +64,7 @@ class Server:
             number = self.store.add(f"calls/{self._index}", 1)
             self.store.set(f"call/{self._index}/{number}", _STOP)
         self.client.close()
+        self._messenger.stop(leaving.GRACE_SECONDS)
         deadline = time.monotonic() + leaving.GRACE_SECONDS
         self._threads[0].join(leaving.GRACE_SECONDS)
         for client in self._clients:
