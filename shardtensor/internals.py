@@ -599,7 +599,7 @@ def new_process_group(
 
 def collectives_entered() -> dict[str, int]:
     """For each of the script's process groups, how many collectives this rank has begun in it."""
-    counts = {}
+    counts = {"new groups": dist.get_pg_count()}  # making one waits for its ranks too
     groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
     for group in groups:
         with contextlib.suppress(RuntimeError):  # not every backend counts them

@@ -101,7 +101,7 @@ def agree(
         return f"{action} {', '.join(listed)}{more}".rstrip()
 
     recording.refuse("A sharded tensor")
-    if is_read and channel.is_bystander():
+    if is_read and (channel.is_bystander() or channel.is_interrupted):
         channel.rounds.was_alone = True
         return ALONE
     intent = hash((tree.checksum(action), identity, *(s.digest.identity for s in subjects)))

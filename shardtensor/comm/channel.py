@@ -131,6 +131,9 @@ class Channel:
         self.lock = threading.RLock()
         # Set during a wrapped pass, to bring the ranks to one place before they meet.
         self.before_meeting: Callable[[], None] | None = None
+        self.is_pass_running: Callable[[], bool] = bool
+        # Whether an exception has ended an optimizer's step since the ranks last met.
+        self.is_step_torn = False
         # What training's passes on this channel have learned. See [Note: the schedule].
         self.schedule: Any = None
         # Under `Join`: the share of the ranks that train on, and whether a mean counts the others.
@@ -157,6 +160,15 @@ class Channel:
         """Whether this process can take part in a round."""
         return self.failure is None and self.world is not _inherited_world
 
+    @property
+    def is_interrupted(self) -> bool:
+        """Whether an exception, such as Ctrl-C's, has left a pass, a step or a transfer half done.
+
+        The script may be about to save, and the other ranks may never come to finish that.
+        """
+        is_pass_left = self.before_meeting is not None and not self.is_pass_running()
+        return is_pass_left or self.is_step_torn or self.failure is not None
+
     def combine(self, value: T, merge: Merge, purpose: Purpose) -> T:
         """Meet the other ranks, and return all their values merged, in the order of the ranks."""
         return self.meet(lambda: value, merge, purpose)
@@ -169,7 +181,7 @@ class Channel:
             self._prepare_to_meet(purpose)
             result = self.rounds.meet(say, merge, purpose)
             self.thread = self.thread if internals.in_backward() else threading.get_ident()
-            self._has_connected = True
+            self._has_connected, self.is_step_torn = True, False
             sections.note_meeting()
             return result
 

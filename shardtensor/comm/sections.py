@@ -42,6 +42,12 @@ class Section:
         while _thread.section is not None and not _thread.section.is_open:
             _thread.section = _thread.section._outer
 
+    def abandon(self) -> None:
+        """An exception has ended a step, at another place on each rank."""
+        for channel in self.channels if self.is_open else ():
+            channel.is_step_torn = True
+        self.close()
+
     def is_running(self) -> bool:
         return (frame := self._frame) is None or callsite.is_running(frame, self.thread)
 
@@ -75,6 +81,11 @@ def waiting() -> Iterator[None]:
         yield
     finally:
         _waiting_threads.remove(thread)
+
+
+def is_step_torn() -> bool:
+    """The same as `abandon` will tell, once the script's thread has noticed."""
+    return any(not section.is_running() for section in Section.writing.copy())
 
 
 def may_be_writing() -> bool:

@@ -42,6 +42,7 @@ class Trace:
 
 _traces: list[Trace] = []
 _modes: list[str] = []
+_has_told_of_copies = False
 _warned: set[callsite.Site] = set()
 # For each optimizer that has gathered a whole tensor: a mark of the first step that did.
 _first_steps: "weakref.WeakKeyDictionary[object, object]" = weakref.WeakKeyDictionary()
@@ -105,10 +106,10 @@ def permit_gather(
         warnings.warn_explicit(message, GatherWarning, site.code.co_filename, site.number)
 
 
-@functools.cache
-def note_private_copies() -> None:
-    if _mode() != "allow":
-        site = callsite.user_site()
+def note_private_copies(site: callsite.Site) -> None:
+    global _has_told_of_copies
+    if _mode() != "allow" and not _has_told_of_copies:
+        _has_told_of_copies = True
         warnings.warn_explicit(
             f"This rank now holds over {format_bytes(LARGE_BYTES)} of sharded tensors whole, since "
             f"it has made or changed them alone.\n  at {site}\nThat is the memory that DDP takes. "

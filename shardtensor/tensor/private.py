@@ -15,7 +15,7 @@ from typing import Any
 from torch import Tensor
 
 from shardtensor import internals
-from shardtensor.comm import callsite, sections, trace
+from shardtensor.comm import callsite, sections
 from shardtensor.comm.agreement import COPIES_ARE_DUE, HAS_COPIES, NO_COPIES, Difference, agree
 from shardtensor.comm.channel import Channel
 from shardtensor.errors import DivergenceError
@@ -76,8 +76,6 @@ class Copies:
     def add(self, store: Storage, values: Tensor, checksum: int | None) -> None:
         store.private, self._due_at = Copy(values, checksum), 0
         self.stores.add(store)
-        if Copy.total > trace.LARGE_BYTES:
-            trace.note_private_copies()
 
     def drop(self, store: Storage) -> None:
         store.private = None

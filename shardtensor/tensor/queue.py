@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import itertools
+import os
 import threading
 import weakref
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardtensor import internals, layout
-from shardtensor.comm import callsite, joined, sections, signals
+from shardtensor.comm import callsite, joined, sections, signals, trace
 from shardtensor.comm.agreement import agree
 from shardtensor.comm.channel import Channel
 from shardtensor.comm.trace import LARGE_BYTES
@@ -62,7 +63,7 @@ class Queue:
         scope.recover()
         channel, section = self.channel, sections.current()
         if section is None and not internals.in_backward():
-            if channel.before_meeting is None or channel.is_bystander():
+            if channel.before_meeting is None or channel.is_bystander() or channel.is_interrupted:
                 return False
         elif signals.in_handler():
             return False
@@ -324,6 +325,8 @@ class Queue:
                 listed = values if isinstance(values, list) else [values]
                 for result, value in zip(job.results, listed, strict=False):
                     lay(result).copy_(value)
+        if private.Copy.total > LARGE_BYTES:
+            trace.note_private_copies(callsite.Site(*job.position))
 
     def _drop_restored(self, job: Job) -> None:
         """Other writes rarely put old values back, and are looked at only before training."""
@@ -348,12 +351,16 @@ def together() -> Iterator[None]:
     """Around a function that all ranks must call. Its operators are not queued."""
     scope.recover()
     if sections.current() is None:
-        for queue in list(Queue.all):
-            channel = queue.channel
-            if queue.jobs and channel.world is dist.group.WORLD and not channel.is_bystander():
-                queue.settle_all(Stance.NEEDS_QUEUE)
+        _settle_all_queues()
     with sections.Section():
         yield
+
+
+def _settle_all_queues() -> None:
+    for queue in list(Queue.all):
+        channel = queue.channel
+        if queue.jobs and channel.world is dist.group.WORLD and not channel.is_bystander():
+            queue.settle_all(Stance.NEEDS_QUEUE)
 
 
 def _nothing(*_: object, **__: object) -> None:
@@ -361,3 +368,6 @@ def _nothing(*_: object, **__: object) -> None:
 
 
 Channel.make_party = staticmethod(Queue)
+# A forked process cannot reach the other ranks, but it can save the copies that this one has.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_settle_all_queues)

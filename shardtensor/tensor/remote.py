@@ -1,11 +1,11 @@
 """Reading without the other ranks, from their shard servers. See [Note: acting alone]."""
 
 import logging
-import time
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from shardtensor import internals
 from shardtensor.comm import callsite, groups, rounds, sections, signals, trace
@@ -28,9 +28,19 @@ def is_read() -> bool:
         return signals.in_handler()
     if not (torch.is_grad_enabled() and current and scope.is_computing()):
         return True
-    # A parametrized layer's `.weight` calls a module, and is no forward for that.
-    *_, outermost = scope.outwards()
-    return isinstance(outermost.module, nn.utils.parametrize.ParametrizationList)
+    # A parametrized layer's `.weight` calls a module, and is no forward for that. Nor is a hook
+    # that runs between the DDP class and its model.
+    scopes = list(scope.outwards())
+    is_weight = isinstance(scopes[-1].module, nn.utils.parametrize.ParametrizationList)
+    is_hook = isinstance(current.module, DistributedDataParallel)
+    return is_weight or is_hook or any(outer.is_alone for outer in scopes)
+
+
+def require_all_there(channel: Channel) -> None:
+    """Raise now if a save is going to fail. `torch.save` empties its file before it reads."""
+    if (server := channel.server) is not None and (channel.is_interrupted or signals.in_handler()):
+        with channel.reporting_failures(lambda: "make a state dict", needs_rounds=False):
+            server.client.statuses(server.neighbours)
 
 
 def whole(store: Storage, op: object) -> Tensor:
@@ -60,12 +70,9 @@ def fetch(store: Storage, start: int, stop: int) -> Tensor:
     channel = sharding.channel(is_for_reading=True)
     state, questions, own = store.part().state()[0], [], None
 
-    def require_unwritten() -> None:
-        if store.digest.version != version and not signals.in_handler():
-            raise DivergenceError(
-                f"Rank {sharding.rank} reads {store.name} while another of its threads writes to "
-                f"it ({store.digest.describe()})\nGive the reading thread a `.clone()`."
-            )
+    def is_outdated() -> bool:
+        """The script trains on beside this thread, which may then see two steps, as under DDP."""
+        return store.digest.version != version
 
     with internals.outside_user_modes():
         values = torch.empty(stop - start, dtype=store.dtype, device=CPU)
@@ -79,9 +86,8 @@ def fetch(store: Storage, start: int, stop: int) -> Tensor:
                 request = Request(Kind.SHARD, store.number or 0, state, first, last)
                 questions.append((channel.ranks.index(peer), request, part))
         try:
-            _ask(channel, questions, lambda: f"read {store.describe()}", require_unwritten)
+            _ask(channel, questions, lambda: f"read {store.describe()}", is_outdated)
         except Differs as error:
-            require_unwritten()
             raise DivergenceError(
                 f"Rank {sharding.rank} cannot read {store.name} ({store.digest.describe()})\nRank "
                 f"{channel.ranks[error.args[0]]} {error.args[1]}\nInside init(), a forward or an "
@@ -89,9 +95,6 @@ def fetch(store: Storage, start: int, stop: int) -> Tensor:
             ) from None
         if own is not None:
             own[0].copy_(store.buffer[own[1]])
-        while channel.is_bystander() and sections.may_be_writing() and not signals.in_handler():
-            time.sleep(0.001)  # a write may be counted only after it has been made
-        require_unwritten()
         return values.to(store.device)
 
 
@@ -104,20 +107,19 @@ def share_buffers(channel: Channel, first_rank: int, key: int, flat: Tensor) -> 
     request = Request(Kind.OFFER, number, collectives=channel.rounds.collectives())
     try:
         questions = [(channel.ranks.index(first_rank), request, flat)]
-        _ask(channel, questions, lambda: "read the first rank's buffers", lambda: None)
+        _ask(channel, questions, lambda: "read the first rank's buffers", lambda: False)
     except Differs:  # the first rank does not run this forward
         return False
     return True
 
 
 def _ask(
-    channel: Channel, questions: Sequence[Question], purpose: Purpose, check: Callable[[], None]
+    channel: Channel, questions: Sequence[Question], purpose: Purpose, takes_any: Callable[[], bool]
 ) -> None:
     has_warned = False
 
-    def while_waiting(seconds: float) -> None:
+    def while_waiting(seconds: float) -> bool:
         nonlocal has_warned
-        check()
         limit = groups.timeout_seconds(channel.users_timeout)
         if seconds > limit or (seconds > rounds.NOTICE_AFTER and not has_warned):
             report = (
@@ -128,10 +130,11 @@ def _ask(
                 raise RankTimeoutError(report)
             _log.warning(report)
             has_warned = True
+        return takes_any()
 
     assert channel.server is not None
     seen = channel.rounds.finished
     questions = [(peer, request._replace(rounds=seen), out) for peer, request, out in questions]
-    is_urgent = signals.in_handler() or channel.failure is not None
+    is_urgent = signals.in_handler() or channel.is_interrupted
     with sections.waiting(), channel.reporting_failures(purpose, "ask to", needs_rounds=False):
         channel.server.client.fetch(questions, while_waiting, is_urgent=is_urgent)

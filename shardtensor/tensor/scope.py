@@ -34,7 +34,7 @@ _HOOK_KEY = "shardtensor"
 class Scope:
     """One call of a module, or one step of an optimizer."""
 
-    __slots__ = ("backward", "call", "frame", "is_editing", "outer", "owner", "section")
+    __slots__ = ("backward", "call", "frame", "is_alone", "is_editing", "outer", "owner", "section")
 
     def __init__(self, owner: object, frame: FrameType | None, is_editing: bool = False) -> None:
         self.owner, self.is_editing = owner, is_editing
@@ -43,6 +43,8 @@ class Scope:
         self.backward = internals.backward_id()
         # Training's record of the call, once that uses a weight. Leaving the scope ends it.
         self.call: Any = None
+        # Whether it is a wrapped forward that this rank runs without the others.
+        self.is_alone = False
         # For an optimizer's step, apart from its hooks and its closure.
         self.section: Section | None = None
         self.outer, _stack.top = _stack.top, self
@@ -206,6 +208,7 @@ def _leave_step(optimizer: object, args: object, kwargs: object) -> None:
 def _pop() -> None:
     scope: Any = _stack.top
     _stack.top, scope.frame = scope.outer, None
-    _close(scope)
+    if scope.section is not None:
+        scope.section.abandon()  # unless it has been closed, as it is when a step returns
     if scope.call is not None:
         scope.call.end()

@@ -48,7 +48,10 @@ def fetch(
     is_read = rank is None and remote.is_read()
     if storage.private is not None and (is_read or scope.is_computing()):
         storage.require_current()
-        return storage.private.values, 0
+        values = storage.private.values  # the meeting may turn it into shards
+        if not (is_read or storage.number is None or storage.is_resident):
+            _gather_for_others(storage)
+        return values, 0
     if sharding.index is None and building.now.ranks and not storage.is_materialized:
         # An initialiser may draw again if it dislikes what it reads, so a rank outside the mesh
         # has to read the same to stay in step with the generator.
@@ -99,6 +102,14 @@ def fetch(
         else:
             _serve(storage, requests, buffer, start)
     return buffer, start
+
+
+def _gather_for_others(storage: Storage) -> None:
+    """This rank computes with a private copy, and the others still need its shard."""
+    channel, everything = storage.sharding.channel(), Window.flat(0, storage.numel, storage.dtype)
+    with channel.lock, internals.outside_user_modes():
+        agree(channel, "gather", [storage], (everything,), differences=list)
+        start_gather(storage, storage.buffer)()
 
 
 def fetch_whole(storage: Storage, op: object, *, explicit: bool = False) -> Tensor:

@@ -139,7 +139,9 @@ def _require_same(weight: Sharded) -> None:
     store = weight._store
     is_suspect = store.last_use or store.private is not None or weight._replaced is not None
     if is_suspect and torch.is_grad_enabled() and not remote.is_read():
-        private.require_same([weight])
+        store.settle(to_write=True)
+        if store.number is not None or weight._replaced is not None:  # or no other rank has it
+            private.require_same([weight])
 
 
 def _are_constants(args: Args, kwargs: Kwargs) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shardtensor import internals
 from shardtensor.comm import trace
-from shardtensor.comm.agreement import ALONE, agree
+from shardtensor.comm.agreement import ALONE, Difference, agree
 from shardtensor.comm.channel import Channel
 from shardtensor.comm.transport import Finish
 from shardtensor.tensor import digest, remote, transfer
@@ -121,7 +121,7 @@ class Section:
         if trace.is_on():
             for store in self.stores:
                 trace.record("gather", op, store.name, store.numel * self.dtype.itemsize)
-        parts = [store.read(can_wait=False) for store in self.stores]
+        parts = [s.read(can_wait=False) if s.private is None else s.buffer for s in self.stores]
         if self.offload is None:
             return buffer, self.plan.gather(buffer, parts, lambda: action)
         with self.offload.beside_compute("up") as wait:
@@ -170,6 +170,7 @@ class Gathered:
         is_alone: bool = False,
     ) -> None:
         self.layout, self.buffers, self._finishes = layout, {}, []
+        self._own = [] if is_alone else list(filter(_private, layout.remote))
         with internals.outside_user_modes():
             for section in layout.sections:
                 self.buffers[section], finish = (
@@ -184,6 +185,10 @@ class Gathered:
         with internals.outside_user_modes():
             while self._finishes:
                 self._finishes.pop(0)()
+            while self._own:  # the other ranks have got its shards, and this one has its own copy
+                section = self.layout.section_of[store := self._own.pop()]
+                if store.private is not None:
+                    section.whole_of(store, self.buffers[section]).copy_(store.private.values)
         return True
 
     def checksum(self, store: Storage) -> int:
@@ -211,9 +216,15 @@ def gather_alone(layout: Layout, op: object, action: str, *, is_read: bool = Fal
     if is_read and any(map(_private, layout.remote)):
         return Gathered(layout, op, action, is_alone=True)
     channel = layout.remote[0].sharding.channel(is_for_reading=is_read)
+
+    def unshared() -> list[Difference]:
+        return [s.private.difference(s) for s in layout.remote if s.private and s.number is None]
+
     with channel.lock:
-        is_alone = agree(channel, f"{action}, with", layout.remote, is_read=is_read) is ALONE
-        gathered = Gathered(layout, op, action, is_alone=is_alone)
+        said = agree(
+            channel, f"{action}, with", layout.remote, is_read=is_read, differences=unshared
+        )
+        gathered = Gathered(layout, op, action, is_alone=said is ALONE)
     gathered.advance()
     return gathered
 
@@ -251,7 +262,7 @@ class Gather:
         self._versions = [store.digest.version for store in layout.remote]
         if any(store.has_lost_a_write for store in layout.stores if store.source_has_changed):
             return None
-        if any(map(_private, layout.remote)):
+        if any(store.number is None for store in filter(_private, layout.remote)):
             return None
         return hash((layout.digest, *[store.digest.value for store in layout.remote]))
 

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from shardtensor import internals
-from shardtensor.comm import callsite, leaving, recording
+from shardtensor.comm import callsite, leaving, recording, signals
 from shardtensor.errors import UnsupportedError
 from shardtensor.internals import Args, Kwargs
-from shardtensor.tensor import scope
+from shardtensor.tensor import remote, scope
 from shardtensor.training import containers
 from shardtensor.training.autograd import kept_views, no_sync
 from shardtensor.training.buffers import Buffers
@@ -26,7 +26,7 @@ from shardtensor.training.unit import UNIT, Unit
 class _Forward(scope.Scope):
     """The scope of a unit's call. Unlike a plain module's, it includes the module's own hooks."""
 
-    __slots__ = ("error", "is_alone", "own_pass", "position")
+    __slots__ = ("error", "own_pass", "position")
 
     def __init__(self, unit: Unit) -> None:
         parent = Call.of(scope.innermost())
@@ -36,7 +36,6 @@ class _Forward(scope.Scope):
         # The exception that the caller is handling, if any. Another at the end is this call's.
         self.error = sys.exc_info()[1]
         self.own_pass: Pass | None = None
-        self.is_alone = False
 
     @property
     def module(self) -> object:
@@ -96,8 +95,13 @@ def serve_forward(unit: Unit) -> None:
     leave(unit.module, (), None)
 
 
-def before_state_dict(*_: object) -> None:
+def before_state_dict(module: object, *_: object) -> None:
     recover()
+    unit = vars(module).get(UNIT) if isinstance(module, nn.Module) else None
+    sharding = unit.sharding if unit is not None and unit.settings else None
+    if sharding is not None and sharding.party is not None:
+        signals.look_for_handlers()
+        remote.require_all_there(sharding.party.channel)
 
 
 def _running_forwards() -> Iterator[_Forward]:
@@ -129,7 +133,7 @@ def _join_pass(forward: _Forward, unit: Unit, module: nn.Module) -> Pass | None:
     if current is not None:
         _note_forward([unit] if unit.settings else [])
         return current
-    if any(outer.is_alone for outer in _running_forwards()) and not torch.is_grad_enabled():
+    if any(outer.is_alone for outer in _running_forwards()):
         return None
     units = [unit, *unit.inner]
     defers = _note_forward(units)

@@ -151,7 +151,13 @@ class OwnParts:
         }
 
     def _shard(self, store: Storage) -> Tensor:
-        return store.buffer if store.whole is None else store.whole
+        if store.whole is not None:
+            return store.whole
+        return (
+            store.buffer
+            if store.private is None
+            else store.private.values[store.start : store.stop]
+        )
 
     @functools.cached_property
     def _own(self) -> dict[Storage, Tensor]:

@@ -67,3 +67,36 @@ def test_a_save_that_needs_all_ranks_is_refused_in_a_handler_but_not_in_its_func
         save()
     finally:
         signal.signal(signal.SIGUSR1, before)
+
+
+@pytest.mark.parametrize("block", ["except KeyboardInterrupt", "finally"])
+@pytest.mark.parametrize("place", ["forward", "backward", "a step"])
+def test_one_rank_saves_after_ctrl_c_has_stopped_each_somewhere_else(place, block, tmp_path):
+    (script := tmp_path / "job.py").write_text(f"""{JOB}
+import itertools
+calls, sqrt = itertools.count(), torch.Tensor.sqrt
+def interrupt(value, *_):
+    if {place != "a step"} or next(calls) == 1 + 2 * dist.get_rank():
+        raise KeyboardInterrupt
+    return sqrt(value)
+{PLACES[place]}
+try:
+    step()
+{block}:
+    if dist.get_rank() == 0:
+        torch.save([model.state_dict(), optimizer.state_dict()], sys.argv[1])
+        torch.testing.assert_close(torch.load(sys.argv[1])[0], want)
+        print("saved", flush=True)
+""")
+    saver, other = scripts.start(2, script, tmp_path / "last.pt")
+    assert None not in (saver.wait(30), other.wait(30)) and "saved" in saver.output, saver.output
+
+
+def test_a_save_that_cannot_succeed_fails_before_it_empties_the_file(tmp_path):
+    ending = "if dist.get_rank(): signal.signal(signal.SIGTERM, signal.SIG_DFL)\n"
+    ending += "import time; time.sleep(1 - dist.get_rank()); interrupt()"
+    (script := tmp_path / "job.py").write_text(JOB + ending)
+    (file := tmp_path / "last.pt").write_text("the last good one")
+    saver, _ = scripts.start(2, script, file)
+    assert saver.wait(30) == 1 and "cannot make a state dict" in saver.output, saver.output
+    assert file.read_text() == "the last good one"

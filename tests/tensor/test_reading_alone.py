@@ -388,3 +388,28 @@ def test_the_server_computes_and_reads_beside_the_scripts_collective(device):
     torch.sim.queue_collective().join()
     assert torch.sim.contexts_on_first_device() == contexts
     assert all(average._store.private is None for average in averages[0])
+
+
+@on_ranks(2)
+def test_a_thread_saves_the_live_weights_while_the_ranks_train_on():
+    model, _ = build_twins(mlp)
+    optimizer = torch.optim.SGD(shardtensor.wrap(model).parameters(), 1e-6)
+    with ThreadPoolExecutor(1) as pool:
+        state, before = model.state_dict(), shardtensor.full_state_dict(model)
+        jobs = [pool.submit(saved, state) for _ in range(30 * (dist.get_rank() == 0))]
+        model(batch(0)).sum().backward()
+        for _ in range(100):
+            optimizer.step()
+    for job in jobs:
+        torch.testing.assert_close(job.result(), before, atol=0.01, rtol=0)
+    dist.barrier()
+
+
+@on_ranks(2)
+def test_a_hook_on_the_model_inside_the_ddp_class_logs_on_one_rank():
+    model, dense = build_twins(mlp)
+    net, seen = shardtensor.DistributedDataParallel(model), []
+    if dist.get_rank() == 0:
+        model.register_forward_hook(lambda m, *_: seen.append(m[0].weight.data.abs().max()))
+    net(batch(0)).sum().backward()
+    assert seen == [dense[0].weight.abs().max()][dist.get_rank() :]

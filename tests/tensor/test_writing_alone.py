@@ -324,9 +324,54 @@ def test_a_slow_rank_never_makes_the_others_hold_much():
 @on_ranks(2)
 def test_a_rank_is_told_once_of_large_copies():
     tensor = shardtensor.shard(torch.ones(2048, 1024))
-    trace.note_private_copies.cache_clear()
+    trace._has_told_of_copies = False
     if dist.get_rank() == 0:
         with pytest.warns(shardtensor.GatherWarning, match="whole") as caught:
             assert [(tensor * factor).max() for factor in (2, 3)] == [2, 3]
         assert len(caught) == 1
+    dist.barrier()
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+@on_every_device(2)
+def test_each_rank_trains_beside_its_own_frozen_weight(wrapped):
+    """As after merging an adapter and taking it out again, which rounds."""
+    (model, dense), rank = build_twins(mlp), dist.get_rank()
+    for twin in (shardtensor.wrap(model) if wrapped else model, dense):
+        twin[2].requires_grad_(False)
+        if rank == 0:
+            twin[2].weight.mul_(1.5), twin[2].bias.add_(1)
+    for _ in range(3):
+        losses = [twin(batch(rank)).sum() for twin in (model, dense)]
+        assert_close(*losses)
+        for twin, loss in zip((model, dense), losses, strict=True):
+            twin.zero_grad()
+            loss.backward()
+        dist.all_reduce(dense[0].weight.grad)
+        assert_close(model[0].weight.grad, dense[0].weight.grad / 2)
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+@on_ranks(2)
+def test_one_rank_calls_its_own_copy_or_a_frozen_model_with_gradients_on(wrapped):
+    model, dense = build_twins(mlp)
+    frozen = copy.deepcopy(shardtensor.wrap(model) if wrapped else model).requires_grad_(False)
+    if dist.get_rank() == 0:
+        for other in (copy.deepcopy(model), frozen)[: 1 + wrapped]:
+            assert_close(other(batch(0)), dense(batch(0)))
+    dist.barrier()
+
+
+@on_ranks(2)
+def test_a_forked_process_saves_one_ranks_copy(tmp_path):
+    model, dense = build_twins(mlp)
+    if dist.get_rank() == 0:
+        snapshot = copy.deepcopy(model.state_dict())
+        if not (child := os.fork()):
+            try:
+                torch.save(snapshot, tmp_path / "saved.pt")
+            finally:
+                os._exit(0)
+        os.waitpid(child, 0)
+        torch.testing.assert_close(torch.load(tmp_path / "saved.pt"), dense.state_dict())
     dist.barrier()

@@ -192,8 +192,6 @@ def test_disagreements_are_caught_before_a_result_reaches_the_user():
     with pytest.raises(shardtensor.MismatchError, match=r"blocks\.1"):
         other(batch(0)).backward()
     other.blocks[2].weight.data.add_(rank)
-    other.blocks[2].requires_grad_(False)
-    other(batch(0), [0, 1])
     with pytest.raises(shardtensor.DivergenceError, match=r"(?s)blocks\.2\.weight.*test_schedule"):
         other(batch(0), [[0], [2]][rank])
     backward_twins(model, dense, along(None, None))

@@ -42,17 +42,22 @@ class Client:
         self.is_closed = False
 
     def fetch(
-        self, questions: Sequence[Question], check: Callable[[float], None], *, is_urgent: bool
+        self, questions: Sequence[Question], check: Callable[[float], bool], *, is_urgent: bool
     ) -> None:
-        """Ask until all have sent their values. `check` is told how long that has taken."""
+        """Ask until all have sent their values.
+
+        `check` is told how long that has taken, and says whether any values will do from then on.
+        """
         start, differs_since = time.monotonic(), None
         patience = leaving.GRACE_SECONDS if is_urgent else _MOST_SECONDS_TO_CONNECT
         self.connect((peer for peer, _, _ in questions), patience)
+        takes_any = False
         while questions:
             waited, rounds = time.monotonic() - start, questions[0][1].rounds
             if is_urgent and waited > _SECONDS_BEFORE_TAKING_ANY:
                 self._takes_any_after = rounds
-            if is_urgent and self._takes_any_after == rounds and questions[0][1].kind == Kind.SHARD:
+            takes_any |= is_urgent and self._takes_any_after == rounds
+            if takes_any and questions[0][1].kind == Kind.SHARD:
                 kind = Kind.SHARD_AS_IT_IS
                 questions = [(peer, r._replace(kind=kind), out) for peer, r, out in questions]
             answers = list(zip(questions, self.ask(questions), strict=True))
@@ -63,7 +68,7 @@ class Client:
             if differs_since and time.monotonic() - differs_since > leaving.GRACE_SECONDS:
                 raise Differs(*differing[0])
             if questions:
-                check(waited)
+                takes_any |= check(waited)
                 handshake.pause(waited)
 
     def ask(self, questions: Sequence[Question]) -> list[tuple[Answer, str]]:
@@ -83,6 +88,13 @@ class Client:
             self._abandoned += works
         texts = (bytes(row[1:]).rstrip(b"\0").decode(errors="ignore") for row in answers.numpy())
         return list(zip(map(Answer, answers[:, 0].tolist()), texts, strict=True))
+
+    def statuses(self, peers: Sequence[int], collectives: int = 0) -> list[Answer]:
+        """Whether each of these ranks waits for this one. It raises if one has gone."""
+        self.connect(peers, leaving.GRACE_SECONDS)
+        request = Request(Kind.STATUS, collectives=collectives)
+        questions = [(peer, request, torch.empty(1, device=CPU)) for peer in peers]
+        return [answer for answer, _ in self.ask(questions)]
 
     def tell(self, peers: Sequence[int], request: Request) -> None:
         """Send a request that has no answer to each rank, as soon as it can be reached."""

@@ -1,7 +1,7 @@
 """Staying at the end of a script, since another rank may still be going to save.
 
 Python tells no exit handler the code of `sys.exit()`. So a rank stays until all have ended, or
-until they wait for it, which they soon do if it has failed. After an exception it goes at once.
+until they wait for it, which they soon do if it has failed.
 """
 
 import contextlib
@@ -11,14 +11,14 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
-
 from shardtensor import internals
 from shardtensor.comm import groups, handshake, leaving
-from shardtensor.comm.server.wire import CPU, Answer, Kind, Request
+from shardtensor.comm.server.wire import Answer
 
 # For how long a rank stays, after the last request, if others seem to wait in a collective.
-SECONDS_IN_DOUBT = 60.0
+_SECONDS_IN_DOUBT = 60.0
+# The same after an exception: just enough for a save in a `finally` block to begin.
+_SECONDS_AFTER_A_CRASH = 2.0
 
 _stay: Callable[[], None] | None = None
 
@@ -39,10 +39,8 @@ def stay_if_planned() -> None:
 
 
 def _linger(channels: Iterable[Any]) -> None:
-    if leaving.has_crashed():
-        return
     counts = {c: c.rounds.collectives() for c in channels if c.server is not None}
-    start, waited = time.monotonic(), 0.0
+    start = time.monotonic()
     with contextlib.suppress(RuntimeError, OSError):  # a rank or the store has gone
         for channel in counts:
             channel.rounds.has_ended = True
@@ -51,18 +49,17 @@ def _linger(channels: Iterable[Any]) -> None:
         while left := [c for c in counts if not c.server.store.check(["all have ended"])]:
             handshake.pause(waited := time.monotonic() - start)
             idle = min(waited, *(time.monotonic() - c.server.last_request for c in left))
+            if leaving.has_crashed() and idle > _SECONDS_AFTER_A_CRASH:
+                return
             if idle > leaving.GRACE_SECONDS:
                 leaving.close_default_group()  # a rank that waits in a collective must fail
-                said = {answer for c in left for answer in _ask_neighbours(c, counts[c])}
-                limit = SECONDS_IN_DOUBT if Answer.SEEMS_TO_WAIT in said else None
+                # A neighbour that has ended too asks its own, and this rank notices when it goes.
+                said = [
+                    a
+                    for c in left
+                    for a in c.server.client.statuses(c.server.neighbours, counts[c])
+                ]
+                limit = _SECONDS_IN_DOUBT if Answer.SEEMS_TO_WAIT in said else None
                 if Answer.WAITS in said or idle > (limit or groups.timeout_seconds(None)):
                     return
                 time.sleep(0.5)
-
-
-def _ask_neighbours(channel: Any, collectives: int) -> list[Answer]:
-    """If one of them has ended too, it asks its own, and this rank notices when it goes."""
-    server, request = channel.server, Request(Kind.STATUS, collectives=collectives)
-    server.client.connect(server.neighbours, leaving.GRACE_SECONDS)
-    questions = [(peer, request, torch.empty(1, device=CPU)) for peer in server.neighbours]
-    return [answer for answer, _ in server.client.ask(questions)]

@@ -142,7 +142,8 @@ class Server:
         if (part := channel.shelf.find(request.number)) is None:
             return Answer.DIFFERS, "has no such tensor", None
         digest, last_write = part.state()
-        if is_patient and digest != request.digest:
+        is_torn = channel.is_step_torn or sections.is_step_torn()
+        if is_patient and digest != request.digest and not is_torn:
             return Answer.DIFFERS, f"has other values ({last_write})", None
         return Answer.SENT, "", part.on_host(request.start, request.stop)
 

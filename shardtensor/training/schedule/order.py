@@ -252,6 +252,7 @@ class Pass:
             self._pass_over(needless)
         self._strike(self._keys, digests if same is not None else self._shared(digests))
         self.schedule.current, self.channel.before_meeting = self, self._interrupt
+        self.channel.is_pass_running = lambda: self.is_alive()
         return all_facts
 
     def has_ahead(self, key: Key) -> bool:
@@ -547,6 +548,7 @@ class Pass:
     def _close(self, *, abandon: bool) -> None:
         if self.schedule.current is self:
             self.schedule.current = self.channel.before_meeting = None
+            self.channel.is_pass_running = bool
         self.is_over, self._early, self._in_flight = True, {}, []
         for key in {key for key, _ in self._notes} if abandon else ():
             self._transfers[key].abandon()

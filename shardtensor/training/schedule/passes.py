@@ -50,16 +50,17 @@ def begin_forward(
     is_alive = functools.partial(callsite.is_running, frame, thread) if frame else lambda: True
     current = Pass(channel, name, is_alive, key)
     itinerary, is_recorded = current.schedule.peek(key, guess), torch.is_grad_enabled()
-    is_read = not (is_recorded or internals.in_custom_forward() or building.now.ranks)
     queue: Any = channel.party
+    is_trained = is_recorded and any(parameter.requires_grad for parameter in parameters())
+    is_read = not (is_trained or internals.in_custom_forward() or building.now.ranks)
 
     def compared() -> Iterable[Sharded]:
-        """A frozen weight that differs is an error only if the pass gathers it."""
-        return (p for p in parameters() if is_read or p.requires_grad) if queue.copies else ()
+        """A frozen weight may differ. Each rank then computes with its own, as under DDP."""
+        return (p for p in parameters() if p.requires_grad) if queue.copies else ()
 
     if is_read and not channel.is_bystander():
         queue.settle_all(Stance.NEEDS_VALUE)
-    if is_read and private.differences(compared()):
+    if _lacks_shards(parameters, is_read):
         return None, set()
     differences = None if is_read else lambda: private.differences(compared())
     all_facts = current.begin(
@@ -67,9 +68,23 @@ def begin_forward(
     )
     if all_facts is ALONE:
         return None, set()
-    private.note_agreement(compared())
+    private.note_agreement(() if is_read else compared())
     current.schedule.keep(key, itinerary)
     return current, all_facts
+
+
+def _lacks_shards(parameters: Callable[[], Iterable[Sharded]], is_read: bool) -> bool:
+    """Whether this rank has weights that no other has. A forward that trains needs all to be so."""
+    if (first := next(iter(parameters()), None)) is None or first._store.queue is None:
+        return False
+    if first._store.number is None:
+        first._store.settle()
+    if not first._store.queue.copies:
+        return False
+    if is_read:
+        private.differences(parameters())  # which gives back the shards that it can
+        return any(p._replaced is not None or p._store.number is None for p in parameters())
+    return all(p._replaced is None and p._store.number is None for p in parameters())
 
 
 def _begin_backward(channel: Channel) -> Pass:
