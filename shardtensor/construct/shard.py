@@ -16,7 +16,7 @@ from shardtensor.construct import adopt, aliases, conventions, refusals
 from shardtensor.construct.quantised import prepare_all
 from shardtensor.errors import MismatchError, UnsupportedError, UsageError
 from shardtensor.layout import Window
-from shardtensor.tensor import digest, gradients, quantised, queue, transfer
+from shardtensor.tensor import digest, gradients, private, quantised, queue, transfer
 from shardtensor.tensor.assign import cut, turn_sharded
 from shardtensor.tensor.base import behind, sharded
 from shardtensor.tensor.operands import span_of
@@ -57,6 +57,7 @@ def place(
     plain = [(name, t) for name, t in named if not isinstance(t, ShardedTensor)]
     for name, tensor in plain:
         _check_can_shard(name, tensor)
+    private.require_same([tensor for _, tensor in placed if tensor.requires_grad])
     if placed and mesh is None and placements is None:
         sharding = placed[0][1]._store.sharding.sharded
     else:

@@ -375,3 +375,11 @@ def test_a_forked_process_saves_one_ranks_copy(tmp_path):
         os.waitpid(child, 0)
         torch.testing.assert_close(torch.load(tmp_path / "saved.pt"), dense.state_dict())
     dist.barrier()
+
+
+@on_ranks(2)
+def test_wrapping_weights_that_the_ranks_have_drawn_apart_raises():
+    model, _ = build_twins(mlp)
+    model[0].bias.data[-2:] = batch(dist.get_rank())[0, :2]
+    with pytest.raises(shardtensor.DivergenceError, match=r"(?s)0\.bias.*same seed"):
+        shardtensor.wrap(model)
