@@ -41,7 +41,7 @@ UPDATES = {"mul_, add_": in_place, "with temporaries": with_temporaries, "_forea
 
 
 def build(ranks: int) -> nn.Module:
-    return nn.Sequential(*(nn.Linear(16, 2 * ranks) for _ in range(150)))
+    return nn.Sequential(*(nn.Linear(1, 64 * ranks) for _ in range(150)))
 
 
 def measure(ranks: int, name: str, steps: int) -> harness.Figures:

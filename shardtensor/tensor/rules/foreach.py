@@ -127,8 +127,9 @@ def _on_shards(call: _Call, history: int | None) -> tuple[Any, list[int]]:
     _compare_later([call.shared] if is_fused else [call.shared, *columns], leads[0]._store)
     if history is None:
         shared = digest_of([value for value in call.shared if not is_device_number(value)])
+        shared ^= digest.of_name(op)
         rows = zip(*map(_digests, columns), strict=True)
-        histories = [hash((shared, digest.of_name(op), *row)) for row in rows]
+        histories = [hash((shared, *row)) for row in rows]
     else:
         histories = [history] * len(leads)
     locals_ = [list(map(_local, column)) for column in columns]
