@@ -10,10 +10,10 @@ from torch import Tensor
 
 from shardtensor import internals
 from shardtensor.comm import trace
-from shardtensor.comm.agreement import ALONE, agree
+from shardtensor.comm.agreement import ALONE, Difference, agree
 from shardtensor.comm.channel import Channel
 from shardtensor.comm.transport import Finish
-from shardtensor.tensor import alone, digest, transfer
+from shardtensor.tensor import digest, remote, transfer
 from shardtensor.tensor.storage import Storage
 from shardtensor.training.offload import Offload
 from shardtensor.training.schedule.itinerary import Key
@@ -23,7 +23,7 @@ from shardtensor.training.schedule.order import Schedule as Schedule  # pickled 
 # The unit in use and the one being fetched, and one more for a gap between them.
 _POOL_SIZE = 3
 _SMALLEST_POOLED_BYTES = 256 << 10
-_is_exposed = operator.attrgetter("is_exposed")
+_is_exposed, _private = operator.attrgetter("is_exposed"), operator.attrgetter("private")
 
 
 class Pool:
@@ -99,18 +99,19 @@ class Section:
     def resident(self) -> Tensor:
         """The values of a section that is all here already."""
         (store,) = self.stores
+        store.settle(to_write=True)  # forward may write to it in place
         values = store.read(can_wait=False) if store.whole is None else store.whole
         return values.to(self.device, self.dtype) if self.offload else values.to(self.dtype)
 
-    def from_deputies(self, op: object) -> Tensor:
+    def without_the_others(self, op: object) -> Tensor:
         if self.plan is None:
             return self.resident()
         buffer = self.allocate().zero_()
         for store in self.stores:
-            nbytes = store.numel * store.dtype.itemsize
-            trace.permit_gather(op, store.name, (store.numel,), nbytes, True, True)
-            trace.record("gather", op, store.name, nbytes)
-            self.whole_of(store, buffer).copy_(alone.fetch(store, op))
+            if store.private is None:
+                nbytes = store.numel * store.dtype.itemsize
+                trace.permit_gather(op, store.name, (store.numel,), nbytes, True, True)
+            self.whole_of(store, buffer).copy_(remote.whole(store, op))
         return buffer
 
     def start(self, op: object, action: str, pool: Pool | None) -> tuple[Tensor, Finish | None]:
@@ -120,7 +121,7 @@ class Section:
         if trace.is_on():
             for store in self.stores:
                 trace.record("gather", op, store.name, store.numel * self.dtype.itemsize)
-        parts = [store.read(can_wait=False) for store in self.stores]
+        parts = [s.read(can_wait=False) if s.private is None else s.buffer for s in self.stores]
         if self.offload is None:
             return buffer, self.plan.gather(buffer, parts, lambda: action)
         with self.offload.beside_compute("up") as wait:
@@ -169,10 +170,11 @@ class Gathered:
         is_alone: bool = False,
     ) -> None:
         self.layout, self.buffers, self._finishes = layout, {}, []
+        self._own = [] if is_alone else list(filter(_private, layout.remote))
         with internals.outside_user_modes():
             for section in layout.sections:
                 self.buffers[section], finish = (
-                    (section.from_deputies(op), None)
+                    (section.without_the_others(op), None)
                     if is_alone
                     else section.start(op, action, pool)
                 )
@@ -183,13 +185,17 @@ class Gathered:
         with internals.outside_user_modes():
             while self._finishes:
                 self._finishes.pop(0)()
+            while self._own:  # the other ranks have got its shards, and this one has its own copy
+                section = self.layout.section_of[store := self._own.pop()]
+                if store.private is not None:
+                    section.whole_of(store, self.buffers[section]).copy_(store.private.values)
         return True
 
     def checksum(self, store: Storage) -> int:
         section = self.layout.section_of[store]
         with internals.outside_user_modes():
             values = section.whole_of(store, self.buffers[section]).to(store.dtype)
-            return digest.of_values(values, exact=True)
+            return digest.of_values(values)
 
     def is_current(self) -> bool:
         return self.versions == [store.digest.version for store in self.layout.stores]
@@ -204,11 +210,21 @@ def gather_alone(layout: Layout, op: object, action: str, *, is_read: bool = Fal
     """Outside a pass, or apart from its list: all ranks meet for this."""
     if not layout.remote:
         return Gathered(layout, op, action)
-    is_read = is_read and alone.is_read()
+    for store in layout.remote:
+        store.materialize()
+    is_read = is_read and remote.is_read()
+    if is_read and any(map(_private, layout.remote)):
+        return Gathered(layout, op, action, is_alone=True)
     channel = layout.remote[0].sharding.channel(is_for_reading=is_read)
+
+    def unshared() -> list[Difference]:
+        return [s.private.difference(s) for s in layout.remote if s.private and s.number is None]
+
     with channel.lock:
-        is_alone = agree(channel, f"{action}, with", layout.remote, is_read=is_read) is ALONE
-        gathered = Gathered(layout, op, action, is_alone=is_alone)
+        said = agree(
+            channel, f"{action}, with", layout.remote, is_read=is_read, differences=unshared
+        )
+        gathered = Gathered(layout, op, action, is_alone=said is ALONE)
     gathered.advance()
     return gathered
 
@@ -245,6 +261,8 @@ class Gather:
         self._layout = layout = self._current_layout(True)
         self._versions = [store.digest.version for store in layout.remote]
         if any(store.has_lost_a_write for store in layout.stores if store.source_has_changed):
+            return None
+        if any(store.number is None for store in filter(_private, layout.remote)):
             return None
         return hash((layout.digest, *[store.digest.value for store in layout.remote]))
 

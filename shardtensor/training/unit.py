@@ -98,7 +98,7 @@ class Unit:
         self.syncs_buffers = bool(self.settings and self.settings.broadcast_buffers)
         # The rank that they come from, if not the first.
         self.buffer_source: int | None = None
-        # Whether this rank has since run a forward alone. See [Note: reading alone].
+        # Whether this rank has since run a forward alone. See [Note: acting alone].
         self.has_synced_alone = False
         # The `Visit`s that are using the unit, and the pass that the first has come in.
         self.users: list[Any] = []
@@ -170,7 +170,7 @@ class Unit:
     def _take_snapshot(self) -> list[Any]:
         """Enough to notice that a parameter has been replaced, moved, cast or gathered."""
         return [
-            (id(p), store := p._store, p._window, store.form, store.whole is None)
+            (id(p), store := p._store, p._window, store.form, store.digest, store.whole is None)
             if isinstance(
                 p := slot.tensor if slot[2] else slot[0]._parameters.get(slot[1]), Sharded
             )

@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from twins import assert_same_bits, assert_same_state, build_twins, mlp, tensor_twins, whole
 
 import shardtensor
-from shardtensor.comm import groups, reader
+from shardtensor.comm import groups, rounds
 
 
 def train_alone():
@@ -26,7 +26,7 @@ def train_alone():
         time.sleep(4)
         return None
     os.environ["SHARDTENSOR_TIMEOUT"] = "2"
-    reader.NOTICE_AFTER = 0.5
+    rounds.NOTICE_AFTER = 0.5
     notices = io.StringIO()
     logging.getLogger("shardtensor").addHandler(logging.StreamHandler(notices))
     with pytest.raises(shardtensor.RankTimeoutError) as caught:
@@ -40,7 +40,7 @@ def test_a_rank_that_trains_alone_says_so_and_then_raises():
     for text in texts:
         for part in ("Rank 0 has waited", "0.weight", "test_faults.py", "gathered("):
             assert part in text
-    assert reader.NOTICE_AFTER < 30 < 600 < groups._DEFAULT_TIMEOUT
+    assert rounds.NOTICE_AFTER < 30 < 600 < groups._DEFAULT_TIMEOUT
 
 
 @pytest.mark.parametrize("other", [1, 2])
@@ -88,11 +88,11 @@ DIVERGENT = {
 
 @pytest.mark.parametrize("name", DIVERGENT)
 @on_ranks(2)
-def test_different_writes_raise_at_the_next_gather_and_can_be_repaired(name, tmp_path):
+def test_different_writes_raise_in_training_and_can_be_repaired(name, tmp_path):
     model, _ = build_twins(mlp)
     DIVERGENT[name](model)
     with pytest.raises(shardtensor.DivergenceError, match=r"(?s)0\.weight.*modifier_rank=0"):
-        model[0].weight.full_tensor()
+        model(torch.ones(5))
     with pytest.raises(shardtensor.DivergenceError, match=r"things to 0\.(weight|bias)"):
         shardtensor.save(model, tmp_path)
     with shardtensor.gathered(model[0].weight, modifier_rank=0):

@@ -1,7 +1,9 @@
 """The rule for `_foreach_*` and the fused optimizers: one call on all the local parts."""
 
+import functools
+import itertools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -9,15 +11,26 @@ from torch import Tensor
 
 from shardtensor import internals, layout
 from shardtensor.comm import callsite
+from shardtensor.comm.sections import Section
 from shardtensor.deferred import elementwise
 from shardtensor.internals import Args, Kwargs, Op
-from shardtensor.tensor import digest, norms, scope, transfer
-from shardtensor.tensor.base import Sharded, sharded
+from shardtensor.tensor import digest, norms, private, scope, transfer
+from shardtensor.tensor.base import Place, Placed, Sharded, sharded
 from shardtensor.tensor.dispatch import rule
 from shardtensor.tensor.fallback import gather_and_run
-from shardtensor.tensor.operands import by_name, digest_of, name_of, tensors_in, written_names
+from shardtensor.tensor.jobs import Job
+from shardtensor.tensor.operands import (
+    by_name,
+    digest_of,
+    is_device_number,
+    name_of,
+    replace,
+    tensors_in,
+    written_names,
+)
+from shardtensor.tensor.queue import queue_for
 from shardtensor.tensor.rules import reduce
-from shardtensor.tensor.storage import Role, Storage
+from shardtensor.tensor.storage import Storage, write_position
 
 aten = torch.ops.aten
 
@@ -31,60 +44,122 @@ def is_foreach(op: Op) -> bool:
     return (is_listed or name in _FUSED) and "out" not in written_names(op)
 
 
+class _Call:
+    """A call's arguments, as lists with an entry for each position, and those that all share."""
+
+    def __init__(self, op: Op, args: Args, kwargs: Kwargs) -> None:
+        self.op, self.args, self.kwargs = op, args, kwargs
+        self.lists = [i for i, a in enumerate(args) if isinstance(a, list) and a]
+        self.columns = [args[i] for i in self.lists]
+        self.shared = [a for i, a in enumerate(args) if i not in self.lists] + [*kwargs.values()]
+        # A 1-dim tensor holds a scalar for each position, and cannot be split up with the lists.
+        self.is_divisible = not any(isinstance(a, Tensor) and a.numel() > 1 for a in self.shared)
+
+    @property
+    def written(self) -> list[int]:
+        arguments, names = internals.schema(self.op).arguments, written_names(self.op)
+        return [i for i in self.lists if arguments[i].name in names]
+
+    def args_with(self, columns: Iterable[list[Any]]) -> Args:
+        by_index = dict(zip(self.lists, columns, strict=True))
+        return tuple(by_index.get(i, a) for i, a in enumerate(self.args))
+
+    def only(self, positions: list[int]) -> "_Call":
+        if len(positions) == len(self.columns[0]):
+            return self
+        columns = ([column[at] for at in positions] for column in self.columns)
+        return _Call(self.op, self.args_with(columns), self.kwargs)
+
+
 @rule("local", where=is_foreach)
 def foreach(op: Op, args: Args, kwargs: Kwargs) -> Any:
-    written = written_names(op)
+    written, call = written_names(op), _Call(op, args, kwargs)
     if kwargs.get("found_inf") is not None:
         _wait_for_scale(kwargs["found_inf"])
-    count = len(args[0]) if isinstance(args[0], list) else len(args[1])
-    lists = [i for i, a in enumerate(args) if isinstance(a, list) and a]
-    shared = [a for i, a in enumerate(args) if i not in lists] + list(kwargs.values())
-    if any(len(args[i]) != count for i in lists) or any(isinstance(a, Sharded) for a in shared):
+    if len({*map(len, call.columns)}) != 1 or any(isinstance(a, Sharded) for a in call.shared):
         return NotImplemented
-    # A 1-dim tensor holds a scalar for each position, and cannot be split up with the lists.
-    is_divisible = not any(isinstance(a, Tensor) and a.numel() > 1 for a in shared)
-    columns = [args[i] for i in lists]
-    leads: list[Any] = list(map(_lead, zip(*columns, strict=True)))
-    local = [position for position, lead in enumerate(leads) if lead is not None]
-    if (not written and scope.is_computing()) or (len(local) < count and not is_divisible):
+    leads: list[Any] = list(map(_lead, zip(*call.columns, strict=True)))
+    # The positions that make one job. A private copy is apart, so that it fetches little at a time.
+    groups = defaultdict(list)
+    for at, lead in enumerate(leads):
+        groups[at if lead is None or lead._store.private else lead._store.queue].append(at)
+    if (not written and scope.is_computing()) or (len(groups) > 1 and not call.is_divisible):
         return NotImplemented
-
-    def call_with(chosen: list[list[Any]]) -> Args:
-        by_index = dict(zip(lists, chosen, strict=True))
-        return tuple(by_index.get(i, a) for i, a in enumerate(args))
-
-    results: list[Any] = [None] * count
-    if local:
-        if len(local) < count:
-            columns = [[column[position] for position in local] for column in columns]
-        locals_ = [list(map(_local, column)) for column in columns]
-        history = _digest_without_waiting(shared, columns[0][0] if written else None)
-        history = hash((history, digest.of_name(op)))
-        histories = [hash((history, *row)) for row in zip(*map(_digests, columns), strict=True)]
-        if is_divisible and name_of(op) not in _FUSED and _has_other_tails(op, columns[0], kwargs):
-            parts = [
-                _with_bits_of_whole(op, call_with, kwargs, operands, leads[position]._store)
-                for position, *operands in zip(local, *locals_, strict=True)
-            ]
+    results: dict[int, Any] = {}
+    for positions in groups.values():
+        if leads[positions[0]] is None:
+            made = _run_apart(op, call.only(positions).args, kwargs)
         else:
-            parts = op(*call_with(locals_), **kwargs)
-        names = [argument.name for argument in internals.schema(op).arguments]
-        last_write = op, callsite.user_position()
-        for i, column in zip(lists, columns, strict=True):
-            for target, history in (
-                zip(column, histories, strict=True) if names[i] in written else ()
-            ):
-                if isinstance(target, Sharded):
-                    target._store.digest.add(history + i, last_write)
-        for n, position in enumerate(() if written else local):
-            results[position] = _wrap(op, leads[position], parts[n], histories[n])
-    for position in range(count):
-        if leads[position] is None:
-            result = _run_alone(op, call_with([[args[i][position]] for i in lists]), kwargs)
-            results[position] = result and result[0]
+            made = _run_local(call.only(positions), [leads[at] for at in positions])
+        results.update(zip(positions, made or (), strict=False))
     if written and name_of(op) not in _FUSED:
         _count_writes(args[0])
-    return None if written else results
+    return None if written else [results[at] for at in range(len(leads))]
+
+
+def _run_local(call: _Call, leads: list[Any]) -> list[Sharded]:
+    """Run or queue positions that have a lead, and return any new tensors."""
+    op, is_write = call.op, bool(written_names(call.op))
+
+    def new_tensors(dtypes: Iterable[torch.dtype]) -> list[Sharded]:
+        return [] if is_write else list(map(functools.partial(_new_like, op), leads, dtypes))
+
+    if (queue := queue_for(leads[0]._store, call.args, call.kwargs)) is None:
+        parts, histories = _on_shards(call, None)
+        _fill(op, results := new_tensors(part.dtype for part in parts or ()), parts, histories)
+        return results
+    results = new_tensors(_rehearse(call))
+    places = [Place(result._store, result._window) for result in results]
+
+    def on_shards(args: Args, kwargs: Kwargs, history: int) -> None:
+        _fill(op, places, *_on_shards(_Call(op, args, kwargs), history))
+
+    stores = [t._store for i in call.written for t in call.args[i] if isinstance(t, Sharded)]
+    queue.add(Job(op, call.args, call.kwargs, stores, on_shards, results=results, may_wait=False))
+    return results
+
+
+def _on_shards(call: _Call, history: int | None) -> tuple[Any, list[int]]:
+    """One call on the local parts. Returns its result, and a digest for each position."""
+    op, columns, is_fused = call.op, call.columns, name_of(call.op) in _FUSED
+    leads = next(column for column in columns if isinstance(column[0], Placed))
+    # The step counts of a fused optimizer follow from the rest.
+    _compare_later([call.shared] if is_fused else [call.shared, *columns], leads[0]._store)
+    if history is None:
+        shared = digest_of([value for value in call.shared if not is_device_number(value)])
+        shared ^= digest.of_name(op)
+        rows = zip(*map(_digests, columns), strict=True)
+        histories = [hash((shared, *row)) for row in rows]
+    else:
+        histories = [history] * len(leads)
+    locals_ = [list(map(_local, column)) for column in columns]
+    if call.is_divisible and not is_fused and _has_other_tails(call, locals_[0][0], leads):
+        rows = zip(leads, *locals_, strict=True)
+        parts = [_with_bits_of_whole(call, operands, lead._store) for lead, *operands in rows]
+    else:
+        parts = op(*call.args_with(locals_), **call.kwargs)
+    last_write = op, write_position()
+    for i in call.written:
+        for target, change in zip(call.args[i], histories, strict=True):
+            if isinstance(target, Placed):
+                target._store.digest.add(change + i, last_write)
+    return parts, histories
+
+
+def _rehearse(call: _Call) -> list[Any]:
+    """Try each combination of dtypes on tiny samples, so that a queued call raises at once."""
+
+    def kind(value: Any) -> Any:
+        return value.dtype if isinstance(value, Tensor) else type(value)
+
+    def sample(value: Tensor) -> Tensor:
+        return torch.ones((1,) * bool(value.dim()), dtype=value.dtype, device=value.device)
+
+    rows, dtypes = list(zip(*(map(kind, column) for column in call.columns), strict=True)), {}
+    for row, at in dict(zip(rows, itertools.count())).items():
+        results = call.op(*replace(Tensor, sample, call.only([at]).args, {})[0], **call.kwargs)
+        dtypes[row] = results[0].dtype if results else None
+    return [dtypes[row] for row in rows]
 
 
 @rule("local", aten._foreach_zero_.default)
@@ -115,8 +190,7 @@ def norm_each(op: Op, args: Args, kwargs: Kwargs) -> list[Tensor]:
     found: dict[int, Tensor] = {}
     for positions in groups.values():
         results = norms.of_each([tensors[position]._store for position in positions], order, dtype)
-        if results is not None:
-            found.update(zip(positions, results.unbind(), strict=True))
+        found.update(zip(positions, results.unbind(), strict=True))
     return [
         found[position] if position in found else torch.linalg.vector_norm(t, order, dtype=dtype)
         for position, t in enumerate(tensors)
@@ -131,15 +205,21 @@ def unscale(op: Op, args: Args, kwargs: Kwargs) -> Any:
     parts = [g for g in gradients if isinstance(g, Sharded)]
     if not all(_lead([gradient]) is not None for gradient in parts):
         return NotImplemented
-    op(list(map(_local, gradients)), found, inverse_scale)
-    history = _digest_without_waiting([inverse_scale], parts[0])
-    for gradient in parts:
-        gradient._store.record(op, gradient._window, history)
-    for sharding in {g._store.sharding.ranks: g._store.sharding for g in parts}.values():
-        if sharding.index is not None:
-            action, own = "look for infinite gradients", found.flatten().clone()
-            anywhere, _ = transfer.all_reduce(sharding.channel(), action, (), own, is_max=True)
-            found.copy_(anywhere.view_as(found))
+    # The ranks meet to compare what they have found, and only then may a shard change.
+    private.require_same(parts)
+    op(list(map(_local, gradients)), found, torch.ones_like(inverse_scale))
+    with Section():
+        for sharding in {g._store.sharding.ranks: g._store.sharding for g in parts}.values():
+            if sharding.index is not None:
+                action, own = "look for infinite gradients", found.flatten().clone()
+                anywhere, _ = transfer.all_reduce(sharding.channel(), action, (), own, is_max=True)
+                found.copy_(anywhere.view_as(found))
+        queue_for(parts[0]._store)
+        op(list(map(_local, gradients)), torch.zeros_like(found), inverse_scale)
+        _compare_later([[inverse_scale]], parts[0]._store)
+        history = 0 if is_device_number(inverse_scale) else digest_of([inverse_scale])
+        for gradient in parts:
+            gradient._store.record(op, gradient._window, history)
     return None
 
 
@@ -149,19 +229,18 @@ def _wait_for_scale(found_inf: Tensor) -> None:
         torch.accelerator.current_stream(Storage.offloaded_from).synchronize()
 
 
-def _has_other_tails(op: Op, tensors: list[Any], kwargs: Kwargs) -> bool:
+def _has_other_tails(call: _Call, sample: Tensor, leads: list[Any]) -> bool:
     """See [Note: the vector tail]. On the CPU, a `foreach` operator is a loop of single ones."""
-    stores = (t._store for t in tensors if isinstance(t, Sharded))
-    return elementwise.may_round(op, tensors[0], kwargs) and any(
+    stores = (t._store for t in leads)
+    return elementwise.may_round(call.op, sample, call.kwargs) and any(
         elementwise.has_other_tail(store.start, store.stop, store.numel) for store in stores
     )
 
 
-def _with_bits_of_whole(
-    op: Op, call_with: Callable[..., Args], kwargs: Kwargs, operands: list[Any], store: Storage
-) -> Tensor:
+def _with_bits_of_whole(call: _Call, operands: list[Any], store: Storage) -> Tensor:
     def run(*operands: Any) -> Tensor:
-        return (op(*call_with([[operand] for operand in operands]), **kwargs) or operands)[0]
+        args = call.args_with([operand] for operand in operands)
+        return (call.op(*args, **call.kwargs) or operands)[0]
 
     row = store.start, store.stop, store.numel
     if elementwise.has_other_tail(*row):
@@ -169,24 +248,22 @@ def _with_bits_of_whole(
     return run(*operands)
 
 
-def _digest_without_waiting(values: list[Any], written: Tensor | None = None) -> int:
-    """Reading a number off a GPU would stall each optimizer step, so the ranks compare it later."""
-    if not any(map(is_device_number, values)):
-        return digest_of(values)
-    store = written._store if isinstance(written, Sharded) else None
-    if store and store.role in (Role.PARAMETER, Role.GRADIENT) and store.sharding.index is not None:
-        channel = store.sharding.channel()
-        for number in filter(is_device_number, values) if channel.size > 1 else ():
-            channel.device_numbers.add(number, store.name, channel.meetings)
-    return digest_of([value for value in values if not is_device_number(value)])
-
-
-def is_device_number(value: Any) -> bool:
-    return type(value) is Tensor and not value.is_cpu and value.numel() == 1
+def _compare_later(lists: list[list[Any]], store: Storage) -> None:
+    """Reading numbers off a GPU would stall each step, so the ranks compare them later."""
+    if store.queue is None or store.device.type == "cpu":
+        return
+    if numbers := [value for values in lists for value in filter(is_device_number, values)]:
+        values = (
+            numbers[0]
+            if len(numbers) == 1
+            else torch.stack([n.view(()) if n.dim() else n for n in numbers])
+        )
+        channel, site = store.queue.channel, callsite.Site(*write_position())
+        channel.device_numbers.add(values, store.name, channel.meetings, site)
 
 
 def _digests(column: list[Any]) -> list[int]:
-    """One for each position of a list. Step counts on a GPU follow from the rest."""
+    """One for each position of a list."""
     return [
         (store := value._store).digest.identity ^ store.digest.value
         if isinstance(value, Sharded)
@@ -216,21 +293,26 @@ def _lead(row: Sequence[Any]) -> Sharded | None:
 
 
 def _local(operand: Any) -> Any:
-    if not isinstance(operand, Sharded):
+    if not isinstance(operand, Placed):
         return operand
     local = operand._store.read(can_wait=False)
     return local if operand._window.shape or not local.numel() else local.view(())
 
 
-def _wrap(op: Op, lead: Any, local: Tensor, history: int) -> Sharded:
-    window = layout.compact(lead._window, local.dtype)
-    source, flat = lead._store, local if local.dim() else local.view(1)
-    store = source.derive(source.cuts, local.dtype, source.device, digest.of_name(op), flat)
-    store.record(op, window, history, replaces=True)
-    return sharded(store, window)
+def _new_like(op: Op, lead: Any, dtype: torch.dtype) -> Sharded:
+    source = lead._store
+    store = source.derive(source.cuts, dtype, source.device, digest.of_name(op))
+    return sharded(store, layout.compact(lead._window, dtype))
 
 
-def _run_alone(op: Op, args: Args, kwargs: Kwargs) -> Any:
+def _fill(op: Op, results: Sequence[Placed], parts: Any, histories: list[int]) -> None:
+    for result, local, history in zip(results, parts or (), histories, strict=False):
+        store = result._store
+        store.record(op, result._window, history, replaces=True)
+        store.recut(store.sharding, store.cuts, local if local.dim() else local.view(1))
+
+
+def _run_apart(op: Op, args: Args, kwargs: Kwargs) -> Any:
     """One position whose operands are plain, or are not laid out alike."""
     has_gaps = any(isinstance(t, Sharded) and not t._window.dense for t in tensors_in(args))
     if op is aten._foreach_copy_.default or (has_gaps and name_of(op) not in _FUSED):
