@@ -105,7 +105,7 @@ class Rounds:
         # Since when the others have been missed, and the state of things at the last lone read.
         self._missed_since: float | None = None
         self._alone_at: tuple[int, Entered] | None = None
-        # The lines at which this rank has been alone, and so need not wait before it summons.
+        # The lines at which this rank was last alone, and so need not wait before it summons.
         self._lone_lines: set[tuple[int, int]] = set()
         self._most_in_doubt = 1
 
@@ -127,6 +127,7 @@ class Rounds:
         for delay in self._delays():
             outcome = self._attend(want, say, purpose, delay)
             if outcome.is_joint:
+                self._note_line(is_alone=False)
                 self.was_alone = False
                 return outcome.value
             most = groups.timeout_seconds(self._channel.users_timeout) / 2
@@ -134,7 +135,7 @@ class Rounds:
             if outcome.is_alone or self._missed_for() > patience:
                 break
         self._alone_at = self.started, self.entered()
-        self._lone_lines.add(_line())
+        self._note_line(is_alone=True)
         return ALONE
 
     def settle(self, stance: Stance, needed: Callable[[], int], purpose: Purpose) -> None:
@@ -151,9 +152,8 @@ class Rounds:
             is_impatient = self._missed_since is not None and self._missed_for() > IMPATIENT_AFTER
             want = _Want(stance, impatient_for=needed() * is_impatient)
             outcome = self._attend(want, None, purpose, next(delays))
-            if outcome.is_alone:
-                self._lone_lines.add(_line())
             if outcome.has_progress:
+                self._note_line(is_alone=outcome.is_alone)
                 delays, start = self._delays(), time.monotonic()
                 continue
             self._missed_for()  # from now on, if not before
@@ -189,6 +189,12 @@ class Rounds:
     def collectives(self) -> int:
         """The script's collectives since the ranks were in one place, in all groups."""
         return sum(count for group, count in self.entered() if isinstance(group, str))
+
+    def _note_line(self, *, is_alone: bool) -> None:
+        if is_alone:
+            self._lone_lines.add(_line())
+        elif self._lone_lines:
+            self._lone_lines.discard(_line())
 
     def _missed_for(self) -> float:
         self._missed_since = self._missed_since or time.monotonic()
@@ -254,14 +260,13 @@ class Rounds:
     ) -> _Outcome:
         """On the worker thread. Ranks that agree send a few hashes, and nothing more."""
         try:
-            outcome = self._talk(line, want, value, report, dropped)
+            return self._talk(line, want, value, report, dropped)
         except BaseException as error:
             if want.stance < Stance.READS:  # no script is there to hear of it
                 self._channel.give_up(error)
             raise
         finally:
             self.stance, self.finished = None, self.finished + 1
-        return outcome
 
     def _talk(
         self, line: Any, want: _Want, value: Any, report: Report | None, dropped: list[int] | None

@@ -72,6 +72,7 @@ def _teller_for(op: Op, args: Args, kwargs: Kwargs) -> Callable[..., None] | Non
         or (store := targets[0]._store).whole is not None
     ):
         return None
+    # A copy of a gradient has that role too, and the line that has made it.
     is_trained = store.is_ddp_weight or (store.role is Role.GRADIENT and store.site is None)
     return joined.tellers.get(store.sharding.ranks) if is_trained else None
 
