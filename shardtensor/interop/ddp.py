@@ -216,7 +216,7 @@ class DistributedDataParallel(TorchsClass):
         if not self._has_run:  # before the activations need the memory
             self._has_run = True
             _follow_optimizers()
-        for optimizer in _without_hooks or ():
+        for optimizer in sorted(_without_hooks, key=_order) if _without_hooks else ():
             shard_state(optimizer)
         Join.notify_join_context(self)
         stack, unit = contextlib.ExitStack(), vars(self.module).get(UNIT)
@@ -394,7 +394,15 @@ def _follow_optimizers() -> None:
 
 
 def _optimizers() -> list[Optimizer]:
-    return [o for o in gc.get_objects() if issubclass(type(o), Optimizer) and "state" in vars(o)]
+    found = (o for o in gc.get_objects() if issubclass(type(o), Optimizer) and "state" in vars(o))
+    return sorted(found, key=_order)
+
+
+def _order(optimizer: Optimizer) -> tuple[str, int]:
+    """The same on all ranks, so that they shard the optimizers' states in one order."""
+    parameters = (p for group in getattr(optimizer, "param_groups", ()) for p in group["params"])
+    lineages = (p._store.digest.lineage for p in parameters if isinstance(p, Sharded))
+    return type(optimizer).__qualname__, next(lineages, 0)
 
 
 @functools.cache

@@ -97,37 +97,38 @@ class Copies:
 
     def reunite(self, *, is_forced: bool) -> None:
         """All ranks call this. Copies that are equal on all of them become shards."""
-        channel, stores = self._channel, self._by_key()
+        channel, kinds = self._channel, self._by_kind()
 
         def purpose() -> str:
             return "compare their private copies"
 
         def both(low: dict[int, bool], high: dict[int, bool]) -> dict[int, bool]:
-            return {key: low[key] or high[key] for key in low.keys() & high.keys()}
+            return {kind: low[kind] or high[kind] for kind in low.keys() & high.keys()}
 
-        now = channel.meetings
-        due = {key: is_forced or store.private.due_at <= now for key, store in stores.items()}
+        now, own = channel.meetings, {}
+        due = {k: is_forced or any(s.private.due_at <= now for s in kinds[k]) for k in kinds}
         with sections.Section(), internals.outside_user_modes():
-            chosen = [key for key, is_due in channel.combine(due, both, purpose).items() if is_due]
-            own = {(key, digest.of_values(stores[key].private.values)) for key in chosen}
-            for key, checksum in sorted(channel.combine(own, set.intersection, purpose)):
-                share(stores.pop(key), checksum)
-        for key, store in stores.items():
-            if due[key] and not is_forced:
-                copy = store.private
+            for kind, is_due in channel.combine(due, both, purpose).items():
+                repeats: collections.Counter[int] = collections.Counter()
+                for store in kinds[kind] if is_due else ():
+                    repeats[checksum := digest.of_values(store.private.values)] += 1
+                    own[kind, checksum, repeats[checksum]] = store
+            for key in sorted(channel.combine(set(own), set.intersection, purpose)):
+                share(own[key], key[1])
+        left = [store.private for store in self.stores]
+        for copy in left:
+            if copy.due_at <= now and not is_forced:
                 copy.due_at, copy.pause = channel.meetings + copy.pause, 2 * copy.pause
-        self._due_at = min((store.private.due_at for store in stores.values()), default=math.inf)
+        self._due_at = min((copy.due_at for copy in left), default=math.inf)
 
-    def _by_key(self) -> dict[int, Storage]:
-        """One with no shards pairs with the other ranks' by the line that has made it."""
-        found: dict[int, Storage] = {}
-        newer: collections.Counter[int] = collections.Counter()
+    def _by_kind(self) -> dict[int, list[Storage]]:
+        """Newest first. One with no shards may pair with any that the same line has made alike."""
+        found = collections.defaultdict(list)
         for store in sorted(self.stores, key=lambda store: -store.digest.serial):
-            kind = digest.of_name(store.dtype), digest.of_name(store.device.type), store.form
-            key = store.number or hash((store.site or 0, store.digest.identity, *kind))
-            newer[key] += 1
+            form = digest.of_name(store.dtype), digest.of_name(store.device.type), store.form
             if store.whole is None:
-                found[hash((key, newer[key]))] = store
+                kind = store.number or hash((store.site or 0, store.digest.identity, *form))
+                found[kind].append(store)
         return found
 
 

@@ -383,3 +383,13 @@ def test_wrapping_weights_that_the_ranks_have_drawn_apart_raises():
     model[0].bias.data[-2:] = batch(dist.get_rank())[0, :2]
     with pytest.raises(shardtensor.DivergenceError, match=r"(?s)0\.bias.*same seed"):
         shardtensor.wrap(model)
+
+
+@on_ranks(2)
+def test_copies_that_the_ranks_have_made_in_other_orders_are_sharded_by_their_values():
+    model, _ = build_twins(mlp)
+    order = (1.0, 2.0)[:: 1 - 2 * dist.get_rank()]
+    scaled = {factor: model[0].bias.data * factor for factor in order}
+    train(model)
+    assert all(map(is_sharded, scaled.values()))
+    assert_same_bits(scaled[2.0], scaled[1.0] * 2)
