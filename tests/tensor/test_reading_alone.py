@@ -413,3 +413,15 @@ def test_a_hook_on_the_model_inside_the_ddp_class_logs_on_one_rank():
         model.register_forward_hook(lambda m, *_: seen.append(m[0].weight.data.abs().max()))
     net(batch(0)).sum().backward()
     assert seen == [dense[0].weight.abs().max()][dist.get_rank() :]
+
+
+def connect_with_other_default_dtypes():
+    tensor = shardtensor.shard(torch.arange(4.0))
+    if dist.get_rank() == 0:
+        torch.set_default_dtype(torch.bfloat16)  # as a loader does for a while
+        assert tensor.tolist() == [0, 1, 2, 3]
+    dist.barrier()
+
+
+def test_a_reader_connects_whatever_its_default_dtype_is():
+    ranks.run_afresh(2, connect_with_other_default_dtypes)

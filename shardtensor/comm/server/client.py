@@ -93,7 +93,7 @@ class Client:
         """Whether each of these ranks waits for this one. It raises if one has gone."""
         self.connect(peers, leaving.GRACE_SECONDS)
         request = Request(Kind.STATUS, collectives=collectives)
-        questions = [(peer, request, torch.empty(1, device=CPU)) for peer in peers]
+        questions = [(peer, request, wire.token()) for peer in peers]
         return [answer for answer, _ in self.ask(questions)]
 
     def tell(self, peers: Sequence[int], request: Request) -> None:
@@ -139,7 +139,7 @@ class Client:
     def _greet(self, peer: int) -> None:
         with self._lock:
             if peer not in self._connected:
-                greeting = torch.empty(1, device=CPU)
+                greeting = wire.token()
                 self._member.recv([greeting], wire.server_of(peer), wire.GREETING_TAG).wait()
                 self._connected.add(peer)
 

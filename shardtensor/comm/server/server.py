@@ -92,7 +92,7 @@ class Server:
         if self._member is None:
             self._member = wire.new_member(inbox, wire.server_of(self._index), self._size)
         inbox.set(f"ready/{self._index}/{client}", "")
-        greeting = torch.empty(1, device=CPU)
+        greeting = wire.token()
         self._member.send([greeting], wire.client_of(client), wire.GREETING_TAG).wait()
         self._clients.append(client)
         self._spawn(lambda: self._serve(wire.client_of(client)))

@@ -64,6 +64,11 @@ def server_of(index: int) -> int:
     return 2 * index + 1
 
 
+def token() -> torch.Tensor:
+    """A message that says nothing. Its size must not follow the default dtype, which may differ."""
+    return torch.empty(1, dtype=torch.uint8, device=CPU)
+
+
 def new_member(store: dist.Store, place: int, ranks: int) -> Any:
     own = dist.PrefixStore("data", internals.connect_again(store))
     return groups.private_gloo_group(own, place, 2 * ranks, groups.timeout_seconds(None))
@@ -72,5 +77,5 @@ def new_member(store: dist.Store, place: int, ranks: int) -> Any:
 def close(member: Any, connected: int) -> None:
     """Gloo has no call for this. But after a timeout it fails all that wait on a member."""
     with contextlib.suppress(RuntimeError):
-        nothing = torch.empty(1, device=CPU)
+        nothing = token()
         member.recv([nothing], connected, UNUSED_TAG).wait(timedelta(milliseconds=1))
