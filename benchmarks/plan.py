@@ -18,7 +18,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import shardtensor
 from shardtensor.cli.measure import measured
-from shardtensor.training import gather
+from shardtensor.training import pool
 
 SIZES = {"vocab_size": 16000, "hidden_size": 512, "intermediate_size": 1408, "num_hidden_layers": 8}
 HEADS = {"num_attention_heads": 8, "num_key_value_heads": 4}
@@ -66,7 +66,7 @@ def measure(model: str, step: dict[str, Any], device_type: str) -> harness.Figur
     libc.mallopt(_M_MMAP_THRESHOLD, 16 << 10)  # so that a freed tensor leaves resident memory
     # On CPUs with bfloat16, oneDNN keeps a kernel for each number of tokens that an expert gets.
     os.environ.update(ONEDNN_PRIMITIVE_CACHE_CAPACITY="0", LRU_CACHE_CAPACITY="1")
-    gather._SMALLEST_POOLED_BYTES = math.inf  # a plan leaves out what is kept for reuse
+    pool.SMALLEST_POOLED_BYTES = math.inf  # a plan leaves out what is kept for reuse
     train(config_of(model, num_hidden_layers=1), step, device)  # pages the kernels in
     gc.collect()
     libc.malloc_trim(0)

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from shardtensor import old_pickles as _old_pickles  # noqa: F401
 from shardtensor.checkpoint import async_save, load, save
 from shardtensor.comm.trace import on_gather, trace
 from shardtensor.construct.gathered import full_state_dict, gathered

@@ -5,6 +5,7 @@ import copy
 import io
 import logging
 import operator
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
@@ -35,6 +36,8 @@ without_torch_functions = torch._C.DisableTorchFunction
 with_torch_functions = torch._C._EnableTorchFunction
 # The `__torch_function__` of a subclass that is to be treated as a plain tensor.
 no_torch_function = torch._C._disabled_torch_function_impl
+# A context in which views and writes are not recorded at all, which makes them twice as quick.
+below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 are_subclass_functions_on = torch._C._is_torch_function_enabled
 is_any_autocast_on = torch._C._is_any_autocast_enabled
 
@@ -111,7 +114,7 @@ def as_in_dispatch() -> Iterator[None]:
     with (
         outside_user_modes(),
         torch._C._DisableAutocast(),
-        torch._C._AutoDispatchBelowADInplaceOrView(),
+        below_autograd(),
     ):
         yield
 
@@ -191,6 +194,7 @@ def copy_metadata(target: Tensor, source: Tensor) -> None:
 get_plain_data, set_plain_data = _BASE_DATA.__get__, _BASE_DATA.__set__
 # The same for `.grad`, which is quicker where torch functions are off already.
 get_grad, set_grad = _BASE_GRAD.__get__, _BASE_GRAD.__set__
+requires_grad: Callable[[Tensor], bool] = torch._C.TensorBase.__dict__["requires_grad"].__get__
 get_grad_fn = torch._C.TensorBase.__dict__["grad_fn"].__get__
 
 
@@ -234,7 +238,11 @@ def _fsdp_parameters(module: Any) -> list[Any]:
 
 def references_in_torch(tensor: Tensor) -> int:
     """How many views, autograd graphs and calls under way refer to `tensor`."""
-    return tensor._use_count() - 1  # type: ignore[attr-defined]
+    return use_count(tensor) - 1
+
+
+# The same, and one more for the tensor's Python object.
+use_count: Callable[[Tensor], int] = torch._C.TensorBase._use_count  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager
@@ -274,10 +282,20 @@ def before_data_is_set(callback: Callable[[Tensor, Tensor], None]) -> torch.libr
     return library
 
 
+def tensors_on(memory: torch.UntypedStorage) -> int:
+    return torch._C._storage_Use_Count(memory._cdata) - 1
+
+
 def tensors_on_memory_of(tensor: Tensor) -> int:
     """How many tensors, this one included, share the memory of the plain `tensor`."""
-    storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata) - 1
+    return tensors_on(tensor.untyped_storage())
+
+
+def reference_counts(tensor: Tensor) -> tuple[int, ...]:
+    """All that refers to a tensor, to its base and to its memory, in Python and in C++."""
+    counts = sys.getrefcount(tensor), use_count(tensor), tensors_on_memory_of(tensor)
+    base = tensor._base
+    return counts if base is None else (*counts, sys.getrefcount(base), use_count(base))
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -360,6 +378,19 @@ def graph_position(node: Any = None) -> int:
     return torch.autograd._get_sequence_nr() if node is None else node._sequence_nr()
 
 
+def run_early(node: Any) -> None:
+    """Have backward run a node as soon as its inputs are ready, as it does a leaf's accumulator."""
+    node._set_sequence_nr(EARLY)
+
+
+# The `graph_position` of such a node.
+EARLY = 2**63
+
+
+def outside_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
+    return python_dispatch._disable_current_modes()
+
+
 def gradient_hooks(leaf: Tensor) -> dict[int, Any]:
     """What `register_hook` has added. Call this with torch functions off."""
     return leaf._backward_hooks or {}
@@ -416,6 +447,12 @@ def is_torchs_ddp(module: object) -> bool:
 def is_under_fsdp(module: object) -> bool:
     """Whether `fully_shard` was applied to it. Its parameters are plain while they are gathered."""
     return hasattr(type(module), "_get_fsdp_state")
+
+
+def remove_global_forward_hook(handle: Any) -> None:
+    """The handle itself forgets the mark of a hook that takes keyword arguments."""
+    handle.remove()
+    torch.nn.modules.module._global_forward_hooks_with_kwargs.pop(handle.id, None)
 
 
 def takes_hooks(optimizer: Any) -> bool:

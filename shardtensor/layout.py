@@ -112,6 +112,15 @@ class Window:
         mine, theirs = self.dtype.itemsize, other.dtype.itemsize
         return self.offset * mine < other.end * theirs and other.offset * theirs < self.end * mine
 
+    def within(self, whole: "Window") -> "Window | None":
+        """Where this window lies in a copy of `whole` alone, if all of it does."""
+        if whole.conj or whole.neg or not whole.dense or self.dtype is not whole.dtype:
+            return None
+        if not whole.offset <= self.offset <= self.end <= whole.end:
+            return None
+        offset = self.offset - whole.offset
+        return Window(self.shape, self.stride, offset, self.dtype, self.conj, self.neg)
+
     def select(self, box: Box) -> "Window":
         offset = self.offset + sum(s.start * step for s, step in zip(box, self.stride, strict=True))
         shape = [s.stop - s.start for s in box]

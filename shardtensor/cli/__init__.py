@@ -60,6 +60,11 @@ def _parser() -> argparse.ArgumentParser:
     runner.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module")
     _add_memory_options(runner)
     runner.add_argument(
+        "--whole-gradients",
+        action="store_true",
+        help="under no_sync(), keep each rank's own gradients, whole, as DDP does",
+    )
+    runner.add_argument(
         "command_line", nargs=argparse.REMAINDER, metavar="SCRIPT ...", help="with its arguments"
     )
     checker = commands.add_parser(

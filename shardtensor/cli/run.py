@@ -32,6 +32,7 @@ def run(options: argparse.Namespace) -> int:
 
     ddp.DistributedDataParallel._on_made.append(report)
     ddp.DistributedDataParallel._defaults["keep_gathered"] = options.keep_gathered
+    ddp.DistributedDataParallel._defaults["whole_gradients"] = options.whole_gradients
     if options.offload:
         from torch.distributed.fsdp import CPUOffloadPolicy
 

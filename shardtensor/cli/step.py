@@ -21,7 +21,7 @@ from shardtensor.training import containers, units
 from shardtensor.training.gather import Section
 from shardtensor.training.offload import Offload
 from shardtensor.training.schedule.reduce import Reduce
-from shardtensor.training.uncounted import OwnParts
+from shardtensor.training.writes import Comparison
 
 # The first three shrink with the number of ranks.
 KINDS = (
@@ -45,7 +45,7 @@ _DEFAULT_TOKENS = 2048
 # The kind of memory that each of these functions handles.
 _HANDLERS: dict[Any, str] = {
     Section.start.__code__: "gathered_units",
-    OwnParts.__init__.__code__: "gathered_units",
+    Comparison.__init__.__code__: "gathered_units",
     Reduce.start.__code__: "reduction_buffers",
     transfer.Averaging.advance.__code__: "means",
     Offload.download.__code__: "gradients",

@@ -26,7 +26,9 @@ _SAME_ORDER_REMEDY = (
     "Every rank must use the same sharded tensors in the same order. Put code that differs by "
     "rank inside `with shardtensor.gathered(...):`. If it is a branch in forward, call "
     "`shardtensor.wrap(model)` on a module whose forward contains it. A forward on only some "
-    "ranks must be under `torch.no_grad()`."
+    "ranks must be under `torch.no_grad()`. Ranks may make different numbers of forward calls only "
+    "on a wrapped model, and then either before one backward or under no_sync(). For different "
+    "numbers of steps, use Join."
 )
 DIVERGENCE_REMEDY = (
     "Each rank applies a write to its own part only, so all must make the same one. If the values "
@@ -76,6 +78,7 @@ def agree(
     written: Sequence[Subject] | None = None,
     merge: Merge | None = None,
     identity: int = 0,
+    kind: str | None = None,
     can_wait: bool = False,
     is_read: bool = False,
     differences: Callable[[], list[Difference]] | None = None,
@@ -85,7 +88,8 @@ def agree(
     Returns a `Tally` of the ranks' payloads or, with `merge`, all of them merged. A payload that
     depends on queued operators is given as a function. The writes that must agree are those to
     `written`, which defaults to `subjects`. An `identity` tells apart things that `action` calls
-    by one name. With `can_wait`, the host may wait for the device.
+    by one name, and a `kind` lets ranks meet whose actions differ. With `can_wait`, the host may
+    wait for the device.
 
     A rank that `is_read`ing may get `ALONE`: see [Note: acting alone]. Otherwise all ranks raise if
     any has `differences`, which by default are the private copies of `written`.
@@ -104,7 +108,7 @@ def agree(
     if is_read and (channel.is_bystander() or channel.is_interrupted):
         channel.rounds.was_alone = True
         return ALONE
-    intent = hash((tree.checksum(action), identity, *(s.digest.identity for s in subjects)))
+    intent = hash((tree.checksum(kind or action), identity, *(s.digest.identity for s in subjects)))
     numbers: list[Any] = []
     found: list[Difference] = []
 
@@ -134,9 +138,9 @@ def agree(
         return header, min(low[1], high[1]), max(low[2], high[2]), merged
 
     with channel.lock:
-        if channel.before_meeting is not None:
-            channel.before_meeting()
-        is_read = is_read and channel.before_meeting is None and not channel.is_fake
+        if channel.running_pass is not None:
+            channel.running_pass.before_meeting()
+        is_read = is_read and channel.running_pass is None and not channel.is_fake
         if is_read:
             channel.connect(purpose)
             topic = hash((intent, *(subject.number or 0 for subject in subjects)))
@@ -145,7 +149,7 @@ def agree(
         else:
             merged = channel.meet(message, merge_messages, purpose)
             is_forced, (least, most) = merged[0][3] is None, merged[1:3]
-            if least and (is_forced or (most == COPIES_ARE_DUE and not channel.before_meeting)):
+            if least and (is_forced or (most == COPIES_ARE_DUE and not channel.running_pass)):
                 channel.party.reunite(is_forced=is_forced)
                 merged = channel.meet(message, merge_messages, purpose)
         channel.device_numbers.drop(len(numbers))

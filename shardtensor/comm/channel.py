@@ -18,13 +18,23 @@ import time
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent import futures
 from datetime import timedelta
-from typing import Any, ClassVar, TypeVar, cast
+from typing import Any, ClassVar, Protocol, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
 from shardtensor import internals
-from shardtensor.comm import callsite, groups, handshake, leaving, rounds, sections, signals, tree
+from shardtensor.comm import (
+    callsite,
+    groups,
+    handshake,
+    joined,
+    leaving,
+    rounds,
+    sections,
+    signals,
+    tree,
+)
 from shardtensor.comm.messages import Line
 from shardtensor.comm.readback import DeviceNumbers
 from shardtensor.comm.rounds import Party, Rounds
@@ -106,6 +116,16 @@ def meetings_among(ranks: Ranks) -> int:
     return getattr(_channels.get((ranks, False)), "meetings", 0)
 
 
+class RunningPass(Protocol):
+    """A forward or backward pass of a wrapped model. See [Note: the schedule]."""
+
+    def is_alive(self) -> bool:
+        """False if an exception has ended it without a hook."""
+
+    def before_meeting(self) -> None:
+        """Bring all ranks to one place in the pass."""
+
+
 class Channel:
     # Makes a channel's queue of operators. `tensor/` sets it.
     make_party: ClassVar[Callable[["Channel"], Party]]
@@ -129,17 +149,9 @@ class Channel:
         self.thread = threading.get_ident()
         # Held from a meeting until its transfer has begun, since backward has several threads.
         self.lock = threading.RLock()
-        # Set during a wrapped pass, to bring the ranks to one place before they meet.
-        self.before_meeting: Callable[[], None] | None = None
-        self.is_pass_running: Callable[[], bool] = bool
+        self.running_pass: RunningPass | None = None
         # Whether an exception has ended an optimizer's step since the ranks last met.
         self.is_step_torn = False
-        # What training's passes on this channel have learned. See [Note: the schedule].
-        self.schedule: Any = None
-        # Under `Join`: the share of the ranks that train on, and whether a mean counts the others.
-        self.active_share, self.divides_by_all = 1.0, True
-        # What else may explain that the ranks differ or wait.
-        self.advice = ""
         self.device_numbers = DeviceNumbers()
         # For gloo, which gives up just after `wait` does, so that no thread is left waiting.
         self.timeout = timedelta()
@@ -161,12 +173,17 @@ class Channel:
         return self.failure is None and self.world is not _inherited_world
 
     @property
+    def advice(self) -> str:
+        """What else may explain that the ranks differ or wait."""
+        return joined.advice(self.ranks)
+
+    @property
     def is_interrupted(self) -> bool:
         """Whether an exception, such as Ctrl-C's, has left a pass, a step or a transfer half done.
 
         The script may be about to save, and the other ranks may never come to finish that.
         """
-        is_pass_left = self.before_meeting is not None and not self.is_pass_running()
+        is_pass_left = self.running_pass is not None and not self.running_pass.is_alive()
         return is_pass_left or self.is_step_torn or self.failure is not None
 
     def combine(self, value: T, merge: Merge, purpose: Purpose) -> T:
@@ -256,7 +273,7 @@ class Channel:
                     f"After an error on rank {self.ranks[self.index]}, the other ranks did not "
                     f"come within {limit:g} s to {purpose()}, so it has left without them."
                 )
-            remedy = _OWN_COLLECTIVE_REMEDY if self.before_meeting else _LONE_RANK_REMEDY
+            remedy = _OWN_COLLECTIVE_REMEDY if self.running_pass else _LONE_RANK_REMEDY
             report = (
                 f"Rank {self.ranks[self.index]} has waited {patience:.0f} s for the other ranks to "
                 f"{purpose()}\n  at {callsite.user_site()}\n{self.advice}{remedy} If the others "
@@ -362,7 +379,7 @@ class Channel:
         return self.timeout
 
     def _prepare_to_meet(self, purpose: Purpose) -> None:
-        if self.before_meeting is None:
+        if self.running_pass is None:
             signals.look_for_handlers()
         if signals.in_handler():
             raise UnsupportedError(f"A signal handler cannot {purpose()}. {_HANDLER_REMEDY}")

@@ -245,7 +245,7 @@ class Rounds:
         self._party.run_agreed()
         is_present = want.stance >= Stance.READS
         report = None if want.stance is Stance.READS else self._party.report()
-        dropped = self._shelf.dropped() if is_present and channel.before_meeting is None else None
+        dropped = self._shelf.dropped() if is_present and channel.running_pass is None else None
         self.started, self.stance = self.started + 1, want.stance
         job = functools.partial(self._hold, channel.line(), want, value, report, dropped)
         if channel.is_fake:

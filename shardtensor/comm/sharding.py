@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
 from shardtensor import internals, memory
-from shardtensor.comm import groups, launchers, world
+from shardtensor.comm import groups, launchers, process, world
 from shardtensor.comm.channel import Channel, channel_of
 from shardtensor.comm.world import Ranks
 from shardtensor.errors import PlacementError, RankLostError, UsageError
@@ -49,6 +49,7 @@ class Sharding:
             self.key = hash((self.key, members))
         # What was asked for, if this is only the `replicated` form that scalars get.
         self.sharded = self
+        process.note_user(self)
 
     def index_of(self, rank: int) -> int | None:
         if rank not in self.members:

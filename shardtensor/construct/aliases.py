@@ -75,7 +75,7 @@ def _within(alias: Tensor, ties: list[list[Any]], names: dict[int, str]) -> Alia
     if alias.requires_grad or is_ranks_own(alias):  # it must stay plain
         return None
     for parameter, *_ in ties:
-        if window := _window_within(Window.of(alias), Window.of(parameter)):
+        if window := Window.of(alias).within(Window.of(parameter)):
             return Alias(alias, parameter, window)
     return None
 
@@ -90,18 +90,7 @@ def warn_of_others(found: Sorted, names: dict[int, str]) -> None:
     if shared := [group[0] for group in by_memory(dense.values()) if has_other_users(group)]:
         warnings.warn(
             f"Another tensor uses the memory of {names[id(shared[0])]} ({len(shared)} in all), as "
-            "a view, a flat buffer or an earlier state dict does. It keeps that memory, and will "
-            "not follow the sharded one. Drop it first, and take any view afterwards.",
+            "a view, a flat buffer or an earlier state dict does. It keeps all that memory "
+            "on each rank. Drop it first, and take any view afterwards.",
             stacklevel=4,
         )
-
-
-def _window_within(view: Window, whole: Window) -> Window | None:
-    """Where `view` lies in a copy of `whole` alone, if all of it does."""
-    if whole.conj or whole.neg or not whole.dense or view.dtype is not whole.dtype:
-        return None
-    if not whole.offset <= view.offset <= view.end <= whole.end:
-        return None
-    return Window(
-        view.shape, view.stride, view.offset - whole.offset, view.dtype, view.conj, view.neg
-    )

@@ -159,21 +159,21 @@ def _whole(stores: list[Storage], modifier_rank: int | None) -> Iterator[None]:
     _modifiers.update(dict.fromkeys(stores, modifier_rank))
 
     def leave(can_communicate: bool) -> None:
-        checksums, section = {}, Section()
-        try:
-            if can_communicate:
-                checksums = dict(zip(stores, _reconcile(stores, modifier_rank), strict=True))
-        finally:
-            _modifiers.update(outer_modifiers)
-            for store, old_state in old_states.items():
-                part = store.local
-                store.set_whole(None)
-                if checksums:
-                    with internals.outside_user_modes():
-                        private.share(store, checksums[store], part)
-                else:
-                    store.restart(old_state)
-            section.close()
+        checksums = {}
+        with Section():
+            try:
+                if can_communicate:
+                    checksums = dict(zip(stores, _reconcile(stores, modifier_rank), strict=True))
+            finally:
+                _modifiers.update(outer_modifiers)
+                for store, old_state in old_states.items():
+                    part = store.local
+                    store.set_whole(None)
+                    if checksums:
+                        with internals.outside_user_modes():
+                            private.share(store, checksums[store], part)
+                    else:
+                        store.restart(old_state)
 
     try:
         yield

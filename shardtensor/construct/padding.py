@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 
+from shardtensor import internals
+from shardtensor.comm import process
 from shardtensor.internals import Args, Kwargs
 from shardtensor.tensor import building, scope
 from shardtensor.tensor.base import Sharded, behind
@@ -22,10 +24,11 @@ from shardtensor.tensor.base import Sharded, behind
 _LARGEST_HARD_MASK = -1000
 
 
-@functools.cache
-def install_hook() -> None:
+@process.changes_torch
+def install_hook() -> list[process.Undo]:
     """The hook is global, so that a model's pickle does not name it."""
-    register_module_forward_hook(_after_forward, with_kwargs=True)
+    handle = register_module_forward_hook(_after_forward, with_kwargs=True)
+    return [functools.partial(internals.remove_global_forward_hook, handle)]
 
 
 def _after_forward(module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> Any:

@@ -16,7 +16,7 @@ from shardtensor.construct import adopt, aliases, conventions, refusals
 from shardtensor.construct.quantised import prepare_all
 from shardtensor.errors import MismatchError, UnsupportedError, UsageError
 from shardtensor.layout import Window
-from shardtensor.tensor import digest, gradients, private, quantised, queue, transfer
+from shardtensor.tensor import digest, former_alias, gradients, private, quantised, queue, transfer
 from shardtensor.tensor.assign import cut, turn_sharded
 from shardtensor.tensor.base import behind, sharded
 from shardtensor.tensor.operands import span_of
@@ -113,7 +113,7 @@ def adopt_parameters(named: Named, sharding: Sharding, held: Named) -> None:
             former = turn_sharded(parameter, part._store, part._window)
         part._store.role = Role.PARAMETER
         if not former.is_meta:
-            part._store.watch_former_alias(former)
+            former_alias.watch(part._store, former, has_same_values=False)
     for alias, parameter, window in found.to_follow:
         turn_sharded(alias, parameter._store, window)
     for parameters, others in found.to_keep_whole:

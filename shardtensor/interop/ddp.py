@@ -1,7 +1,6 @@
 """`DistributedDataParallel`: torch's class, with the parameters sharded."""
 
 import contextlib
-import functools
 import gc
 import inspect
 import weakref
@@ -16,21 +15,21 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shardtensor import internals
-from shardtensor.comm import joined, world
+from shardtensor.comm import joined, process, world
 from shardtensor.comm.agreement import agree
 from shardtensor.comm.channel import channel_of
 from shardtensor.construct.arguments import require_module
 from shardtensor.construct.placements import shard_state
 from shardtensor.construct.shard import place, sync_buffers
 from shardtensor.errors import UnsupportedError, UsageError
-from shardtensor.interop.join import ADVICE, Joining
+from shardtensor.interop.join import Joining
 from shardtensor.tensor.base import Sharded
 from shardtensor.tensor.gradients import RANKS_OWN
 from shardtensor.training import units as planning
-from shardtensor.training.autograd.no_sync import average_next_backward, no_sync
+from shardtensor.training.autograd.no_sync import accumulating, average_next_backward, no_sync
 from shardtensor.training.buffers import Buffers
 from shardtensor.training.plain_parameters import ddp_models
-from shardtensor.training.schedule.order import Schedule
+from shardtensor.training.schedule import registry
 from shardtensor.training.unit import UNIT, Unit
 from shardtensor.training.wrap import offload_of, wrap
 
@@ -67,7 +66,7 @@ _UNUSED = {
 }
 _FOLLOWED = "_shardtensor_is_followed"
 # Optimizers that do not tell when they load their state. It is looked at before each forward.
-_without_hooks: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
+_without_hooks = process.owned(weakref.WeakSet[Optimizer]())
 
 
 class DistributedDataParallel(TorchsClass):
@@ -75,7 +74,12 @@ class DistributedDataParallel(TorchsClass):
 
     It takes the arguments of torch's class, and those of `shardtensor.wrap()`. A module that is
     wrapped already keeps its settings, unless one of the latter is given.
+
+    Under `no_sync()`, each micro-batch is averaged into the shards, and `.grad` cannot be read
+    until the last. With `whole_gradients=True`, each rank keeps its own gradients there, whole.
     """
+
+    whole_gradients = False
 
     # For `shardtensor run`: its options for `wrap()`, and what is called with each new instance.
     _defaults: ClassVar[dict[str, Any]] = {}
@@ -91,6 +95,7 @@ class DistributedDataParallel(TorchsClass):
         ignored_params: Iterable[Tensor] | None = None,
         keep_gathered: int | str | None = None,
         offload: Any = None,
+        whole_gradients: bool | None = None,
         **kwargs: Any,
     ) -> None:
         nn.Module.__init__(self)
@@ -137,6 +142,9 @@ class DistributedDataParallel(TorchsClass):
             sync_buffers(module, sharding)
 
         self.module = module
+        self.whole_gradients = bool(
+            self._defaults.get("whole_gradients") if whole_gradients is None else whole_gradients
+        )
         if not isinstance(self, ForTrainers):
             ddp_models.add(self)
         self._keep_arguments(given)
@@ -144,7 +152,7 @@ class DistributedDataParallel(TorchsClass):
         self._has_run = False
         for parameter in module.parameters():
             if isinstance(parameter, Sharded):
-                parameter._store.is_ddp_weight = parameter._store.is_under_ddp = True
+                parameter._store.is_under_ddp = True
         _follow_optimizers()
         for callback in self._on_made:
             callback(self)
@@ -222,16 +230,20 @@ class DistributedDataParallel(TorchsClass):
         stack, unit = contextlib.ExitStack(), vars(self.module).get(UNIT)
         if unit is not None:
             unit.syncs_buffers = self.require_forward_param_sync and self.forward_sync_buffers
-            if torch.is_grad_enabled() and (joined.tellers or internals.is_under_join(self)):
+            if torch.is_grad_enabled() and self._is_under_join():
                 self._tell_joined_ranks(unit)
         stack.callback(self._after_forward)
         if not self.require_backward_grad_sync:
             stack.enter_context(self._deferring())
         return stack
 
+    def _is_under_join(self) -> bool:
+        return internals.is_under_join(self) or any(j.is_telling for j in joined.by_ranks.values())
+
     def _tell_joined_ranks(self, unit: Unit) -> None:
         if (channel := unit.channel) is not None:
             joining, defers = Joining.of(channel, _optimizers), not self.require_backward_grad_sync
+            joining.units.update([unit, *unit.inner])
             joining.tell(_serve_forward, unit.key, unit.syncs_buffers, defers)
             unit.buffer_source = joining.last_active
 
@@ -241,12 +253,13 @@ class DistributedDataParallel(TorchsClass):
         )
 
     def _deferring(self) -> contextlib.AbstractContextManager[None]:
-        return no_sync(self.module)
+        # DDP drops what a rank has added up when it joins, so that must not be in the shards yet.
+        return accumulating(self.module, keeps_whole=self.whole_gradients or self._is_under_join())
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
         if (channel := vars(self.module)[UNIT].channel) is not None:
-            channel.divides_by_all = kwargs.get("divide_by_initial_world_size", True)
-            channel.advice = ADVICE
+            joining = Joining.of(channel, _optimizers)
+            joining.divides_by_all = kwargs.get("divide_by_initial_world_size", True)
         return _JoinHook(self)
 
     # A rank that has joined launches Join's own all-reduce ahead of the collectives that it then
@@ -295,8 +308,8 @@ class DistributedDataParallel(TorchsClass):
 class ForTrainers(DistributedDataParallel):
     """What `hf.Trainer` and the Lightning strategy train.
 
-    They use `no_sync()` to accumulate, where whole gradients would take the memory of the whole
-    model. Averaging each batch gives the same sum, so here only the buffers notice the block.
+    Their hooks may read gradients between micro-batches, and get the mean so far. So here only the
+    buffers notice `no_sync()`.
     """
 
     def _deferring(self) -> contextlib.AbstractContextManager[None]:
@@ -347,9 +360,8 @@ class _JoinHook(JoinHook):
         model, unit = self._model, self._unit
         if (channel := unit.channel) is None:
             return
-        joining = Joining.of(channel, _optimizers)
-        joining.end(model.device, is_last=is_last_joiner)
-        unit.buffer_source, unit.syncs_buffers = joining.last_active, model.forward_sync_buffers
+        last = Joining.of(channel, _optimizers).end(model.device, is_last=is_last_joiner)
+        unit.buffer_source, unit.syncs_buffers = last, model.forward_sync_buffers
         Buffers(model.module, unit).broadcast(channel, is_agreed=False)
         own = is_last_joiner and model.require_forward_param_sync
         model.require_forward_param_sync = agree(channel, "leave Join", (), own, merge=max)
@@ -360,7 +372,7 @@ def _serve_forward(key: int, syncs_buffers: bool, defers: bool) -> None:
     """A forward with no batch, on a rank that has joined."""
     from shardtensor.training import hooks  # `wrap()` has imported it
 
-    unit = Schedule.units[key]
+    unit: Any = registry.units[key]
     unit.syncs_buffers = syncs_buffers
     unit.buffer_source = Joining.of(unit.channel, _optimizers).last_active
     with torch.enable_grad(), no_sync(unit.module) if defers else contextlib.nullcontext():
@@ -405,9 +417,9 @@ def _order(optimizer: Optimizer) -> tuple[str, int]:
     return type(optimizer).__qualname__, next(lineages, 0)
 
 
-@functools.cache
-def _follow_at_first_step() -> None:
-    register_optimizer_step_pre_hook(lambda optimizer, args, kwargs: _follow(optimizer))
+@process.changes_torch
+def _follow_at_first_step() -> list[process.Undo]:
+    return [register_optimizer_step_pre_hook(lambda optimizer, *_: _follow(optimizer)).remove]
 
 
 def _follow(optimizer: Optimizer) -> None:

@@ -12,8 +12,9 @@ import functools
 import gc
 import operator
 import threading
-from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, NamedTuple
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,10 +27,14 @@ from shardtensor.comm.channel import Channel
 from shardtensor.comm.sections import Section
 from shardtensor.errors import ShardError, UnsupportedError
 from shardtensor.layout import Window
+from shardtensor.tensor import scope
 from shardtensor.tensor.base import Sharded, sharded
 from shardtensor.tensor.operands import replace
 from shardtensor.tensor.storage import Role, Storage
-from shardtensor.training.schedule.order import Schedule
+from shardtensor.training import membership
+from shardtensor.training.plan import UnitParameter
+from shardtensor.training.schedule import registry
+from shardtensor.training.unit import Unit
 
 _ACTION = "train on, or follow those that do, under Join"
 ADVICE = (
@@ -53,53 +58,95 @@ class _Order(NamedTuple):
 
 
 class Joining:
-    """One for each channel, from the first forward under `Join` to the end of that block."""
+    """One for each channel, from the first `Join` on. It is a `joined.Join`."""
 
-    _all: ClassVar[dict[Channel, "Joining"]] = {}
+    advice = ADVICE
+    is_telling = False
+    # Whether a mean counts the ranks that have joined too.
+    divides_by_all = True
 
     def __init__(self, channel: Channel, optimizers: Callable[[], Iterable[Optimizer]]) -> None:
         self._channel, self._optimizers = channel, optimizers
-        self._thread: threading.Thread | None = None
-        self._error: BaseException | None = None
-        # How many ranks train on, and the last of them, whose buffers DDP takes.
-        self.active, self.last_active = channel.size, channel.ranks[-1]
+        # Those of the models that train under `Join`.
+        self.units: weakref.WeakSet[Unit] = weakref.WeakSet()
+        # For each of those, by its number: the parameters that were last averaged, as bits.
+        self._used: dict[int, int] = {}
+        self._begin_anew()
 
     @staticmethod
     def of(channel: Channel, optimizers: Callable[[], Iterable[Optimizer]]) -> "Joining":
-        return Joining._all.setdefault(channel, Joining(channel, optimizers))
+        if not isinstance(found := joined.by_ranks.get(channel.ranks), Joining):
+            found = joined.by_ranks[channel.ranks] = Joining(channel, optimizers)
+        return found
 
     def tell(self, function: Any, *args: Any, **kwargs: Any) -> None:
         """On the ranks that train on. The joined ones then call `function`."""
         with internals.without_torch_functions():
             call, kwargs = replace(_TO_NAME, _name, (function, *args), kwargs)
             missing = {
-                key: [m.number for m in unit.members if internals.get_grad(m.parameter) is None]
-                for key, unit in Schedule.units.items()
+                key: [p.number for p in parameters if internals.get_grad(p.sharded) is None]
+                for key, parameters in _parameters_by_unit().items()
             }
         self._meet(_Order(call, kwargs, missing))
-        joined.tellers.pop(self._channel.ranks, None)
+        self.is_telling = False
         if self.active < self._channel.size:
             self._require_followed(None)
-            if function is not None:
-                joined.tellers[self._channel.ranks] = self.tell
+            self.is_telling = function is not None
+
+    def follows_write_to(self, target: Sharded) -> bool:
+        """They follow the writes to weights and gradients alone."""
+        scope.recover()
+        store = target._store
+        if not self.is_telling or sections.current() is not None or store.whole is not None:
+            return False
+        if store.role is Role.GRADIENT:
+            return store.site is None  # a copy of a gradient has that role too
+        unit = membership.unit_of(store)
+        return isinstance(unit, Unit) and unit in self.units and store in unit.plan().on_store
+
+    def weigh_new(self, gradient: Tensor) -> Tensor:
+        return gradient if self.divides_by_all or self._share == 1 else gradient / self._share
+
+    def weigh_earlier(self, parts: Sequence[Tensor]) -> None:
+        """DDP averages all that has built up in `.grad`, with zeros for the joined ranks."""
+        for part in parts if self.divides_by_all and self._share < 1 else ():
+            part.mul_(self._share)
+
+    def still_used(self, unit: int, used: int) -> int:
+        """Under DDP, a joined rank goes on claiming those that were used before."""
+        self._used[unit] = used | (self._used.get(unit, 0) if self._share < 1 else 0)
+        return self._used[unit]
 
     def follow(self, device: torch.device) -> None:
         """On a rank that has joined."""
         self._raise_any_error()
         if self._thread is None:
-            joined.tellers.pop(self._channel.ranks, None)
+            self.is_telling = False
             stream = None if device.type == "cpu" else torch.accelerator.current_stream(device)
             self._thread = threading.Thread(target=self._follow, args=(stream,), daemon=True)
             self._thread.start()
 
-    def end(self, device: torch.device, *, is_last: bool) -> None:
+    def end(self, device: torch.device, *, is_last: bool) -> int:
+        """Returns the last rank that has trained to the end."""
         if is_last:
             self.tell(None)
         else:
             self.follow(device)
             self._thread.join()  # type: ignore[union-attr]
-        Joining._all.pop(self._channel, None)
         self._raise_any_error()
+        last = self.last_active
+        self._begin_anew()
+        return last
+
+    def _begin_anew(self) -> None:
+        self._thread: threading.Thread | None = None
+        self._error: BaseException | None = None
+        # How many ranks train on, their share, and the last of them, whose buffers DDP takes.
+        self.active, self._share, self.last_active = (
+            self._channel.size,
+            1.0,
+            self._channel.ranks[-1],
+        )
 
     def _meet(self, own: _Order | None) -> _Order:
         def merge(low: Any, high: Any) -> Any:
@@ -108,12 +155,12 @@ class Joining:
         channel = self._channel
         said = int(own is not None), channel.ranks[channel.index], own
         self.active, self.last_active, order = agree(channel, _ACTION, (), said, merge=merge)
-        channel.active_share = self.active / channel.size if order.call[0] is not None else 1
+        self._share = self.active / channel.size if order.call[0] is not None else 1
         return order
 
     def _require_followed(self, lacked: str | None) -> None:
         if lacked := agree(self._channel, _ACTION, (), lacked, merge=lambda a, b: a or b):
-            joined.tellers.pop(self._channel.ranks, None)
+            self.is_telling = False
             raise UnsupportedError(
                 f"Under Join, the ranks that have run out of batches cannot follow a call that "
                 f"uses {lacked}, which they lack. Use no temporary, as in `w.sub_(w.grad, "
@@ -135,15 +182,15 @@ class Joining:
                     agree(self._channel, f"say that it cannot follow under Join: {error!r}")
 
     def _repeat(self, order: _Order) -> bool:
-        units = {key: unit for key, unit in Schedule.units.items() if key in order.without_gradient}
-        for key, unit in units.items():
-            for member in unit.members:
-                gradient = member.parameter.grad
+        parameters = {}
+        for key, own in _parameters_by_unit().items():
+            for parameter in own if key in order.without_gradient else ():
+                parameters[parameter.store, parameter.window] = parameter.sharded
+                gradient = parameter.sharded.grad
                 # As under DDP, what this rank has added up under `no_sync()` no longer counts.
                 is_own = isinstance(gradient, Sharded) and gradient._store.role is Role.OWN_GRADIENT
-                if is_own or member.number in order.without_gradient[key]:
-                    member.parameter.grad = None
-        parameters = {(m.store, m.window): m.parameter for u in units.values() for m in u.members}
+                if is_own or parameter.number in order.without_gradient[key]:
+                    parameter.sharded.grad = None
         lacked = None
         try:
             (function, *args), kwargs = replace(
@@ -161,9 +208,18 @@ class Joining:
         return function is not None
 
     def _raise_any_error(self) -> None:
-        if self._error is not None:
-            Joining._all.pop(self._channel, None)
-            raise self._error
+        if (error := self._error) is not None:
+            self._begin_anew()
+            raise error
+
+
+def _parameters_by_unit() -> dict[int, list[UnitParameter]]:
+    units = list(registry.units.items())
+    return {
+        key: unit.plan().parameters
+        for key, unit in units
+        if isinstance(unit, Unit) and not unit.is_removed
+    }
 
 
 # How the arguments of a call are named to another rank

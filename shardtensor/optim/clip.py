@@ -41,7 +41,7 @@ def clip_grad_norm_(
         pairs = [(p, g) for p in listed if (g := p.grad) is not None]
     if any(isinstance(p, ShardedTensor) and is_deferred(p) for p, _ in pairs):
         return torch.nn.utils.clip_grad_norm_(listed, max_norm, order)
-    if (tell := joined.tellers.get(range(world.size()))) is not None:
+    if (tell := joined.teller(range(world.size()))) is not None:
         tell(_total_norm, listed, order)
     total = _total_norm(listed, order)
     _scale([gradient for _, gradient in pairs], (float(max_norm) / (total + 1e-6)).clamp(max=1.0))

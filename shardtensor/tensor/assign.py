@@ -9,6 +9,7 @@ from torch.nn import Parameter
 from shardtensor import internals, layout
 from shardtensor.comm import callsite
 from shardtensor.comm.sharding import Sharding
+from shardtensor.comm.verdicts import Stance
 from shardtensor.deferred.writes import View
 from shardtensor.errors import UnsupportedError
 from shardtensor.internals import Args
@@ -27,11 +28,13 @@ from shardtensor.tensor import (
 from shardtensor.tensor.base import Place, Sharded, bind, rebind, sharded, sharded_class, unbind
 from shardtensor.tensor.fallback import read_values
 from shardtensor.tensor.jobs import Job
-from shardtensor.tensor.queue import queue_for
+from shardtensor.tensor.queue import empty_job, queue_for
+from shardtensor.tensor.stand_in import StandIn
 from shardtensor.tensor.storage import Role, Storage
 
 _in_use = threading.local()
 _ASSIGN = "`.data =`"
+_WORTH_A_ROUND = 32 << 10
 
 
 def cut(
@@ -93,16 +96,34 @@ def _fill(store: Storage, values: Tensor, window: Window, share: bool) -> None:
 
 def set_data(target: Sharded, source: Tensor) -> None:
     """`target.data = source`"""
+    if isinstance(source, StandIn):
+        source = source.shards()
     if scope.is_idle():
         if not isinstance(source, Sharded):
             refusals.refuse_zero_buckets()
+        before = target._store.device, target._store.dtype
         give_values(target, source)
+        if before != (target._store.device, target._store.dtype) and _is_trained(target):
+            _free_the_old_shard(target._store)
     else:
         engine.current.assign(target, source)
 
 
-def give_values(target: Sharded, source: Tensor) -> None:
-    """`set_data`, for when no unit has to learn of it."""
+def _is_trained(tensor: Sharded) -> bool:
+    return tensor._is_param or tensor._store.role is Role.GRADIENT
+
+
+def _free_the_old_shard(store: Storage) -> None:
+    """A script that moves or casts its model wants the memory now, not at the next forward."""
+    if (queue := queue_for(store)) is not None and store.sharding.shards > 1:
+        queue.settle_all(Stance.NEEDS_QUEUE)
+        # Only a further round tells that all ranks have dropped it. The next tensor's does too.
+        if store.private is None and store.numel * store.dtype.itemsize >= _WORTH_A_ROUND:
+            queue.add(empty_job(store), at_once=True)
+
+
+def give_values(target: Sharded, source: Tensor, *, watches: bool = True) -> None:
+    """`set_data`, for when no unit has to learn of it. It `watches` a former alias."""
     old = target._store
     with internals.without_torch_functions():
         if source.layout != torch.strided or source.is_meta:
@@ -122,16 +143,14 @@ def give_values(target: Sharded, source: Tensor) -> None:
         else:
             identity = hash((old.digest.identity, digest.of_name("assigned")))
             part = cut(source, old.sharding.sharded, source.device, identity, share=True)
-            former_alias.raise_if_written(part._store, source)
-            if scope.is_idle():  # forward goes on with the given memory
-                former_alias.warn_if_left_behind(part._store, source)
             _replace_storage(target, part)
+            if watches:
+                former_alias.watch(part._store, source)
 
 
 def _replace_storage(target: Sharded, source: Sharded) -> None:
     old, store, window = target._store, source._store, target._window
     rebind(target, store, source._window)
-    store.is_ddp_weight |= old.is_ddp_weight
     store.is_under_ddp |= old.is_under_ddp
     takes_over = store.role is not Role.PARAMETER
     is_trained = target._is_param or old.role is Role.GRADIENT
@@ -142,7 +161,8 @@ def _replace_storage(target: Sharded, source: Sharded) -> None:
         target._replaced = None
     if takes_over:
         store.role = Role.GRADIENT if old.role is Role.GRADIENT else store.role
-        store.label, store.digest.twin, store.in_unit = old.label, old.digest.twin, old.in_unit
+        store.label, store.membership = old.label, old.membership
+        store.digest.twin = old.digest.twin
         store.digest.lineage = old.digest.lineage
     if target._is_param:
         take_ownership(target)
@@ -181,7 +201,7 @@ def _assign_while_gathered(target: Sharded, source: Tensor) -> None:
         layout.lay(target._window, store.resident).copy_(values)
     store.digest.count_write()
     if not isinstance(source, Sharded) or source._store.is_unplaced:
-        former_alias.warn_if_left_behind(store, source)
+        former_alias.watch(store, source, has_same_values=False)
 
 
 def take_ownership(parameter: Sharded) -> None:

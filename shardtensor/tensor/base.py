@@ -94,10 +94,10 @@ class FromShards:
 class Unsharded(FromShards, Parameter):
     """The whole, plain parameter that a wrapped module holds while it computes."""
 
-    __slots__ = ("member", "sharded")
+    __slots__ = ("holder", "sharded")
     sharded: Any
-    # Its `Member`, while it has memory.
-    member: Any
+    # The `UnshardedUnit` that has given it memory, while it has any.
+    holder: Any
 
 
 def behind(parameter: Any) -> Any:
@@ -121,6 +121,8 @@ def sharded(store: Storage, window: Window) -> Any:
 
 def rebind(tensor: Sharded, store: Storage, window: Window) -> None:
     """Make `tensor` another window, perhaps on another storage. Its views keep the old one."""
+    if store is not tensor._store or window != tensor._window:
+        tensor._store.drop_plan()
     with torch.inference_mode(tensor.is_inference()):
         internals.copy_metadata(tensor, sharded(store, window))
     unbind(tensor)

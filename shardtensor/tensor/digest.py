@@ -31,7 +31,8 @@ class Digest:
     version = overwrites = 0
     # Whether a difference has been raised as an error.
     is_reported = False
-    on_next_write: Callable[[], None] | None = None
+    # What is called at the next write, once.
+    watchers: tuple[Callable[[], None], ...] = ()
     _writes = 0
     _last_write: tuple[object, tuple[CodeType, int]] | None = None
     # It is dropped once they are all overwritten, since they may have been uninitialised memory.
@@ -46,9 +47,10 @@ class Digest:
 
     def count_write(self) -> None:
         self.version += 1
-        if (callback := self.on_next_write) is not None:
-            self.on_next_write = None
-            callback()
+        if self.watchers:
+            watchers, self.watchers = self.watchers, ()
+            for watcher in watchers:
+                watcher()
 
     def add(self, change: int, write: tuple[object, tuple[CodeType, int]]) -> None:
         """Count a write, given with its operator and the user's position."""
@@ -67,7 +69,8 @@ class Digest:
             self._first_values = None
 
     def restart(self, value: int) -> None:
-        self.version, self.overwrites = self.version + 1, self.overwrites + 1
+        self.count_write()
+        self.overwrites += 1
         self.value = self._writes = value
         self._first_values, self.is_reported = None, False
 

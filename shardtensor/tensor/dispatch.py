@@ -4,14 +4,13 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from shardtensor.comm import joined, sections
+from shardtensor.comm import joined
 from shardtensor.comm.sections import Section
 from shardtensor.internals import Args, Kwargs, Op
 from shardtensor.tensor import engine, scope
 from shardtensor.tensor.base import Sharded
 from shardtensor.tensor.fallback import gather_and_run
 from shardtensor.tensor.operands import by_name, tensors_in, written_names
-from shardtensor.tensor.storage import Role
 
 # A handler returns NotImplemented to pass a call on to the fallback. All ranks must decide alike.
 Handler = Callable[[Op, Args, Kwargs], Any]
@@ -55,26 +54,13 @@ def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
     if not scope.is_idle():
         targets = _targets(op, args, kwargs)
         return engine.current.write(targets, functools.partial(_run, op), args, kwargs)
-    if joined.tellers and (tell := _teller_for(op, args, kwargs)) is not None:
-        with Section():
-            tell(op, *args, **kwargs)
-            return _run(op, args, kwargs)
+    if joined.by_ranks and written_names(op) and (targets := _targets(op, args, kwargs)):
+        join = joined.by_ranks.get(targets[0]._store.sharding.ranks)
+        if join is not None and join.follows_write_to(targets[0]):
+            with Section():
+                join.tell(op, *args, **kwargs)
+                return _run(op, args, kwargs)
     return _run(op, args, kwargs)
-
-
-def _teller_for(op: Op, args: Args, kwargs: Kwargs) -> Callable[..., None] | None:
-    """See [Note: joined ranks]. They follow the writes to weights and gradients alone."""
-    scope.recover()
-    targets = _targets(op, args, kwargs) if written_names(op) else []
-    if (
-        not targets
-        or sections.current() is not None
-        or (store := targets[0]._store).whole is not None
-    ):
-        return None
-    # A copy of a gradient has that role too, and the line that has made it.
-    is_trained = store.is_ddp_weight or (store.role is Role.GRADIENT and store.site is None)
-    return joined.tellers.get(store.sharding.ranks) if is_trained else None
 
 
 def _run(op: Op, args: Args, kwargs: Kwargs) -> Any:

@@ -1,89 +1,229 @@
-"""The plain `x` of `p.data = x`, which in one process would go on sharing the memory of `p`."""
+"""The plain `x` of `p.data = x`, which in one process would go on sharing the memory of `p`.
 
-import warnings
+[Note: former aliases]
+Until `p` is written to, the two have the same values, unless `x` is written to first. Torch may not
+count that write, as after `p.data = q.data`, so each read of `p` compares, and raises if they
+differ. At the first write to `p`, each plain tensor on that memory becomes a stand-in: see
+[Note: stand-ins]. If the script has dropped the memory, as it mostly has, all this costs nothing.
+"""
+
+import functools
+import gc
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar, NoReturn
 
+import torch
 from torch import Tensor
 
-from shardtensor import internals
-from shardtensor.comm import callsite
-from shardtensor.tensor.base import Sharded, former_placeholders
-from shardtensor.tensor.storage import Storage
+from shardtensor import internals, layout, memory
+from shardtensor.errors import UnsupportedError
+from shardtensor.layout import Window
+from shardtensor.tensor import stand_in
+from shardtensor.tensor.base import FromShards, Sharded, former_placeholders, sharded
+from shardtensor.tensor.storage import Role, Storage, is_whole_memory
 
 # For each source's memory, and each offset in it: the storages that were cut from there.
 _cut_from: "weakref.WeakKeyDictionary[Any, dict[int, Any]]" = weakref.WeakKeyDictionary()
-# With it, the default filter shows one warning for each line of the user's.
-_shown: dict[str, Any] = {}
-
-_LEFT_BEHIND = (
-    "A sharded tensor whose `.data` was assigned here is being written to, and the plain tensor "
-    "that it was given still exists, or was given to another one too. In one process that would "
-    "change as well, but it cannot follow a sharded tensor. To tie them, assign the sharded "
-    "tensor's `.data` to the other. To keep them apart, assign a `.clone()`."
-)
 
 
-def raise_if_written(store: Storage, source: Tensor) -> None:
-    """Make reads of `store` raise once `source` has been written to."""
-    if not isinstance(source, Sharded):
-        store.watch_former_alias(source)
-        return
-    writes, reference = source._store.digest, weakref.ref(source)
-    version = writes.version
+class _Memory:
+    """Plain memory from which storages have been cut."""
 
-    def has_changed() -> bool:
-        now: Any = reference()
-        is_plain = now is not None and not isinstance(now, Sharded)
-        return writes.version != version or (is_plain and internals.write_count(now) > 0)
+    all: ClassVar["weakref.WeakKeyDictionary[Any, _Memory]"] = weakref.WeakKeyDictionary()
 
-    store.source_has_changed = has_changed
+    def __init__(self, plain: torch.UntypedStorage) -> None:
+        self._reference = weakref.ref(plain)
+        # Those that are compared with it. They hold it, so that a last write is still found.
+        self.comparisons: weakref.WeakSet[_Comparison] = weakref.WeakSet()
+        # The tensors on it that are known, and how many there were when all were last looked for.
+        self.tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._searched_at = 0
+
+    @staticmethod
+    def of(plain: torch.UntypedStorage) -> "_Memory":
+        return _Memory.all.get(plain) or _Memory.all.setdefault(plain, _Memory(plain))
+
+    def users(self) -> int:
+        return 0 if (plain := self._reference()) is None else internals.tensors_on(plain)
+
+    def let_go_if_unused(self, dying: int = 0) -> None:
+        if self.users() <= dying:
+            for comparison in list(self.comparisons):
+                comparison.finish()
+
+    def leave_behind(self, store: Storage, place: Window) -> None:
+        """`store` is being written to. `place` is where all of it lies in this memory."""
+        own = int(not store.is_materialized)  # deferred contents hold their source
+        if self.users() > len(self.tensors) + own and self.users() != self._searched_at:
+            _Memory._find_all_tensors()
+        with internals.without_torch_functions():
+            for tensor in list(self.tensors.values()):
+                is_still_here = tensor.untyped_storage() is self._reference()
+                if is_still_here and (window := Window.of(tensor)).overlaps(place):
+                    is_trained = tensor.requires_grad
+                    shards = functools.partial(_shards, store, window.within(place), is_trained)
+                    stand_in.make_stand_in(tensor, shards)
+
+    @staticmethod
+    def _find_all_tensors() -> None:
+        """Torch does not tell which tensors share a memory. One search serves all of them."""
+        with internals.without_torch_functions():
+            for tensor in gc.get_objects():
+                is_plain = issubclass(type(tensor), Tensor) and _is_scripts_own(tensor)
+                if is_plain and (found := _Memory.all.get(tensor.untyped_storage())) is not None:
+                    found.tensors[id(tensor)] = tensor
+        for found in list(_Memory.all.values()):
+            found._searched_at = found.users()
+
+
+class _Comparison:
+    """Whether the plain source of an unwritten storage has changed, as a `source_has_changed`."""
+
+    def __init__(self, store: Storage, source: Tensor, is_counted: Callable[[], bool]) -> None:
+        self._store, self._window = weakref.ref(store), Window.of(source)
+        self._plain: torch.UntypedStorage | None = source.untyped_storage()
+        self._is_counted, self._has_changed = is_counted, False
+
+    def __call__(self) -> bool:
+        if (plain := self._plain) is not None:
+            _Memory.of(plain).let_go_if_unused()
+        return self._is_counted() or self._compare()
+
+    def finish(self) -> None:
+        self._compare()
+        self._plain = None
+
+    def _compare(self) -> bool:
+        store, plain, window = self._store(), self._plain, self._window
+        if store is None or plain is None or self._has_changed or not window.nested:
+            return self._has_changed
+        own, start = (store.private.values, 0) if store.private else (store.own_buffer, store.start)
+        if own is not None and own.device == plain.device:
+            with internals.outside_user_modes():
+                source = layout.lay(window, own.new_empty(0).set_(plain))
+                self._has_changed = not all(
+                    memory.have_same_bits(source[box], layout.lay(piece, own, start))
+                    for box, piece in layout.pieces(
+                        layout.at_start(window), start, start + own.numel()
+                    )
+                )
+        return self._has_changed
+
+
+def watch(store: Storage, source: Tensor, *, has_same_values: bool = True) -> None:
+    """`store` has been cut from `source`, and in one process the two would be one."""
+    with internals.without_torch_functions():
+        if isinstance(source, Sharded):
+            leave_behind = _watch_placeholder(store, source)
+        elif store.whole is None and store.is_resident and is_whole_memory(source):  # they are
+            return
+        else:
+            leave_behind = _watch_plain(store, source, has_same_values)
+    reference, siblings = weakref.ref(store), note_cut(store, source)
+
+    def at_write() -> None:
+        if (written := reference()) is not None:
+            if isinstance(written.source_has_changed, _Comparison):
+                written.source_has_changed = None
+            leave_behind(written)
+
+    store.digest.watchers += (at_write,)
+    tied = [s for s in siblings if s is not store and s.role is Role.PARAMETER]
+    for other in tied if has_same_values else ():
+        for first, second in ((store, other), (other, store)):
+            first.digest.watchers += (functools.partial(_outdate, weakref.ref(second)),)
 
 
 def note_cut(store: Storage, source: Tensor) -> "weakref.WeakSet[Storage]":
     """Count `store` among the storages that were cut from `source`, and return them."""
     with internals.without_torch_functions():
-        memory = source._store if isinstance(source, Sharded) else source.untyped_storage()
+        key = source._store if isinstance(source, Sharded) else source.untyped_storage()
         offset = int(source.storage_offset())
-    stores = _cut_from.setdefault(memory, {}).setdefault(offset, weakref.WeakSet())
+    stores = _cut_from.setdefault(key, {}).setdefault(offset, weakref.WeakSet())
     stores.add(store)
     return stores
 
 
-def warn_if_left_behind(store: Storage, source: Tensor) -> None:
-    """Warn at the first write to `store`, if the memory of `source` is still in use then.
-
-    It is no error, since a program may never read that again, as with a state dict that it loaded.
-    """
-    with internals.without_torch_functions():
-        if not isinstance(source, Sharded) and _lies_on(store, source):
-            return
-        is_in_use = _watch_memory(source)
-    reference, siblings, site = weakref.ref(store), note_cut(store, source), callsite.user_site()
-
-    def check() -> None:
-        if (written := reference()) is None or not (len(siblings) > 1 or is_in_use()):
-            return
-        # Deferred contents keep their source alive themselves, so it is too early to tell.
-        if written.is_deferred and len(siblings) == 1:
-            written.digest.on_next_write = check
-        else:
-            file = site.code.co_filename
-            shown = _shown.setdefault(file, {})
-            warnings.warn_explicit(_LEFT_BEHIND, UserWarning, file, site.number, registry=shown)
-
-    store.digest.on_next_write = check
+def _watch_plain(store: Storage, source: Tensor, compares: bool) -> Callable[[Storage], None]:
+    found, place = _Memory.of(source.untyped_storage()), _place(store, source)
+    base = internals.base_of(source)  # which lives as long as any of its views
+    if id(base) not in found.tensors:
+        weakref.finalize(base, found.let_go_if_unused, dying=1).atexit = False
+    found.tensors[id(source)], found.tensors[id(base)] = source, base
+    store.source_has_changed = _count_writes(source)
+    if compares:
+        store.source_has_changed = comparison = _Comparison(store, source, store.source_has_changed)
+        found.comparisons.add(comparison)
+    return lambda written: found.leave_behind(written, place)
 
 
-def _lies_on(store: Storage, plain: Tensor) -> bool:
-    buffer = store.own_buffer
-    return buffer is not None and buffer.untyped_storage() is plain.untyped_storage()
+def _watch_placeholder(store: Storage, source: Sharded) -> Callable[[Storage], None]:
+    """See [Note: placeholders]. It may have turned plain by the time of a write."""
+    writes, version = source._store.digest, source._store.digest.version
+    tensor, origin, place = weakref.ref(source), weakref.ref(source._store), _place(store, source)
+
+    def has_changed() -> bool:
+        now: Any = tensor()
+        is_plain = now is not None and not isinstance(now, Sharded)
+        return writes.version != version or (is_plain and internals.write_count(now) > 0)
+
+    def leave_behind(written: Storage) -> None:
+        if (plain := former_placeholders.get(writes)) is not None:
+            _Memory.of(plain).leave_behind(written, place)
+        elif origin() is not None:
+            left_behind.setdefault(writes, []).append((weakref.ref(written), place))
+
+    store.source_has_changed = has_changed
+    return leave_behind
 
 
-def _watch_memory(source: Tensor) -> Callable[[], bool]:
-    if isinstance(source, Sharded):
-        store, digest = weakref.ref(source._store), source._store.digest
-        return lambda: store() is not None or digest in former_placeholders
-    memory = weakref.ref(source.untyped_storage())
-    return lambda: memory() is not None
+# For each placeholder, by its digest: the storages that were cut from it and then written to.
+left_behind: "weakref.WeakKeyDictionary[Any, list[Any]]" = weakref.WeakKeyDictionary()
+
+
+def note_turned_plain(placeholder: Storage, plain: torch.UntypedStorage) -> None:
+    former_placeholders[placeholder.digest] = plain
+    for reference, place in left_behind.pop(placeholder.digest, ()):
+        if (written := reference()) is not None:
+            _Memory.of(plain).leave_behind(written, place)
+
+
+def _place(store: Storage, source: Tensor) -> Window:
+    start = int(source.storage_offset())
+    return Window.flat(start, start + store.numel, store.dtype)
+
+
+def _count_writes(plain: Tensor) -> Callable[[], bool]:
+    if plain.is_inference():
+        return bool
+    counter = plain.detach()
+    counter.data = plain.new_empty(0)  # keeps the write count and lets the memory go
+    count = internals.write_count(counter)
+    return lambda: internals.write_count(counter) != count
+
+
+def _outdate(reference: "weakref.ref[Storage]") -> None:
+    if (store := reference()) is not None:
+        store.source_has_changed = lambda: True
+
+
+def _is_scripts_own(tensor: Tensor) -> bool:
+    is_dense = tensor.layout is torch.strided and not tensor.is_nested
+    is_plain = internals.is_plain(tensor) and not internals.is_transformed(tensor)
+    return is_dense and is_plain and not isinstance(tensor, FromShards)
+
+
+def _shards(store: Storage, window: Window | None, is_trained: bool, func: Any) -> Sharded:
+    if window is None or (is_trained and stand_in.is_recorded(func)):
+        _refuse(store)
+    return sharded(store, window)
+
+
+def _refuse(store: Storage) -> NoReturn:
+    raise UnsupportedError(
+        f"This plain tensor has shared its memory with {store.name}, which has been sharded and "
+        "written to since. In one process it would have changed too, but it cannot follow. To keep "
+        "the two apart, give the parameter a `.clone()`, as in "
+        "`vector_to_parameters(vector.clone(), ...)`. To tie them, use the parameter itself."
+    )

@@ -41,8 +41,6 @@ class Facts(NamedTuple):
     hides_writes: bool = False
     # Whether it writes values to its first argument.
     writes: bool = False
-    # Whether it is known to make noise.
-    draws: bool = False
 
 
 @functools.lru_cache(maxsize=4096)
@@ -71,7 +69,6 @@ def facts_of(func: Function) -> Facts:
         name.endswith("_like"),
         name in _HIDDEN_WRITES,
         writes,
-        draws and bool(overloads),
     )
 
 

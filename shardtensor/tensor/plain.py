@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from shardtensor import internals, layout
-from shardtensor.tensor import building
+from shardtensor.tensor import building, former_alias
 from shardtensor.tensor.base import (
     OWN_ATTRIBUTES,
     Sharded,
-    former_placeholders,
     placeholders,
     plain_class,
 )
@@ -46,7 +45,6 @@ def turn_plain(store: Storage) -> None:
     """Fill a placeholder, and make each tensor on it plain. All go on sharing its memory."""
     with internals.outside_user_modes():
         memory = store.local.data  # with no write counted yet
-        former_placeholders[store.digest] = memory.untyped_storage()
         for tensor in list(tensors_on(store).values()):
             if tensor.requires_grad and not (tensor.is_leaf and _is_unused(tensor)):
                 continue  # a graph refers to it as it is
@@ -61,6 +59,7 @@ def turn_plain(store: Storage) -> None:
                 {n: vars(tensor).pop(n) for n in OWN_ATTRIBUTES if n in vars(tensor)}
             )
     placeholders.pop(store, None)
+    former_alias.note_turned_plain(store, memory.untyped_storage())
 
 
 def turn_all_plain() -> None:

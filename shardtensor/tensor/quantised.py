@@ -41,13 +41,19 @@ class Slot(NamedTuple):
 
     @property
     def table(self) -> dict[str, Any]:
-        if not self.path:
-            return self.owner._parameters
-        holder = self.owner._parameters.get(self.path[0])
-        holder = vars(self.owner).get(self.path[0]) if holder is None else holder
-        for step in self.path[1:]:
-            holder = getattr(holder, "__dict__", {}).get(step)
-        return getattr(holder, "__dict__", {})
+        return self.lookups()[-1][0]
+
+    def lookups(self) -> list[tuple[dict[str, Any], str]]:
+        """The dictionaries that lead to its tensor, each with the key."""
+        # Another thread may be reading the module. See [Note: other threads].
+        table = getattr(self.owner._parameters, "shared", self.owner._parameters)
+        if self.path and table.get(self.path[0]) is None:
+            table = vars(self.owner)
+        found = []
+        for key in (*self.path, self.name):
+            found.append((table, key))
+            table = getattr(table.get(key), "__dict__", {})
+        return found
 
     @property
     def tensor(self) -> Any:

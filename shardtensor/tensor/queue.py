@@ -63,7 +63,7 @@ class Queue:
         scope.recover()
         channel, section = self.channel, sections.current()
         if section is None and not internals.in_backward():
-            if channel.before_meeting is None or channel.is_bystander() or channel.is_interrupted:
+            if channel.running_pass is None or channel.is_bystander() or channel.is_interrupted:
                 return False
         elif signals.in_handler():
             return False
@@ -136,7 +136,7 @@ class Queue:
             store.awaited = store.last_use = 0
             self.give_number(store)
         elif store.awaited == UNBORN:
-            self.add(Job("empty", (Place.of_all(store),), {}, (), _nothing, _nothing))
+            self.add(empty_job(store))
 
         def needed() -> int:
             last = store.last_use if to_write else store.awaited
@@ -150,9 +150,15 @@ class Queue:
         if self.jobs and running.job is None:
             self._settle(stance, lambda: len(self.jobs), lambda: "run its queued operators")
 
+    def note_move(self, nbytes: int) -> None:
+        """A queued job takes this much off a device, which the script may be about to need."""
+        self._held_bytes += nbytes
+        if self._held_bytes > LARGE_BYTES:
+            self.settle_all(Stance.NEEDS_QUEUE)
+
     def writes_weights(self) -> bool:
         """Whether any queued job writes to a storage that a wrapped model gathers."""
-        return any(store.in_unit() for job in list(self.jobs) for store in job.written)
+        return any(store.membership for job in list(self.jobs) for store in job.written)
 
     # What the rounds and the shard server call
 
@@ -225,9 +231,9 @@ class Queue:
         section.channels.add(channel)
         for memory in list(self.lent):
             memory.give_back()
-        if channel.before_meeting is not None or internals.in_backward():
+        if channel.running_pass is not None or internals.in_backward():
             return
-        if (tell := joined.tellers.get(channel.ranks)) is not None:
+        if (tell := joined.teller(channel.ranks)) is not None:
             tell(optimizer)
 
         def stepped() -> Iterator[Any]:
@@ -361,6 +367,10 @@ def _settle_all_queues() -> None:
         channel = queue.channel
         if queue.jobs and channel.world is dist.group.WORLD and not channel.is_bystander():
             queue.settle_all(Stance.NEEDS_QUEUE)
+
+
+def empty_job(store: Storage) -> Job:
+    return Job("empty", (Place.of_all(store),), {}, (), _nothing, _nothing)
 
 
 def _nothing(*_: object, **__: object) -> None:

@@ -14,21 +14,39 @@ import contextlib
 import functools
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.nn.modules import module as module_hooks
 from torch.optim import optimizer as optimizer_hooks
 
 from shardtensor import internals
-from shardtensor.comm import callsite, signals
+from shardtensor.comm import callsite, process, signals
 from shardtensor.comm.sections import Section
 from shardtensor.comm.transport import Traffic
 from shardtensor.tensor import refusals
 
 _HOOK_KEY = "shardtensor"
+
+
+class Ending(Protocol):
+    def end(self) -> None: ...
+
+
+class LocalStep(Protocol):
+    """A step on this rank's plain parts. `optim/local_step.py` has the details."""
+
+    # What takes the optimizer's place as the step's `self`.
+    stand_in: torch.optim.Optimizer
+
+    def prepare(self) -> None:
+        """The gradients are final, and the step is about to begin."""
+
+
+# For the classes of optimizers that have one. `optim/` fills it.
+local_steps: dict[type, Callable[[torch.optim.Optimizer], LocalStep]] = {}
 
 
 class Scope:
@@ -42,7 +60,7 @@ class Scope:
         self.frame = frame
         self.backward = internals.backward_id()
         # Training's record of the call, once that uses a weight. Leaving the scope ends it.
-        self.call: Any = None
+        self.call: Ending | None = None
         # Whether it is a wrapped forward that this rank runs without the others.
         self.is_alone = False
         # For an optimizer's step, apart from its hooks and its closure.
@@ -128,20 +146,26 @@ def editing() -> contextlib.AbstractContextManager[None]:
     return entered(object(), is_editing=True)
 
 
-@functools.cache
-def install_hooks() -> None:
+@process.changes_torch
+def install_hooks() -> list[process.Undo]:
     """Any module may be handed a sharded tensor, so from the first one on, all are watched."""
-    module_hooks.register_module_forward_pre_hook(_enter_module)
-    module_hooks.register_module_forward_hook(_leave_call, always_call=True)
-    optimizer_hooks.register_optimizer_step_pre_hook(_enter_step)
-    optimizer_hooks.register_optimizer_step_post_hook(_leave_step)
+    handles = [
+        module_hooks.register_module_forward_pre_hook(_enter_module),
+        module_hooks.register_module_forward_hook(_leave_call, always_call=True),
+        optimizer_hooks.register_optimizer_step_pre_hook(_enter_step),
+        optimizer_hooks.register_optimizer_step_post_hook(_leave_step),
+    ]
     # It says that global hooks also run for the compiled wrapper, which ours do not mind.
     warnings.filterwarnings("ignore", r"Using `torch\.compile\(module\)` when there are global")
+    return [handle.remove for handle in handles]
 
 
 def _enter_module(module: torch.nn.Module, args: object) -> None:
     if not torch.compiler.is_compiling():
-        recover()
+        if _stack.top is not None:
+            recover()
+        elif process.end_if_over():
+            return
         Traffic.has_computed = True
         Scope(module, callsite.frame(internals.MODULE_HOOK_DEPTH))
     # Under `block.compile()` each hook is compiled apart from forward, and so the gathers are too.
@@ -165,17 +189,26 @@ def _begin_section(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> 
     if torch.compiler.is_compiling() or (step := _stack.top) is None or step.owner is not optimizer:
         return None
     step.section = Section(optimizer, step.frame)
+    make = local_steps.get(type(optimizer)) if args[0] is optimizer and is_idle() else None
+    local = None if make is None else make(optimizer)
+    if local is not None:
+        args = local.stand_in, *args[1:]
     if not callable(closure := args[1] if args[1:] else kwargs.get("closure")):
-        return None
+        if local is not None:
+            local.prepare()
+        return args, kwargs
 
     @functools.wraps(closure)
     def apart(*given: Any, **options: Any) -> Any:
         _close(step)
         try:
-            return closure(*given, **options)
+            loss = closure(*given, **options)
         finally:
             recover()
             step.section = Section(optimizer, step.frame) if step.frame else None
+        if local is not None:
+            local.prepare()
+        return loss
 
     return (
         ((args[0], apart, *args[2:]), kwargs) if args[1:] else (args, kwargs | {"closure": apart})

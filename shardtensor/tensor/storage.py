@@ -5,14 +5,13 @@ import enum
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
 
 from shardtensor import internals, layout
 from shardtensor.comm import callsite
-from shardtensor.comm.readback import Readback
 from shardtensor.comm.sharding import Sharding
 from shardtensor.comm.trace import format_bytes
 from shardtensor.deferred import evaluate, writes
@@ -47,13 +46,19 @@ def write_position() -> tuple[Any, int]:
     return running.job.position if running.job else callsite.user_position(3)
 
 
-class State(enum.Enum):
-    """Where the values are."""
+class Membership(Protocol):
+    """A storage's place in a unit of a wrapped model. `training/membership.py` has the details."""
 
-    DEFERRED = "in `contents`; see [Note: deferred contents]"
-    LOCAL = "this rank's range is in its buffer"
-    IN_FLIGHT = "`pending_work` has newer ones, and brings them when they are read"
-    WHOLE = "all of them are in `whole`, inside gathered() or under no_sync()"
+    def drop_plan(self) -> None:
+        """The unit's parameters are about to lie differently."""
+
+
+class WriteCheck(Protocol):
+    """Flags that tell which storages a pass has written to. See [Note: writes to weights]."""
+
+    @property
+    def has_arrived(self) -> bool: ...
+    def value(self) -> Tensor: ...
 
 
 class Role(enum.Enum):
@@ -82,21 +87,23 @@ class Storage:
     section: Any = None
     # This rank's `private.Copy`, if it has made or changed the storage alone.
     private: Any = None
-    # Whether it is a weight of the DDP class, and whether it is that or has been made from one.
-    is_ddp_weight = is_under_ddp = False
+    # Whether it is a weight of the DDP class, or has been made from one.
+    is_under_ddp = False
     # On an accelerator, it marks the end of the kernels that have given it its first values.
     _filled: Any = None
     # Names the parameter that owns this storage, or that it was computed from.
     label: str | Callable[[], str] = "a sharded tensor"
     role = Role.RESULT
+    # Equal for storages of which each rank holds the same range.
+    form: int
     # Whether what is computed from this storage is deferred as well, rather than filling it.
     lazy = False
+    # All values, inside gathered() or under no_sync(). Otherwise this rank's range is in its buffer
+    # or, if there is none, in `contents`: see [Note: deferred contents].
     whole: Tensor | None = None
+    # It has newer values than the buffer, and brings them when they are read.
     pending_work: "Callable[[Storage], None] | None" = None
-    # Training's weak references: to this storage's copy in a wrapped unit, and to the unit that
-    # gathers it alone.
-    in_unit: Callable[[], Any] = staticmethod(lambda: None)
-    lone_unit: Callable[[], Any] = staticmethod(lambda: None)
+    membership: Membership | None = None
     # Whether the user has been given this rank's memory, and so may write to it unseen.
     is_exposed = False
     # The version at which all values were last set to zero.
@@ -104,8 +111,7 @@ class Storage:
     # Tells whether the plain tensor that this storage was cut from has been written to since.
     source_has_changed: Callable[[], bool] | None = None
     # For each pass whose check is still to be read: its flags, and which are this storage's.
-    # See [Note: uncounted writes].
-    write_checks: tuple[tuple[Readback, slice], ...] = ()
+    write_checks: tuple[tuple[WriteCheck, slice], ...] = ()
 
     def __init__(
         self,
@@ -154,7 +160,7 @@ class Storage:
         """A storage on the same ranks, for something that is computed from this one."""
         identity = hash((self.digest.identity, origin))
         storage = Storage(self.sharding, cuts, dtype, device, identity, local)
-        storage.label, storage.lazy = self.label, self.lazy and self.state is State.DEFERRED
+        storage.label, storage.lazy = self.label, self.lazy and not self.is_materialized
         storage.is_under_ddp = self.is_under_ddp
         if self.is_unplaced:
             storage.role = self.role
@@ -162,11 +168,12 @@ class Storage:
 
     def recut(self, sharding: Sharding, cuts: Cuts, local: Tensor | None) -> None:
         """Hold another range. The caller brings its values, unless they are deferred."""
-        self.sharding, self.cuts, self.numel = sharding, cuts, cuts.numel
-        # Equal for storages of which each rank holds the same range.
-        self.form = hash((sharding.key, cuts.key))
+        form = hash((sharding.key, cuts.key))
+        if self.membership is not None and form != self.form:
+            self.membership.drop_plan()
+        self.sharding, self.cuts, self.numel, self.form = sharding, cuts, cuts.numel, form
         self.start, self.stop = layout.span_of(cuts, sharding.index)
-        self._local, self.state = local, State.DEFERRED if local is None else State.LOCAL
+        self._local = local
         if sharding.party is not self.queue:
             if self.number is not None:
                 self.queue.shelf.remove(self.number, None)
@@ -191,6 +198,8 @@ class Storage:
 
     def take_shard_of(self, other: "Storage") -> None:
         """Become what the other ranks know `other` as. That is left with no values."""
+        for store in (self, other):
+            store.drop_plan()
         self.recut(other.sharding, other.cuts, other.buffer)
         self.digest, self.number, self._filled = other.digest, other.number, other._filled
         self.source_has_changed = None
@@ -226,12 +235,12 @@ class Storage:
 
     @property
     def is_materialized(self) -> bool:
-        return self.state is not State.DEFERRED
+        return not (self._local is None and self.whole is None and self.pending_work is None)
 
     @property
     def is_deferred(self) -> bool:
         """Whether what is computed from this storage should wait, rather than fill it."""
-        return self.state is State.DEFERRED and (self.lazy or self.sharding.index is None)
+        return not self.is_materialized and (self.lazy or self.sharding.index is None)
 
     @property
     def is_unplaced(self) -> bool:
@@ -258,10 +267,11 @@ class Storage:
             self.settle()
         if self.write_checks:
             self.read_write_checks(can_wait)
-        if self.state is State.LOCAL and self.source_has_changed is None and self.private is None:
-            return self._local  # type: ignore[return-value]
         if self.whole is not None:
             return self.whole[self.start : self.stop]
+        is_usual = not (self.pending_work or self.source_has_changed or self.private)
+        if is_usual and self._local is not None:
+            return self._local
         self.require_current()
         return self.buffer if self.private is None else self.private.values[self.start : self.stop]
 
@@ -270,9 +280,9 @@ class Storage:
     def require_current(self) -> None:
         if self.has_lost_a_write:
             raise UnsupportedError(
-                f"{self.name} was cut from a plain tensor that has been written to since. In one "
-                "process the two would share memory, but a sharded tensor cannot. Write to the "
-                "sharded tensor itself, or give it a `.clone()` of the plain one."
+                f"{self.name} was given the memory of another tensor, which has been written to "
+                "since. In one process the two would share that memory, but a sharded tensor "
+                "cannot. Write to the sharded tensor itself, or give it a `.clone()` of the other."
             )
         self.catch_up()
 
@@ -304,7 +314,6 @@ class Storage:
         if self.queue is not None and not memory.is_cpu:
             self._filled = torch.accelerator.current_stream(self.device).record_event()
         self._local, self._contents = memory, None
-        self.set_pending_work(self.pending_work)
         building.now.on_fill(memory.nbytes)
 
     @property
@@ -323,14 +332,13 @@ class Storage:
         if self.pending_work is not None:
             self.pending_work(self)
 
-    def set_pending_work(self, work: "Callable[[Storage], None] | None") -> None:
-        if self.whole is None:
-            idle = State.DEFERRED if self._local is None else State.LOCAL
-            self.pending_work, self.state = work, idle if work is None else State.IN_FLIGHT
-
     def set_whole(self, whole: Tensor | None) -> None:
-        self.whole, self.state = whole, State.WHOLE
-        self.set_pending_work(self.pending_work)
+        self.drop_plan()
+        self.whole = whole
+
+    def drop_plan(self) -> None:
+        if self.membership is not None:
+            self.membership.drop_plan()
 
     def allocate(
         self, numel: int, dtype: torch.dtype | None = None, *, populate: bool = False
@@ -380,7 +388,7 @@ class Storage:
         """Make a write that `record` has been told of, now or at the first read."""
         if isinstance(write, writes.Fill) and write.window.covers(self.numel, self.dtype):
             self.zeroed_at = self.digest.version if write.value == 0 else -1
-        if can_wait and self.state is State.DEFERRED:
+        if can_wait and not self.is_materialized:
             contents = self.contents
             if self.is_deferred or contents.length < _LONGEST_LOG:
                 self._contents = contents.after(write)
@@ -397,7 +405,6 @@ class Storage:
         """Add to this rank's range of a sum. The first term becomes its memory."""
         if self._local is None and not (self._contents and self._contents.length):
             self._local = part
-            self.set_pending_work(self.pending_work)
         else:
             self.buffer.add_(part)
 
@@ -417,7 +424,7 @@ class Storage:
         self._contents, self.source_has_changed, self.write_checks = contents, None, ()
         if self.sharding.index is None:
             self._local = None
-        self.set_pending_work(None)
+        self.pending_work = None
 
     def fill_from(self, plain: Tensor, window: Window, *, share: bool = False) -> None:
         """Take the first values from this rank's copy of a plain tensor."""
@@ -435,14 +442,6 @@ class Storage:
         if not window.dense:
             self.write(writes.Fill(Window.flat(0, self.numel, self.dtype), 0))
         self.write(writes.Copy(window, source), can_wait=can_wait)
-
-    def watch_former_alias(self, plain: Tensor) -> None:
-        """Raise on later reads if `plain` is written to, as one process would see that write."""
-        if not plain.is_inference() and not (self.is_resident and is_whole_memory(plain)):
-            counter = plain.detach()
-            counter.data = plain.new_empty(0)  # keeps the write count and lets the memory go
-            count = internals.write_count(counter)
-            self.source_has_changed = lambda: internals.write_count(counter) != count
 
     @property
     def name(self) -> str:

@@ -1,15 +1,21 @@
-"""Which units keep their gathered memory until it is outdated.
+"""A unit's gathered memory: who holds it, and so for how long.
 
 [Note: kept units]
-Gathered memory belongs to a unit and to the versions of its storages. Mostly it is let go with the
-last call that needs it. A kept unit holds on to it, and is gathered again only after a write. The
-set is fixed, since a cache that drops the least recently used never hits on a model's cycle.
+Gathered memory belongs to a unit's plan and to the versions of its storages. Mostly it is let go
+with the last call that needs it. A unit within the `keep_gathered` budget holds on to it, and is
+gathered again only after a write. The set is fixed, since a cache that drops the least recently
+used never hits on a model's cycle. Deep copies of a model get what the model leaves of the budget.
 """
 
 import re
-from typing import Any
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol
 
 from shardtensor.errors import UsageError
+from shardtensor.training.gather import Gathered, Layout
+from shardtensor.training.pool import Pool, SharedByCopies
+from shardtensor.training.writes import UncountedWrites
 
 
 def parse_size(text: str) -> int | None:
@@ -27,40 +33,105 @@ def checked_size(size: Any) -> int:
     return int(found)
 
 
-class Budget:
-    """The bytes that some units share. Each tells it when its parameters have changed."""
+class Lease:
+    """All who want a unit's gathered values hold this one object. They are freed with it."""
+
+    gathered: Gathered | None = None
+
+
+class UnitMemory:
+    def __init__(self, pool: Pool | None, budget: "SharedBudget | None") -> None:
+        self.budget, self.writes = budget, UncountedWrites()
+        self.lease: Callable[[], Lease | None] = lambda: None
+        # What a thread that reads beside the training has gathered, if the unit is kept.
+        self.for_readers: Gathered | None = None
+        self._kept: Lease | None = None
+        self._shared_pool, self._own_pool = pool, Pool()
+
+    @property
+    def is_chosen(self) -> bool:
+        return self.budget is not None and self.budget.includes(self)
+
+    @property
+    def gathered(self) -> Gathered | None:
+        return None if (lease := self.lease()) is None else lease.gathered
+
+    def kept(self, layout: Layout) -> Gathered | None:
+        """What the budget has kept, if it still has the present values."""
+        gathered = self._kept.gathered if self._kept else None
+        return gathered if gathered is not None and gathered.can_serve(layout) else None
+
+    def hold(self, gathered: Gathered | None) -> Lease:
+        """Make these the unit's values, in place of any that an earlier call holds."""
+        if gathered is not self.gathered:
+            self.writes.settle()
+        lease = self.lease() or Lease()
+        lease.gathered, self.lease = gathered, weakref.ref(lease)
+        if self.is_chosen:
+            self._kept, self.for_readers = lease, None
+        return lease
+
+    def pool(self) -> Pool | None:
+        """A kept unit is gathered into the memory that it had. The outermost has no pool."""
+        return self._own_pool if self.is_chosen else self._shared_pool
+
+    def let_go(self) -> None:
+        self.writes.settle()
+        if (lease := self.lease()) is not None:
+            lease.gathered = None
+        self._kept = self.for_readers = None
+        self._own_pool.clear()
+
+    def let_go_of_all(self) -> None:
+        """The unit's parameters are going to have another size, or another device."""
+        self.let_go()
+        if self._shared_pool is not None:
+            self._shared_pool.clear()
+        if self.budget is not None:
+            self.budget.reconsider()
+
+
+class Candidate(Protocol):
+    memory: UnitMemory
+    # How many deep copies lie between the wrapped model and this unit's.
+    generation: int
+
+    def worth_keeping(self) -> tuple[bool, int, int]:
+        """Whether it is mostly frozen, its gathered bytes, and its position in the model."""
+
+
+class SharedBudget(SharedByCopies):
+    """The bytes that the units of a model and of its deep copies share."""
 
     def __init__(self, nbytes: int) -> None:
         self.nbytes = nbytes
-        self.units: list[Any] = []
-        self._chosen: set[Any] | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_chosen": None}
+        self.units: weakref.WeakKeyDictionary[Candidate, None] = weakref.WeakKeyDictionary()
+        self._chosen: weakref.WeakSet[UnitMemory] | None = None
+        self._of_copies: weakref.WeakSet[UnitMemory] = weakref.WeakSet()
 
     def reconsider(self) -> None:
         self._chosen = None
 
-    def includes(self, unit: Any) -> bool:
-        if self._chosen is None:
-            self._chosen = self._choose()
-        return unit in self._chosen
+    def includes(self, memory: UnitMemory) -> bool:
+        if (chosen := self._chosen) is None:
+            chosen = self._chosen = self._choose()
+        return memory in chosen
 
-    def _choose(self) -> set[Any]:
-        """Frozen bytes first, since no step outdates them. Then large units, to leave no gap."""
+    def free_outdated_copies(self) -> None:
+        """A moving average is outdated at each step, and may not run again for thousands."""
+        for memory in list(self._of_copies):
+            if (gathered := memory.gathered) is not None and not gathered.is_current():
+                memory.let_go()
 
-        def worth(unit: Any) -> tuple[float, int, int]:
-            stores = {m.store: m.parameter.requires_grad for m in unit.members}
-            sizes = [(s.numel * s.dtype.itemsize, is_trained) for s, is_trained in stores.items()]
-            frozen = sum(size for size, is_trained in sizes if not is_trained)
-            is_frozen = 2 * frozen > sum(size for size, _ in sizes)
-            return is_frozen, unit.layout.nbytes, unit.position
-
-        chosen, room = set(), self.nbytes
-        for unit in sorted([unit for unit in self.units if unit.refresh()], key=worth)[::-1]:
-            if 0 < unit.layout.nbytes <= room:
-                chosen.add(unit)
-                room -= unit.layout.nbytes
-        for unit in set(self.units) - chosen:
-            unit.holding.let_go()
+    def _choose(self) -> "weakref.WeakSet[UnitMemory]":
+        """Frozen units first, since no step outdates them. Then large ones, to leave no gap."""
+        worth = {unit: (-unit.generation, *unit.worth_keeping()) for unit in list(self.units)}
+        chosen, room = weakref.WeakSet[UnitMemory](), self.nbytes
+        for unit in sorted(worth, key=worth.__getitem__, reverse=True):
+            if 0 < (nbytes := worth[unit][2]) <= room:
+                chosen.add(unit.memory)
+                room -= nbytes
+            elif unit.memory._kept is not None:
+                unit.memory.let_go()
+        self._of_copies = weakref.WeakSet(u.memory for u in worth if u.generation)
         return chosen

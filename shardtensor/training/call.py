@@ -1,29 +1,31 @@
 """One call of a module, from its forward to the end of its backward.
 
 Inputs and outputs stay the user's own objects. Backward is noticed in a call by a hook on the
-nodes that made the outputs, or else when it asks for a saved tensor. It leaves the call at the
-link, which has all of the unit's gradients at once, or else when it comes to another call.
+nodes that made the outputs, or else when it asks for a saved tensor. It leaves the call when it
+comes to another, or to a node from before the call.
 """
 
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardtensor import internals
 from shardtensor.comm.channel import Channel
+from shardtensor.comm.trace import LARGE_BYTES
+from shardtensor.layout import Window
 from shardtensor.tensor import scope
 from shardtensor.tensor.base import Sharded, Unsharded
 from shardtensor.tensor.storage import Storage
-from shardtensor.training.autograd import gradients
 from shardtensor.training.autograd.backward import Backward
 from shardtensor.training.autograd.saved import Saving
-from shardtensor.training.copies import WholeCopy
-from shardtensor.training.holding import Memory
+from shardtensor.training.budget import Lease
+from shardtensor.training.copies import Place, WholeCopy
+from shardtensor.training.kept_views import CallEnd
 from shardtensor.training.lone import LoneUnit
 from shardtensor.training.plain_parameters import require_averaged
 from shardtensor.training.schedule import passes
@@ -32,61 +34,89 @@ from shardtensor.training.unit import Unit
 
 
 class Visit:
-    """The time that forward, or one backward, spends in a call. It is the user of units."""
+    """The time that forward, or one backward, spends in a call. It is the user of units.
+
+    A weight that is in no unit which the call has entered is gathered for an operator. The visit
+    keeps the module's own, and those that meet activations again and again, so that a loop gathers
+    equally often on all ranks however long it runs. Of the others, it keeps the last few MiB.
+    """
 
     def __init__(self, call: "Call") -> None:
         self.call = call
-        self._units: dict[Any, None] = {}
+        self._unit: Unit | None = None
+        self._lone: dict[Storage, LoneUnit] = {}
+        # Those that may be let go, oldest first, their bytes, and those that have been.
+        self._passing: dict[Storage, None] = {}
+        self._passing_bytes = 0
+        self._dropped: set[Storage] = set()
 
     def enter(self, unit: Unit, during: Pass | None) -> None:
-        self._units[unit] = None
+        self._unit = unit
         unit.acquire(self, during)
 
-    def copy_of(self, store: Storage, op: object) -> WholeCopy:
-        """A storage that is in no unit that the call has entered."""
-        if (unit := LoneUnit.of(store)) not in self._units:
-            self._units[unit] = None
-            unit.acquire(self)
+    def make_room(self, wanted: Collection[Storage]) -> None:
+        """Before an operator that uses these storages."""
+        while self._passing_bytes > LARGE_BYTES:
+            if (store := next((s for s in self._passing if s not in wanted), None)) is None:
+                return
+            del self._passing[store]
+            self._passing_bytes -= store.numel * store.dtype.itemsize
+            self._dropped.add(store)
+            self._lone.pop(store).release(self)
+
+    def copy_of(self, store: Storage, op: object, *, meets_activations: bool) -> WholeCopy:
+        if (unit := self._lone.get(store)) is None:
+            unit = self._lone[store] = LoneUnit.of(store)
+            unit.users.append(self)
+            if not ((meets_activations and store in self._dropped) or self.call.owns(store)):
+                self._passing[store] = None
+                self._passing_bytes += store.numel * store.dtype.itemsize
         return unit.copy(op)
 
-    def end(self) -> None:
-        if self is not self.call.forward:
-            self.call.memory = None
-        try:
-            while len(self._units) > 1:
-                self._units.popitem()[0].release(self)
-        finally:
-            if self._units:
-                self._units.popitem()[0].release(self)
+    def end(self, forward: CallEnd | None = None) -> None:
+        if forward is None:
+            self.call.lease = None
+        while self._lone:
+            self._lone.popitem()[1].release(self)
+        unit, self._unit = self._unit, None
+        if unit is not None:
+            unit.release(self, forward)
 
 
 class Call:
-    def __init__(self, parent: "Call | None", unit: Unit | None = None) -> None:
+    # That of the pass that its forward has run in.
+    channel: Channel | None = None
+    # The unit's memory, if that is kept for this call's backward.
+    lease: Lease | None = None
+    # See `history.py`.
+    anchors: list[tuple[Unsharded, Tensor]] | None = None
+    # Set when forward has returned.
+    result: CallEnd | None = None
+
+    def __init__(self, parent: "Call | None", module: object, unit: Unit | None = None) -> None:
         self.parent, self.unit = parent, unit
-        # That of the pass that its forward has run in.
-        self.channel: Channel | None = None
+        self._module = weakref.ref(module) if isinstance(module, nn.Module) else lambda: None
+        self.position = internals.graph_position()
         self.forward: Visit | None = Visit(self)
         # What to undo when forward ends.
         self.undo: list[Callable[[], None]] = []
-        # The unit's memory, if that is kept for this call's backward.
-        self.memory: Memory | None = None
         # Alive for as long as autograd has a tensor that was saved in this call, or inside it.
         self.saving: Callable[[], Saving | None] = parent.saving if parent else lambda: None
+        self.saved_parameters: dict[int, Unsharded] = {}
         # What has been computed from rounded weights in an outermost call. See `rounding.py`.
         self.derived: list[weakref.ref[Tensor]] = []
-        # See `history.py`.
-        self.anchors: Any = None
 
     @staticmethod
     def of(current: scope.Scope | None) -> "Call | None":
         """The call of a scope that computes. It is made when it is first needed."""
         if current is None or current.is_editing or current.backward != internals.backward_id():
             return None
-        if current.call is None:
-            current.call = Call(Call.of(current.outer))
-            if current.call.parent is None:
-                require_averaged(current.owner)
-        return current.call
+        if isinstance(current.call, Call):
+            return current.call
+        current.call = call = Call(Call.of(current.outer), current.owner)
+        if call.parent is None:
+            require_averaged(current.owner)
+        return call
 
     @staticmethod
     @contextlib.contextmanager
@@ -95,71 +125,83 @@ class Call:
         if (call := Call.of(scope.innermost())) is not None:
             yield call
             return
-        call = Call(None)
+        call = Call(None, None)
         try:
             yield call
         finally:
             call.end()
 
+    def owns(self, store: Storage) -> bool:
+        """Whether this is the storage of one of the module's own parameters."""
+        own = module._parameters.values() if (module := self._module()) is not None else ()
+        return any(isinstance(p, Sharded) and p._store is store for p in own)
+
     def begin(self, during: Pass | None) -> None:
         """Begin the forward of a wrapped module."""
-        assert self.unit is not None and self.forward is not None
+        unit = self.unit
+        assert unit is not None and self.forward is not None
         self.channel = during.channel if during else None
         if internals.in_backward():
             # A checkpoint computes again. It must find the modules as forward did, although
             # backward may be in one of the calls inside.
-            self._show(self.unit, True)
-            for inner in self.unit.inner:
+            self._show(unit, True)
+            for inner in unit.inner:
                 self._show(inner, False)
-        if not self.unit.is_entrance:
-            self.forward.enter(self.unit, during)
-            self.unit.link(self, functools.partial(_take_gradients, weakref.ref(self)))
-        saving = Saving(self, [self.unit])
+            if during is not None:
+                during.send_waiting()
+        if not unit.is_entrance:
+            self.forward.enter(unit, during)
+            unit.link(self, is_forward=True)
+        saving = Saving(self, [unit.unsharded])
         self.saving = weakref.ref(saving)
         self.undo.append(saving.end)
         saving.begin()
 
     def _show(self, unit: Unit, is_shown: bool) -> None:
-        if unit.users and unit.is_shown != is_shown:
-            unit.show(is_shown)
+        if (unsharded := unit.unsharded) is not None and unsharded.is_shown != is_shown:
+            unsharded.show(is_shown)
             self.undo.append(functools.partial(unit.show, not is_shown))
 
     def end(self) -> None:
         """End forward, or as much of it as has begun."""
         unit, visit = self.unit, self.forward
-        memory = unit.holding.memory() if unit is not None and torch.is_grad_enabled() else None
+        lease = unit.memory.lease() if unit is not None and torch.is_grad_enabled() else None
         try:
             if visit is not None:
-                visit.end()
+                visit.end(self.result or CallEnd())
         finally:
-            self.forward = None
+            self.forward = self.result = None
             while self.undo:
                 self.undo.pop()()
         if unit is not None and unit.keeps_weights:
-            self.memory = memory
-        elif unit is not None and not unit.users and memory and internals.in_backward():
-            Backward.current().recomputed = memory
+            self.lease = lease
+        elif unit is not None and lease and unit.unsharded is None and internals.in_backward():
+            Backward.current().recomputed = lease
 
-    def watch_outputs(self, outputs: Sequence[Tensor], first: int, *, is_outermost: bool) -> None:
-        """Have backward resume the call at those outputs whose nodes are from `first` on.
+    def watch_outputs(self, outputs: Sequence[Tensor], *, is_outermost: bool) -> None:
+        """Have backward resume the call at the outputs that it has made.
 
         A rank must join backward even if its outermost call has only handed an input on.
         """
         with internals.without_torch_functions():
             nodes = {output.grad_fn for output in outputs}
-            for node in nodes - {None}:
-                if is_outermost or internals.graph_position(node) >= first:
+            nodes = {n for n in nodes if n and internals.graph_position(n) < internals.EARLY}
+            for node in nodes:
+                if is_outermost or internals.graph_position(node) >= self.position:
                     node.register_prehook(self.resume)  # type: ignore[union-attr]
-            for output in outputs if is_outermost and nodes == {None} else ():
+            for output in outputs if is_outermost and not nodes else ():
                 if output.requires_grad and not isinstance(output, Sharded | Unsharded):
                     _hook_once(output, self.resume)
 
     def resume(self, _: object = None) -> None:
         """Backward has come to this call, and so has left all that are not around it."""
-        backward = Backward.running.get(number := internals.backward_id())
-        if number == -1 or (backward is not None and self in backward.visits):
+        if (number := internals.backward_id()) == -1:
             return
-        backward = Backward.current()
+        backward = Backward.running.get(number) or Backward.current()
+        if self in backward.visits:
+            if (innermost := next(reversed(backward.visits))) is not self:
+                _leave_if_passed(backward, innermost)
+            return
         path: list[Call] = [self]
         while (parent := path[-1].parent) is not None and parent not in backward.visits:
             path.append(parent)
@@ -170,38 +212,36 @@ class Call:
                 call._enter_for_backward(call.unit, visit)
 
     def values_for_backward(
-        self, store: Storage, window: Any, dtype: torch.dtype, device: torch.device
+        self, store: Storage, window: Window | Place, dtype: torch.dtype, device: torch.device
     ) -> Tensor:
         """A saved weight. See [Note: saved weights]."""
         self.resume()
-        copy = self.unit.copies.get(store) if self.unit is not None else None
-        if (
-            copy is not None
-            and copy.buffer is not None
-            and copy.dtype is dtype
-            and copy.device == device
-        ):
+        unsharded = self.unit.unsharded if self.unit is not None else None
+        copy = None if unsharded is None else unsharded.find(store)
+        if unsharded and copy and copy.dtype is dtype and copy.buffer.device == device:
+            unsharded.gathered.use_here()
             return copy.lay(window)
         # It was in no unit or has been replaced in it since, or the user looks at what was saved.
         is_in_backward = internals.in_backward()
-        visit = Backward.current().visits[self] if is_in_backward else Visit(Call(None))
+        visit = Backward.current().visits[self] if is_in_backward else Visit(Call(None, None))
         try:
-            cast = WholeCopy(store, dtype, None, device)
-            cast.attach(visit.copy_of(store, "backward").whole.to(device, dtype))
-            return cast.lay(window)
+            visit.make_room([store])
+            copy = visit.copy_of(store, "backward", meets_activations=True)
+            return WholeCopy.on(copy.whole.to(device, dtype), store, copy.holder).lay(window)
         finally:
             if not is_in_backward:
                 visit.end()
 
     def _enter_for_backward(self, unit: Unit, visit: Visit) -> None:
-        unit.refresh()
-        channel = self.channel or unit.channel
-        during = passes.running(channel, may_begin=bool(self.channel or unit.layout.remote))
-        if during is not None:
+        plan = unit.plan()
+        may_begin = bool(self.channel or plan.layout.remote)
+        if (
+            during := passes.running(self.channel or unit.channel, may_begin=may_begin)
+        ) is not None:
             during.send_waiting()
         if not unit.is_entrance:
             visit.enter(unit, during)
-            unit.link(self, None)
+            unit.link(self, is_forward=False)
 
 
 def recover() -> None:
@@ -210,44 +250,18 @@ def recover() -> None:
     scope.recover()
 
 
-def _take_gradients(
-    reference: "weakref.ref[Call]",
-    parameters: Sequence[Sharded],
-    wholes: list[Tensor | None],
-    leaves: Sequence[tuple[Any, int]],
-) -> None:
-    """Accept the gradients that nobody else wants to see, before autograd would cast them."""
-    is_recorded = torch.is_grad_enabled()
-    with internals.without_torch_functions():
-        for at, parameter in enumerate(parameters):
-            whole, leaf = wholes[at], leaves[at][0]
-            gradients.gate_hooks(parameter, is_open=False)
-            if whole is None and gradients.has_users_hooks(parameter):
-                gradients.spare_hooks(parameter)
-            if (
-                whole is not None
-                and not is_recorded
-                and whole.layout is torch.strided
-                and parameter.requires_grad
-                and internals.will_accumulate(leaf)
-                and not gradients.has_users_hooks(parameter, leaf)
-                and not gradients.is_deferred(parameter)  # its hooks must wait for all its links
-                and gradients.can_accept(parameter)
-            ):
-                gradients.accept(parameter, whole)
-                wholes[at] = None
-    # A reentrant checkpoint inside the call gets here in a backward of its own.
-    if (call := reference()) is not None and call in (backward := Backward.current()).visits:
+def _leave_if_passed(backward: Backward, call: Any) -> None:
+    """Autograd runs later nodes first, so once it is at an earlier one, it is done with a call."""
+    node = internals.running_node()
+    if call.unit is not None and node and internals.graph_position(node) < call.position:
         backward.leave_calls(but=[call.parent])
-    if all(whole is None for whole in wholes):
-        during = passes.running(parameters[0]._store.sharding.channel())
-        if during is not None:
+        if (during := passes.running(call.channel)) is not None:
             during.send_waiting()
 
 
-def _hook_once(leaf: Tensor, hook: Callable[[], None]) -> None:
+def _hook_once(tensor: Tensor, hook: Callable[[], None]) -> None:
     def run(_: Tensor) -> None:
         handle.remove()
         hook()
 
-    handle = leaf.register_hook(run)
+    handle = tensor.register_hook(run)

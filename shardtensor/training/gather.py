@@ -1,9 +1,8 @@
-"""Gathering a unit's storages: where they lie in memory, and the transfer that brings them."""
+"""Gathering some storages: where they lie in memory, and the collectives that bring them."""
 
 import bisect
 import operator
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -11,55 +10,15 @@ from torch import Tensor
 from shardtensor import internals
 from shardtensor.comm import trace
 from shardtensor.comm.agreement import ALONE, Difference, agree
-from shardtensor.comm.channel import Channel
 from shardtensor.comm.transport import Finish
 from shardtensor.tensor import digest, remote, transfer
 from shardtensor.tensor.storage import Storage
 from shardtensor.training.offload import Offload
-from shardtensor.training.schedule.itinerary import Key
-from shardtensor.training.schedule.order import Pass
-from shardtensor.training.schedule.order import Schedule as Schedule  # pickled models name it here
+from shardtensor.training.pool import Pool
 
-# The unit in use and the one being fetched, and one more for a gap between them.
-_POOL_SIZE = 3
-_SMALLEST_POOLED_BYTES = 256 << 10
-_is_exposed, _private = operator.attrgetter("is_exposed"), operator.attrgetter("private")
-
-
-class Pool:
-    """Reuses host memory, which is slow to get fresh. A GPU's allocator does so itself."""
-
-    def __init__(self) -> None:
-        self._buffers: dict[torch.dtype, list[Tensor]] = {}
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Pool, ()
-
-    def take(self, section: "Section") -> Tensor:
-        assert section.plan is not None
-        if section.plan.numel * section.dtype.itemsize < _SMALLEST_POOLED_BYTES:
-            return torch.empty(section.plan.numel, dtype=section.dtype, device=section.plan.device)
-        buffers = self._buffers.setdefault(section.dtype, [])
-        for memory in buffers:
-            if memory.numel() == section.plan.numel and internals.tensors_on_memory_of(memory) == 1:
-                return memory.detach()
-        memory = section.allocate()
-        if memory.is_cpu and internals.computes_values():  # a plan is for an accelerator
-            buffers[:] = [*buffers[1 - _POOL_SIZE :], memory.detach()]
-        return memory
-
-    def give_up(self, buffer: Tensor) -> bool:
-        """Whether another tensor still uses a buffer's memory. If so, it is not used again."""
-        if is_shared := self.other_users(buffer) > 0:
-            buffers, memory = self._buffers.get(buffer.dtype, []), buffer.untyped_storage()
-            buffers[:] = [pooled for pooled in buffers if pooled.untyped_storage() is not memory]
-        return is_shared
-
-    def other_users(self, buffer: Tensor) -> int:
-        """How many tensors share a buffer's memory, apart from the pool's."""
-        buffers, memory = self._buffers.get(buffer.dtype, ()), buffer.untyped_storage()
-        own = sum(pooled.untyped_storage() is memory for pooled in buffers)
-        return internals.tensors_on_memory_of(buffer) - 1 - own
+_is_exposed, _private, _version, _value, _source_has_changed = map(
+    operator.attrgetter, ("is_exposed", "private", "version", "value", "source_has_changed")
+)
 
 
 class Section:
@@ -74,27 +33,14 @@ class Section:
         # Whether its buffer is other memory than the storage's own.
         self.is_copy = bool(self.plan or offload) or dtype is not stores[0].dtype
         self.offsets = dict(zip(stores, self.plan.offsets if self.plan else [0], strict=True))
-        # Memory from an earlier gather that a view of a weight has kept.
-        self.viewed: Callable[[], Any] = lambda: None
         self._in_order = sorted((s for s in stores if s.numel), key=self.offsets.__getitem__)
-        self._starts = [self.offsets[store] for store in self._in_order]
+        self._first_bytes = [self.offsets[store] * dtype.itemsize for store in self._in_order]
 
-    def allocate(self) -> Tensor:
-        assert self.plan is not None
-        return transfer.allocate_for(self.plan)
-
-    def store_at(self, offset: int) -> Storage:
-        return self._in_order[bisect.bisect_right(self._starts, offset) - 1]
+    def store_at(self, byte: int) -> Storage:
+        return self._in_order[bisect.bisect_right(self._first_bytes, byte) - 1]
 
     def whole_of(self, store: Storage, buffer: Tensor) -> Tensor:
         return buffer.narrow(0, self.offsets[store], store.numel)
-
-    def into_viewed(self, buffer: Tensor) -> Tensor:
-        """Move a buffer's values to the memory of any kept view, which then follows the weight."""
-        memory = self.viewed()
-        if memory is None or memory is buffer.untyped_storage():
-            return buffer
-        return buffer.new_empty(0).set_(memory).copy_(buffer)
 
     def resident(self) -> Tensor:
         """The values of a section that is all here already."""
@@ -106,7 +52,7 @@ class Section:
     def without_the_others(self, op: object) -> Tensor:
         if self.plan is None:
             return self.resident()
-        buffer = self.allocate().zero_()
+        buffer = transfer.allocate_for(self.plan).zero_()
         for store in self.stores:
             if store.private is None:
                 nbytes = store.numel * store.dtype.itemsize
@@ -117,7 +63,7 @@ class Section:
     def start(self, op: object, action: str, pool: Pool | None) -> tuple[Tensor, Finish | None]:
         if self.plan is None:
             return self.resident(), None
-        buffer = pool.take(self) if pool else self.allocate()
+        buffer = pool.take(self.plan) if pool else transfer.allocate_for(self.plan)
         if trace.is_on():
             for store in self.stores:
                 trace.record("gather", op, store.name, store.numel * self.dtype.itemsize)
@@ -136,12 +82,13 @@ class Section:
 
 
 class Layout:
-    """The sections of some storages, each with the dtype that it is wanted in."""
+    """The sections of some storages, each with the dtype that it is wanted in. Immutable."""
 
     def __init__(
         self, wanted: Iterable[tuple[Storage, torch.dtype]], offload: Offload | None = None
     ) -> None:
-        dtypes, groups = dict(wanted), {}  # type: ignore[var-annotated]
+        dtypes = dict(wanted)
+        groups: dict[tuple[object, torch.dtype], list[Storage]] = {}
         for store, dtype in dtypes.items():
             kind = store if store.is_resident else store.sharding.key
             groups.setdefault((kind, dtype), []).append(store)
@@ -152,9 +99,30 @@ class Layout:
         )
         self.section_of = {store: s for s in self.sections for store in s.stores}
         self.stores = list(dtypes)
+        self.position_of = {store: at for at, store in enumerate(self.stores)}
         self.remote = [store for store in dtypes if not store.is_resident]
+        devices = (section.device for section in self.sections)
+        self.accelerator = next((device for device in devices if device.type != "cpu"), None)
+        self._digests = [store.digest for store in self.stores]
+        self._remote_digests = [store.digest for store in self.remote]
         places = ((s.digest.identity, *s.cuts[:4], dtypes[s].itemsize) for s in self.remote)
-        self.digest = hash((*places, offload is None))
+        self._digest = hash((*places, offload is None))
+
+    def versions(self) -> list[int]:
+        return list(map(_version, self._digests))
+
+    def remote_versions(self) -> list[int]:
+        return list(map(_version, self._remote_digests))
+
+    def digest(self) -> int | None:
+        """Equal on ranks that may gather it together. None if this rank cannot."""
+        for store in filter(_source_has_changed, self.stores):
+            if store.has_lost_a_write:
+                return None
+        for store in filter(_private, self.remote):
+            if store.number is None:
+                return None
+        return hash((self._digest, *map(_value, self._remote_digests)))
 
 
 class Gathered:
@@ -169,36 +137,61 @@ class Gathered:
         *,
         is_alone: bool = False,
     ) -> None:
-        self.layout, self.buffers, self._finishes = layout, {}, []
+        self.layout = layout
+        self.buffers: dict[Section, Tensor] = {}
+        self._finishes: list[Finish] = []
         self._own = [] if is_alone else list(filter(_private, layout.remote))
+        device = layout.accelerator
+        self._stream = device and torch.accelerator.current_stream(device)
         with internals.outside_user_modes():
             for section in layout.sections:
-                self.buffers[section], finish = (
-                    (section.without_the_others(op), None)
-                    if is_alone
-                    else section.start(op, action, pool)
-                )
-                self._finishes += [finish] if finish else []
-        self.versions = [store.digest.version for store in layout.stores]
+                if is_alone:
+                    self.buffers[section] = section.without_the_others(op)
+                    continue
+                self.buffers[section], finish = section.start(op, action, pool)
+                if finish is not None:
+                    self._finishes.append(finish)
+        self.versions = layout.versions()
 
     def advance(self) -> bool:
-        with internals.outside_user_modes():
-            while self._finishes:
-                self._finishes.pop(0)()
-            while self._own:  # the other ranks have got its shards, and this one has its own copy
-                section = self.layout.section_of[store := self._own.pop()]
-                if store.private is not None:
-                    section.whole_of(store, self.buffers[section]).copy_(store.private.values)
+        if self._finishes or self._own:
+            with internals.outside_user_modes():
+                while self._finishes:
+                    self._finishes.pop(0)()
+                while self._own:  # the other ranks have got its shards, and this one has its copy
+                    if (store := self._own.pop()).private is not None:
+                        self.whole_of(store).copy_(store.private.values)
         return True
 
-    def checksum(self, store: Storage) -> int:
+    def use_here(self) -> torch.Stream | None:
+        """Let the current stream, which this returns, read the buffers. See [Note: streams]."""
+        if self._stream is None:
+            return None
+        if (current := torch.accelerator.current_stream(self.layout.accelerator)) != self._stream:
+            current.wait_stream(self._stream)
+            for buffer in self.buffers.values():
+                buffer.record_stream(current)
+        return current
+
+    def whole_of(self, store: Storage) -> Tensor:
         section = self.layout.section_of[store]
+        return section.whole_of(store, self.buffers[section])
+
+    def checksum(self, store: Storage) -> int:
         with internals.outside_user_modes():
-            values = section.whole_of(store, self.buffers[section]).to(store.dtype)
-            return digest.of_values(values)
+            return digest.of_values(self.whole_of(store).to(store.dtype))
 
     def is_current(self) -> bool:
-        return self.versions == [store.digest.version for store in self.layout.stores]
+        return self.versions == self.layout.versions()
+
+    def renew_residents(self) -> None:
+        """What was here already may have been written to since the collectives began."""
+        if not self.is_current():
+            with internals.outside_user_modes():
+                for section in self.layout.sections:
+                    if section.plan is None:
+                        self.buffers[section] = section.resident()
+            self.versions = self.layout.versions()
 
     def can_serve(self, layout: Layout) -> bool:
         """Whether it is sure to have the present values. The user may write to an exposed part."""
@@ -206,13 +199,12 @@ class Gathered:
         return is_same and not any(map(_is_exposed, layout.stores))
 
 
-def gather_alone(layout: Layout, op: object, action: str, *, is_read: bool = False) -> Gathered:
-    """Outside a pass, or apart from its list: all ranks meet for this."""
+def gather_outside_pass(layout: Layout, op: object, action: str, *, is_read: bool) -> Gathered:
+    """With a meeting of its own. If it `is_read`, one rank may be here alone."""
     if not layout.remote:
         return Gathered(layout, op, action)
     for store in layout.remote:
         store.materialize()
-    is_read = is_read and remote.is_read()
     if is_read and any(map(_private, layout.remote)):
         return Gathered(layout, op, action, is_alone=True)
     channel = layout.remote[0].sharding.channel(is_for_reading=is_read)
@@ -220,6 +212,8 @@ def gather_alone(layout: Layout, op: object, action: str, *, is_read: bool = Fal
     def unshared() -> list[Difference]:
         return [s.private.difference(s) for s in layout.remote if s.private and s.number is None]
 
+    if is_read and channel.is_bystander():  # the lock is the training thread's
+        return Gathered(layout, op, action, is_alone=True)
     with channel.lock:
         said = agree(
             channel, f"{action}, with", layout.remote, is_read=is_read, differences=unshared
@@ -229,87 +223,9 @@ def gather_alone(layout: Layout, op: object, action: str, *, is_read: bool = Fal
     return gathered
 
 
-class Keeper(Protocol):
-    """What a unit does with its memory. See [Note: kept units]."""
-
-    def keeping(self) -> tuple[bool, bool]: ...
-    def make_room(self) -> Pool | None: ...
-    def keep(self, gathered: Gathered) -> None: ...
-
-
-class Gather:
-    """The transfer that makes a unit whole, or one of its storages. See `schedule.Transfer`."""
-
-    is_gather = True
-
-    def __init__(
-        self,
-        key: Key,
-        name: str,
-        position: int,
-        current_layout: Callable[[bool], Layout],
-        backward: Callable[[], Sequence[Key]],
-        keeper: Keeper | None = None,
-        compare: Callable[[Channel, Layout, list[int]], None] = lambda *_: None,
-    ) -> None:
-        self.key, self.action, self.position = key, f"gather {name}", position
-        self._current_layout, self._backward, self._keeper = current_layout, backward, keeper
-        self._compare, self._layout = compare, Layout(())
-        self._versions: list[int] = []
-
-    def refresh(self) -> int | None:
-        self._layout = layout = self._current_layout(True)
-        self._versions = [store.digest.version for store in layout.remote]
-        if any(store.has_lost_a_write for store in layout.stores if store.source_has_changed):
-            return None
-        if any(store.number is None for store in filter(_private, layout.remote)):
-            return None
-        return hash((layout.digest, *[store.digest.value for store in layout.remote]))
-
-    def is_current(self) -> bool:
-        layout = self._layout
-        is_same = layout is self._current_layout(False)  # whoever needs it has just looked
-        return is_same and self._versions == [store.digest.version for store in layout.remote]
-
-    def start(self, during: Pass) -> Gathered:
-        op = "backward" if during.is_backward else "forward"
-        keeper = self._keeper
-        pool = None if keeper is None else keeper.make_room()
-        gathered = Gathered(self._layout, op, f"{self.action} in {op}", pool)
-        if keeper is not None:  # also on a rank that only serves, so that all have the same
-            keeper.keep(gathered)
-        return gathered
-
-    def keeping(self) -> tuple[bool, bool]:
-        return self._keeper.keeping() if self._keeper else (False, False)
-
-    def fetch(self, during: Pass | None) -> Gathered:
-        if during is None:
-            return gather_alone(self._current_layout(True), "forward", self.action, is_read=True)
-        gathered = during.need(self)
-        # What was here already may have been written to since the transfer began.
-        if not gathered.is_current():
-            with internals.outside_user_modes():
-                for section in gathered.layout.sections:
-                    if section.plan is None:
-                        gathered.buffers[section] = section.resident()
-            gathered.versions = [store.digest.version for store in gathered.layout.stores]
-        return gathered
-
-    def agree(self, channel: Channel) -> None:
-        layout = self._current_layout(True)
-        agree(channel, f"{self.action}, with", layout.remote)
-        for store in layout.stores:
-            store.materialize()
-
-    def in_backward(self) -> Sequence[Key]:
-        return self._backward()
-
-    def conclude(self, channel: Channel, notes: frozenset[tuple[int, bool]]) -> None:
-        """A rank has written to the unit. A note has a storage's position, and if torch counted."""
-        layout = self._current_layout(True)
-        agree(channel, "finish writing to", [s for s in layout.stores if s.whole is None])
-        self._compare(channel, layout, [at for at, is_counted in sorted(notes) if not is_counted])
-
-    def abandon(self) -> None:
-        pass
+def only_values(gathered: Gathered) -> Tensor:
+    """The one storage of a layout, in memory of its own."""
+    ((store,), (buffer,)) = gathered.layout.stores, gathered.buffers.values()
+    gathered.use_here()
+    with internals.outside_user_modes():
+        return buffer if len(buffer) == store.numel else gathered.whole_of(store).clone()

@@ -1,8 +1,10 @@
 """The hooks of a unit's module. They run eagerly, also around a compiled module."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -13,12 +15,13 @@ from shardtensor.comm import callsite, leaving, recording, signals
 from shardtensor.errors import UnsupportedError
 from shardtensor.internals import Args, Kwargs
 from shardtensor.tensor import remote, scope
-from shardtensor.training import containers
-from shardtensor.training.autograd import kept_views, no_sync
+from shardtensor.training import containers, other_threads
+from shardtensor.training.autograd import no_sync
 from shardtensor.training.buffers import Buffers
 from shardtensor.training.call import Call, recover
+from shardtensor.training.kept_views import CallEnd
 from shardtensor.training.plain_parameters import require_averaged
-from shardtensor.training.schedule import generation, passes
+from shardtensor.training.schedule import passes
 from shardtensor.training.schedule.order import Pass
 from shardtensor.training.unit import UNIT, Unit
 
@@ -26,20 +29,21 @@ from shardtensor.training.unit import UNIT, Unit
 class _Forward(scope.Scope):
     """The scope of a unit's call. Unlike a plain module's, it includes the module's own hooks."""
 
-    __slots__ = ("error", "own_pass", "position")
+    __slots__ = ("error", "is_beside_training", "own_pass", "unit")
+    call: Call
 
-    def __init__(self, unit: Unit) -> None:
+    def __init__(self, unit: Unit, module: nn.Module, frame: FrameType | None) -> None:
         parent = Call.of(scope.innermost())
-        super().__init__(unit, callsite.module_call())
-        self.call = Call(parent, unit)
-        self.position = internals.graph_position()
+        super().__init__(unit, frame)
+        self.unit, self.call = unit, Call(parent, module, unit)
         # The exception that the caller is handling, if any. Another at the end is this call's.
         self.error = sys.exc_info()[1]
         self.own_pass: Pass | None = None
+        self.is_beside_training = False
 
     @property
     def module(self) -> object:
-        return self.call.unit.module
+        return self.unit.module
 
 
 @torch.compiler.disable
@@ -53,13 +57,18 @@ def enter(module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] 
             f"{unit.name} is wrapped, and cannot run under a torch.func transform. Call "
             "shardtensor.unwrap() first."
         )
-    recording.refuse(unit.name, may_trace=lambda: unit.sharding is None)  # its weights are plain
+    recording.refuse(unit.name, may_trace=lambda: _is_plain(unit))
     scope.leave(module)
-    forward = _Forward(unit)
-    if forward.call.parent is None and unit.settings:
-        require_averaged(module)
-    during = _join_pass(forward, unit, module)
-    forward.call.begin(during)
+    forward = _Forward(unit, module, callsite.module_call())
+    channel, during = unit.channel, None
+    if channel is not None and other_threads.is_beside_training(unit, channel):
+        forward.is_alone = forward.is_beside_training = True
+        forward.call.undo += other_threads.show_to_this_thread(unit)
+    else:
+        if forward.call.parent is None and unit.settings:
+            require_averaged(module)
+        during = _join_pass(forward, unit, module)
+        forward.call.begin(during)
     moved = None
     if unit.offload is not None and not any(f is not forward for f in _running_forwards()):
         moved = args, kwargs = internals.move_inputs(args, kwargs, unit.offload.device)
@@ -75,17 +84,17 @@ def leave(module: nn.Module, args: Args, output: Any) -> Any:
     forward = scope.innermost()
     if not isinstance(forward, _Forward) or forward.owner is not unit:
         return None  # it is an entrance inside another call, or a hook before ours has raised
-    has_failed, own_pass = sys.exc_info()[1] is not forward.error, forward.own_pass
-    try:
-        if torch.is_grad_enabled() and not has_failed and unit.has_viewed_memory():
-            kept_views.release(unit, containers.tensors_in(output), forward.position)
-    finally:
-        _leave_scope(unit, own_pass, has_failed=has_failed)
+    has_failed, own_pass, call = (
+        sys.exc_info()[1] is not forward.error,
+        forward.own_pass,
+        forward.call,
+    )
+    call.result = CallEnd(functools.partial(containers.tensors_in, output), call.position)
+    _leave_scope(unit, own_pass, has_failed=has_failed)
     if unit.settings and unit.precision.output_dtype:
         output = containers.cast_floats(output, unit.precision.output_dtype, [])
-    if torch.is_grad_enabled():
-        outputs = containers.tensors_in(output)
-        forward.call.watch_outputs(outputs, forward.position, is_outermost=own_pass is not None)
+    if torch.is_grad_enabled() and not forward.is_beside_training:
+        call.watch_outputs(containers.tensors_in(output), is_outermost=own_pass is not None)
     return output
 
 
@@ -121,40 +130,45 @@ def _is_all_in(module: nn.Module, dtype: torch.dtype) -> bool:
     return all(p.dtype == dtype for p in module.parameters() if p.is_floating_point())
 
 
+def _is_plain(unit: Unit) -> bool:
+    return not any(u.plan().parameters for u in (unit, *unit.inner))
+
+
 def _join_pass(forward: _Forward, unit: Unit, module: nn.Module) -> Pass | None:
     """The pass that a call runs in. There is none if it needs no other rank."""
-    unit.refresh()
-    if (channel := unit.channel) is None:  # a mark in the list of the call around it
-        channels = (outer.call.unit.channel for outer in _running_forwards())
+    plan = unit.plan()
+    for inner in () if plan.parameters else unit.inner:  # for their channel
+        if inner.plan().parameters:
+            break
+    if (channel := unit.channel) is None:  # it has nothing to gather, so it joins the enclosing one
+        channels = (outer.unit.channel for outer in _running_forwards())
         return passes.running(next(filter(None, channels), None))
-    current = passes.running(channel, may_begin=bool(unit.layout.remote))
+    current = passes.running(channel, may_begin=bool(plan.layout.remote))
     if internals.in_backward():
         return current
     if current is not None:
-        _note_forward([unit] if unit.settings else [])
+        no_sync.note_forward(plan.leaves if unit.settings else ())
         return current
     if any(outer.is_alone for outer in _running_forwards()):
         return None
-    units = [unit, *unit.inner]
-    defers = _note_forward(units)
+    plans = [plan, *(inner.plan() for inner in unit.inner)]
+    is_unsynced = no_sync.note_forward([leaf for p in plans for leaf in p.leaves])
+    if unit.budget is not None:
+        unit.budget.free_outdated_copies()
     if channel.size == 1:
         return None
     buffers = Buffers(module, unit)
-    if not any(u.refresh() and u.layout.remote for u in units) and (
-        not buffers.named or any(member.is_gathered for u in units for member in u.members)
+    if not any(p.layout.remote for p in plans) and (
+        not buffers.named or any(s.whole is not None for p in plans for s in p.stores)
     ):
         return None
-    generation.before_forward(channel, unit.key)
-    name = f"forward of {unit.name}" + " under no_sync()" * defers
-    facts = 0 if unit.has_synced_alone else buffers.digest
     forward.own_pass, digests = passes.begin_forward(
         channel,
-        name,
-        unit.key,
-        unit.transfers.forward_guess,
-        facts,
-        lambda: (member.parameter for u in units for member in u.members),
-        forward.frame,
+        unit,
+        [parameter for p in plans for parameter in p.sharded],
+        is_unsynced=is_unsynced,
+        facts=0 if unit.has_synced_alone else buffers.digest,
+        frame=forward.frame,
     )
     if forward.own_pass is None:  # see [Note: acting alone]
         forward.is_alone = True
@@ -165,14 +179,12 @@ def _join_pass(forward: _Forward, unit: Unit, module: nn.Module) -> Pass | None:
             unit.syncs_buffers = False
         return None
     forward.own_pass.before_end.append(recover)
+    if passes.SERVING in digests:  # a rank that has no batch keeps its buffers, and so do all
+        return forward.own_pass
     # As in DDP, a forward that leads to no averaging is followed by one with no broadcast.
     is_wanted = unit.settings is not None and unit.settings.broadcast_buffers
-    unit.syncs_buffers = is_wanted and torch.is_grad_enabled() and not defers
+    unit.syncs_buffers = is_wanted and torch.is_grad_enabled() and not is_unsynced
     unit.has_synced_alone = False
-    if digests != {0}:  # or else all ranks have run the forward that was to broadcast, apart
+    if digests != {0}:  # skip it if every rank got the buffers in a forward of its own
         buffers.broadcast(channel, is_agreed=len(digests) == 1)
     return forward.own_pass
-
-
-def _note_forward(units: list[Unit]) -> bool:
-    return no_sync.note_forward([member.parameter for unit in units for member in unit.members])

@@ -8,13 +8,13 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from shardtensor import internals
-from shardtensor.comm import world
+from shardtensor.comm import process, world
 from shardtensor.errors import UnsupportedError
 from shardtensor.tensor.base import Sharded, Unsharded, behind
 from shardtensor.tensor.gradients import is_ranks_own
 
 # The user's instances of the DDP class. As under DDP, what is added to one later is a rank's own.
-ddp_models: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+ddp_models = process.owned(weakref.WeakSet[nn.Module]())
 
 
 def require_averaged(model: Any) -> None:

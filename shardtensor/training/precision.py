@@ -30,14 +30,10 @@ class Precision:
             )
         return Precision(*(getattr(policy, field.name) for field in fields(Precision)))
 
-    def compute_dtype(self, owner: nn.Module, dtype: torch.dtype) -> torch.dtype | None:
-        """What a parameter of `owner` is cast to, or None."""
+    def compute_dtype(self, owner: nn.Module) -> torch.dtype | None:
+        """What the floating parameters of `owner` are cast to, if anything."""
         # Normalisation kernels want their weights in the dtype of their running statistics.
-        has_statistics = (
-            getattr(owner, "running_mean", None) is not None if self.param_dtype else False
-        )
-        is_cast = dtype.is_floating_point and dtype != self.param_dtype and not has_statistics
-        return self.param_dtype if is_cast else None
+        return self.param_dtype if getattr(owner, "running_mean", None) is None else None
 
 
 def kept_in_float32(model: nn.Module, dtype: torch.dtype | None) -> set[tuple[nn.Module, str]]:

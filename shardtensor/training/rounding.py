@@ -4,13 +4,15 @@
 Under a bfloat16 policy, forward sees rounded copies of float32 weights. A moving average that was
 computed from those would never move. So a write to such a weight is made on its shards, with the
 shards of the weights that it reads. A tensor that forward computes from weights keeps a `Recipe`,
-and if it is written to a weight or saved, it is computed again from the exact values.
+and if it is written to a weight or saved, its exact values are computed from the shards. A recipe
+owns all else that it reads, and never gets as far as a draw: noise is saved as forward has used it,
+and cannot be written to a weight.
 """
 
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -19,12 +21,11 @@ from shardtensor import internals, layout
 from shardtensor.errors import UnsupportedError
 from shardtensor.internals import Args, Kwargs
 from shardtensor.tensor import scope
-from shardtensor.tensor.base import Sharded, Unsharded
+from shardtensor.tensor.base import Sharded, Unsharded, behind
 from shardtensor.tensor.functions import facts_of
 from shardtensor.tensor.operands import activation_dtypes, replace, tensors_in
 from shardtensor.tensor.storage import Storage
-from shardtensor.training import copies
-from shardtensor.training.copies import WholeCopy
+from shardtensor.training import copies, membership
 
 # The attribute of a tensor that has its recipe, and its count of writes when that was made.
 RECIPE = "_shardtensor_recipe"
@@ -44,16 +45,18 @@ class Recipe:
             args, kwargs = replace(functools.partial, lambda get: get(), self._args, self._kwargs)
             if writes := facts_of(self._func).writes:
                 args = *replace(Tensor, Tensor.clone, args[:1], {})[0], *args[1:]
-            result = self._func(*args, **kwargs)
+            with _OnlyPure(self):
+                result = self._func(*args, **kwargs)
             self._results = tensors_in(args[:1] if writes else (result,))
         return self._results[position]
 
-    def refuse(self) -> Tensor:
-        raise UnsupportedError(
+    def refuse(self, error: type[UnsupportedError] = UnsupportedError) -> NoReturn:
+        raise error(
             f"Forward writes or saves values that come from a rounded copy of "
-            f"{min(store.name for store in self.stores)}, and they cannot be computed again from "
-            "its exact values: a tensor on the way has changed. Use no in-place operators on the "
-            "way, or write outside forward."
+            f"{min(store.name for store in self.stores)}, and they cannot be computed from its "
+            "exact values: a tensor on the way has changed, or an operator on the way draws random "
+            "numbers or is none of torch's. Add noise as `w + torch.randn_like(w)`, use no "
+            "in-place operators on the way, or write outside forward."
         )
 
     def _ingredient(self, tensor: Tensor) -> "functools.partial[Tensor]":
@@ -67,7 +70,7 @@ class Recipe:
         is_weight = isinstance(tensor, Sharded) or getattr(tensor, "is_rounded", False)
         shards = tensor if isinstance(tensor, Sharded) else copies.shards_of(tensor)
         if not is_weight or shards is None:
-            return functools.partial(self._plain, tensor, internals.write_count(tensor))
+            return functools.partial(self._plain, tensor.detach().clone())
         store = shards._store
         self.stores.add(store)
         return functools.partial(self._weight, store, shards._window, store.digest.version)
@@ -77,27 +80,50 @@ class Recipe:
             self.refuse()
         return layout.lay(window, copies.gather_whole(store, "a write in forward"))
 
-    def _plain(self, tensor: Tensor, writes: int) -> Tensor:
-        if internals.write_count(tensor) != writes:
-            self.refuse()
+    def _plain(self, tensor: Tensor) -> Tensor:
         dtype = next(iter(self.stores)).dtype
         is_narrow = tensor.is_floating_point() and tensor.itemsize < dtype.itemsize
         return tensor.to(dtype) if is_narrow else tensor
 
 
-def exact_values(tensor: Tensor) -> Tensor:
+class _CannotRepeat(UnsupportedError):
+    pass
+
+
+class _OnlyPure(internals.DispatchMode):
+    """A function that is written in Python, as Gumbel's softmax is, does not tell that it draws."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__()
+        self._recipe = recipe
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.namespace != "aten" or torch.Tag.nondeterministic_seeded in op.tags:
+            self._recipe.refuse(_CannotRepeat)
+        return op(*args, **(kwargs or {}))
+
+
+def exact_values(tensor: Tensor, *, may_be_noise: bool = False) -> Tensor:
     """What a tensor would be without the policy. With no recipe, that is the tensor itself."""
     if RECIPE not in vars(tensor):
         return tensor
     recipe, position, writes = vars(tensor)[RECIPE]
-    with internals.outside_user_modes():
+    with internals.outside_user_modes(), contextlib.suppress(*[_CannotRepeat] * may_be_noise):
         is_current = writes == internals.write_count(tensor)
         return recipe.result(position) if is_current else recipe.refuse()
+    return tensor
+
+
+def as_stored(values: Tensor, store: Storage) -> Tensor:
+    """Forward's dtype and device are not meant for the shards."""
+    if values.dtype is membership.cast_dtype(store):
+        values = values.to(store.dtype)
+    return values.to(store.device) if values.device == membership.offload_device(store) else values
 
 
 def outermost_call() -> Any:
     """The `Call` at whose end recipes are forgotten."""
-    calls = [current.call for current in scope.outwards() if current.call is not None]
+    calls: list[Any] = [current.call for current in scope.outwards() if current.call is not None]
     wrapped = [call for call in calls if call.unit is not None]
     return (wrapped or calls or [None])[-1]
 
@@ -112,23 +138,18 @@ def settle_before_write(store: Storage) -> None:
                     exact_values(tensor)
 
 
-def cast_copy_of(tensor: Sharded) -> WholeCopy | None:
-    """The copy that a wrapped model computes with, if a policy gives it another dtype."""
-    copy = tensor._store.in_unit()
-    return copy if copy is not None and copy.dtype is not copy.store.dtype else None
-
-
 def apply_policy(args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs, torch.dtype | None]:
     """For weights that are used outside their unit: the arguments, and the dtype to cast to."""
     tensors = tensors_in(args, kwargs)
-    weights = (t for t in tensors if isinstance(t, Sharded))
-    if (copy := next(filter(None, map(cast_copy_of, weights)), None)) is None:
+    stores = (t._store for t in tensors if isinstance(t, Sharded))
+    store = next(filter(membership.cast_dtype, stores), None)
+    if store is None or (unit := membership.unit_of(store)) is None:
         return args, kwargs, None
-    dtype, found = copy.dtype, activation_dtypes(tensors)
+    dtype, found = membership.cast_dtype(store), activation_dtypes(tensors)
     if found == {dtype}:  # as for a loss that is computed after forward
         return args, kwargs, dtype
     is_forward = (current := scope.innermost()) is not None and not current.is_editing
-    if not is_forward or (found and not copy.unit.precision.cast_forward_inputs):
+    if not is_forward or (found and not unit.precision.cast_forward_inputs):
         return args, kwargs, None
     cast = replace(Tensor, lambda t: t.to(dtype) if activation_dtypes([t]) else t, args, kwargs)
     return *cast, dtype
@@ -138,7 +159,7 @@ def put_shards_in_state_dict(
     module: nn.Module, state: dict[str, Any], prefix: str, _: object
 ) -> None:
     for name, parameter in module._parameters.items():
-        is_whole = isinstance(parameter, Unsharded) and parameter.member is not None
-        if is_whole and parameter.member.copy.is_rounded and prefix + name in state:  # type: ignore[union-attr]
-            keeps_vars = state[prefix + name] is parameter
-            state[prefix + name] = parameter.sharded if keeps_vars else parameter.sharded.detach()  # type: ignore[union-attr]
+        is_rounded = isinstance(parameter, Unsharded) and getattr(parameter, "is_rounded", False)
+        if is_rounded and prefix + name in state:
+            shards = behind(parameter)
+            state[prefix + name] = shards if state[prefix + name] is parameter else shards.detach()

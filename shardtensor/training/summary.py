@@ -63,14 +63,14 @@ def summary(module: nn.Module) -> str:
 
 def _overview(module: nn.Module, named: list[tuple[str, Tensor]]) -> list[str]:
     found = (vars(submodule).get(UNIT) for submodule in module.modules())
-    units = [unit for unit in found if unit is not None and unit.refresh()]
+    units = [unit for unit in found if unit is not None and unit.plan().parameters]
     if not units:
         return []
     largest, rank = max(units, key=_gathered_bytes), world.rank()
     tensors = [tensor for _, tensor in named if not nn.parameter.is_lazy(tensor)]
     gradients = [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
     held = _held_bytes(tensors), _held_bytes(gradients)
-    kept = [unit for unit in units if unit.holding.kept and unit.holding.kept.gathered]
+    kept = [u.plan().layout.nbytes for u in units if u.memory.is_chosen and u.memory.gathered]
     whole: dict[str, list[str]] = {}
     for name, tensor in named:
         if reason := _why_whole(tensor):
@@ -87,7 +87,7 @@ def _overview(module: nn.Module, named: list[tuple[str, Tensor]]) -> list[str]:
         f"{format_bytes(_gathered_bytes(largest))} when gathered.",
         f"Rank {rank} holds {format_bytes(held[0])} of parameters and {format_bytes(held[1])} of "
         f"gradients{' in host memory' * any(unit.offload for unit in units)}, and "
-        f"{format_bytes(sum(unit.layout.nbytes for unit in kept))} in {len(kept)} kept units.",
+        f"{format_bytes(sum(kept))} in {len(kept)} kept units.",
         *(
             f"Whole on each rank, since {reason}: {', '.join(names[:_MOST_NAMED])}"
             + f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
@@ -105,7 +105,7 @@ def _has_plain_memory(tensor: Tensor) -> bool:
 
 
 def _gathered_bytes(unit: Unit) -> int:
-    return sum(store.numel * copy.dtype.itemsize for store, copy in unit.copies.items())
+    return sum(s.numel * at.dtype.itemsize for s, at in unit.plan().layout.section_of.items())
 
 
 def _held_bytes(tensors: Iterable[Tensor]) -> int:

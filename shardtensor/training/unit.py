@@ -1,10 +1,8 @@
 """A unit: the parameters that one module's call gathers together."""
 
+import contextlib
 import dataclasses
 import enum
-import functools
-import warnings
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,28 +12,31 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from shardtensor import internals
-from shardtensor.comm import world
+from shardtensor.comm import trace
 from shardtensor.comm.channel import Channel, meetings_among
 from shardtensor.comm.sharding import Sharding
 from shardtensor.errors import ShardError, UnsupportedError
-from shardtensor.tensor import quantised, scope
-from shardtensor.tensor.base import Sharded, behind
+from shardtensor.tensor import remote, scope
+from shardtensor.tensor.base import Sharded
 from shardtensor.tensor.quantised import Slot
 from shardtensor.tensor.storage import Storage
-from shardtensor.training import copies
 from shardtensor.training.autograd.backward import Backward
-from shardtensor.training.autograd.history import History
-from shardtensor.training.autograd.link import Intake
-from shardtensor.training.budget import Budget
-from shardtensor.training.copies import WholeCopy
-from shardtensor.training.gather import Layout, Pool, Section
-from shardtensor.training.holding import Holding, Memory
-from shardtensor.training.member import Member
+from shardtensor.training.autograd.history import History, LinkedCall
+from shardtensor.training.budget import Lease, SharedBudget, UnitMemory
+from shardtensor.training.copies import User
+from shardtensor.training.gather import gather_outside_pass, only_values
+from shardtensor.training.kept_views import CallEnd, KeptViews
 from shardtensor.training.offload import Offload
+from shardtensor.training.plan import UnitPlan, warn_of_lost_savings
+from shardtensor.training.pool import Pool
 from shardtensor.training.precision import Precision
-from shardtensor.training.schedule.order import Pass, Schedule
-from shardtensor.training.schedule.transfers import Transfers
-from shardtensor.training.uncounted import UncountedWrites
+from shardtensor.training.schedule import passes, registry
+from shardtensor.training.schedule.all_gather import FIRST_ALONE, GATHER, REDUCE, AllGather
+from shardtensor.training.schedule.itinerary import Key
+from shardtensor.training.schedule.order import Pass
+from shardtensor.training.schedule.reduce import Reduce
+from shardtensor.training.unsharded import UnshardedParameter
+from shardtensor.training.unsharded_unit import UnshardedUnit, refuse_late_write
 
 # The attribute that holds a wrapped module's unit.
 UNIT = "_shardtensor_unit"
@@ -65,6 +66,8 @@ class Settings:
 
 @dataclass(eq=False)
 class Unit:
+    """Its fields are what `wrap()` has decided. All else follows from them and from the modules."""
+
     name: str
     slots: list[Slot]
     precision: Precision
@@ -82,73 +85,72 @@ class Unit:
     # Whether it is only there to begin a pass, for when its module is called on its own.
     is_entrance: bool = False
     pool: Pool | None = None
-    budget: Budget | None = None
+    budget: SharedBudget | None = None
     offload: Offload | None = None
+    generation: int = 0
     handles: list[RemovableHandle] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        Schedule.origins[self.key] += 1
-        self.key = hash((self.key, Schedule.origins[self.key]))
-        Schedule.units[self.key] = self
-        self.members: list[Member] = []
-        self.layout = Layout(())
-        self.copies: dict[Storage, WholeCopy] = {}
-        self.input_dtype: torch.dtype | None = None
+        self.key = registry.add(self, self.key)
+        self.memory, self.history = UnitMemory(self.pool, self.budget), History()
+        if self.budget is not None:
+            self.budget.units[self] = None
+            self.budget.reconsider()
+        is_exact = 0 < len(self.exact) == len(self.slots) and not self.inner
+        is_cast = self.precision.cast_forward_inputs and not is_exact
+        self.input_dtype = self.precision.param_dtype if is_cast else None
         # Whether the next forward broadcasts buffers, as DDP decides that.
         self.syncs_buffers = bool(self.settings and self.settings.broadcast_buffers)
         # The rank that they come from, if not the first.
         self.buffer_source: int | None = None
         # Whether this rank has since run a forward alone. See [Note: acting alone].
-        self.has_synced_alone = False
-        # The `Visit`s that are using the unit, and the pass that the first has come in.
-        self.users: list[Any] = []
+        self.has_synced_alone = self.is_removed = False
+        self.unsharded: UnshardedUnit | None = None
+        # The last plan, unless that has been dropped. Only another thread needs it unchecked.
+        self.last_plan: UnitPlan | None = None
+        self._lasting: dict[int, UnshardedParameter] = {}
+        self._write_counts: list[int] | None = None
+        self._views, self._reduce = KeptViews(), Reduce.none
+        # While it is unsharded: its memory, the pass, and the stream that it was unsharded on.
+        self._lease: Lease | None = None
         self._during: Pass | None = None
-        self.is_shown = True
-        self._in_use: Memory | None = None
-        self._history = History()
-        self.members_on: dict[Storage, list[Member]] = {}
-        self._recurrent: set[nn.RNNBase] = set()
-        self._uncounted = UncountedWrites()
-        self._snapshot: list[Any] | None = None
-        self.holding = Holding(self, self._uncounted.settle)
-        self.transfers = Transfers(self, self._uncounted.compare)
-        self._is_removed = False
+        self._stream: torch.Stream | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
-        state = {name: getattr(self, name) for name in self.__dataclass_fields__}
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle names no class of ours, so that they are free to change."""
+        state = {name: _as_builtin(getattr(self, name)) for name in self.__dataclass_fields__}
         # So that the copies that one rank has made alone do not count towards a later one's key.
         clock = meetings_among(sharding.ranks) if (sharding := self.sharding) else 0
-        return {**state, "key": hash((self.key, clock))}
+        changes = {"key": hash((self.key, clock)), "generation": self.generation + 1}
+        return new_unit, (), state | changes
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self.__post_init__()
+        fields = {name: state[name] for name in self.__dataclass_fields__ if name in state}
+        fields["slots"] = [Slot(*slot) for slot in state["slots"]]
+        fields["exact"] = frozenset(Slot(*slot) for slot in state.get("exact", ()))
+        fields["budget"] = (
+            budget if isinstance(budget := state.get("budget"), SharedBudget) else None
+        )
+        self.__init__(**_with_records(fields))  # type: ignore[misc]
 
     @property
     def state(self) -> State:
-        if self.users:
+        if self.unsharded is not None:
             return State.UNSHARDED
-        return State.SHARDED if self.holding.memory() is None else State.GATHERED
+        return State.SHARDED if self.memory.gathered is None else State.GATHERED
 
     @property
     def sharding(self) -> Sharding | None:
         """That of its parameters or, if it has none, of the first ones inside it."""
-        units = (self, *self.inner)
-        return next((u.members[0].sharding for u in units if u.refresh()), None)
+        for unit in (self, *self.inner):
+            if (sharding := (unit.last_plan or unit.plan()).sharding) is not None:
+                return sharding
+        return None
 
     @property
     def channel(self) -> Channel | None:
-        sharding = self.members[0].sharding if self.members else self.sharding
+        sharding = (self.last_plan and self.last_plan.sharding) or self.sharding
         return sharding.channel(is_for_reading=not torch.is_grad_enabled()) if sharding else None
-
-    # Its parameters
-
-    def refresh(self) -> list[Member]:
-        """The leaves on the first one's ranks and device. Any others gather when used."""
-        if not self.users and self._snapshot != self._take_snapshot():
-            with internals.outside_user_modes():
-                self._describe()
-        return self.members
 
     def stop_broadcasting(self) -> None:
         """From now on, buffers are broadcast only when someone sets `syncs_buffers`."""
@@ -158,276 +160,256 @@ class Unit:
 
     def remove(self) -> None:
         """Leave the parameters to others. A backward that is still to come goes on working."""
-        self._is_removed, self.budget = True, None
-        self.holding.let_go()
+        self.is_removed = True
+        if self.budget is not None:
+            self.budget.units.pop(self, None)
+            self.memory.let_go_of_all()
+        self.budget = self.memory.budget = None
         for handle in self.handles:
             handle.remove()
-        for member in self.members:
-            for store in (member.store, member.parameter._store):
-                if getattr(store.in_unit(), "unit", None) is self:
-                    store.in_unit = lambda: None
 
-    def _take_snapshot(self) -> list[Any]:
-        """Enough to notice that a parameter has been replaced, moved, cast or gathered."""
-        return [
-            (id(p), store := p._store, p._window, store.form, store.digest, store.whole is None)
-            if isinstance(
-                p := slot.tensor if slot[2] else slot[0]._parameters.get(slot[1]), Sharded
-            )
-            else id(p)
-            for slot in self.slots
-        ]
+    # Its plan. See [Note: the plan].
 
-    def _describe(self) -> None:
-        known = {id(member.parameter): member for member in self.members}
-        found: dict[int, tuple[Member, list[Slot]]] = {}
-        first = None
-        for number, slot in enumerate(self.slots):
-            parameter = behind(slot.tensor)
-            if isinstance(parameter, Sharded) and parameter._store.sharding.index is not None:
-                store = parameter._store
-                first = first or store
-                is_alike = (
-                    store.sharding.ranks == first.sharding.ranks and store.device == first.device
-                )
-                if is_alike and parameter._window.dtype == store.dtype and parameter.is_leaf:
-                    if id(parameter) not in found:
-                        found[id(parameter)] = known.get(id(parameter)) or Member(parameter), []
-                        found[id(parameter)][0].number = number
-                    found[id(parameter)][1].append(slot)
-                    slot.table[slot.name] = parameter
-        self._snapshot = self._take_snapshot()
+    def plan(self) -> UnitPlan:
+        if self.unsharded is not None:
+            return self.unsharded.plan
+        if (plan := self.last_plan) is not None and plan.holds():
+            return plan
+        self.drop_plan()
+        with internals.outside_user_modes():
+            plan = UnitPlan(self, self.slots, self.exact, self.offload, self._lasting)
+        self.last_plan, self._lasting = plan, {id(p.sharded): p.unsharded for p in plan.parameters}
+        warn_of_lost_savings(plan, self.name, self.slots, self.offload is not None)
+        return plan
 
-        self.copies, self.members_on, self.transfers.layouts_of_one = {}, {}, {}
-        offload = self.offload if first is not None and first.device.type == "cpu" else None
-        device = offload.device if offload else None
-        for member, slots in found.values():
-            if (store := member.parameter._store) not in self.copies:
-                is_part = slots[0].path or quantised.is_quantised(member.parameter)
-                is_exact = is_part or not self.exact.isdisjoint(slots)
-                dtype = self.precision.compute_dtype(slots[0].owner, store.dtype)
-                dtype = store.dtype if is_exact or dtype is None else dtype
-                self.copies[store] = WholeCopy(store, dtype, self, device)
-                if offload is not None:
-                    offload.adopt(store)
-                if not self._is_removed:
-                    store.in_unit = weakref.ref(self.copies[store])
-            member.describe(slots, self.copies[store])
-            self.members_on.setdefault(store, []).append(member)
-        self.members = [member for member, _ in found.values()]
-        self.layout = Layout(((store, copy.dtype) for store, copy in self.copies.items()), offload)
-        if self.budget is not None:
-            self.holding.let_go()
-            self.budget.reconsider()
-        self._warn_of_lost_savings(is_moved=bool(self.offload and found and not offload))
-        self._recurrent = {s.owner for s in self.slots if isinstance(s.owner, nn.RNNBase)}
-        is_exact = 0 < len(self.exact) == len(self.slots) and not self.inner
-        is_cast = self.precision.cast_forward_inputs and not is_exact
-        self.input_dtype = self.precision.param_dtype if is_cast else None
+    def drop_plan(self) -> None:
+        if self.last_plan is not None:
+            self.last_plan = self._write_counts = None
+            self.memory.let_go_of_all()
 
-    def _warn_of_lost_savings(self, *, is_moved: bool) -> None:
-        """What the user has done since `wrap()` gives the right values, but takes the memory."""
-        if is_moved:
-            warnings.warn(
-                f"{self.name} has been moved to the device since wrap(offload=...), and is no "
-                "longer offloaded. Leave that move out, or wrap the model after it.",
-                stacklevel=2,
-            )
-        for owner, name in dict.fromkeys((s.owner, (*s.path, s.name)[0]) for s in self.slots):
-            if world.size() > 1 and quantised.has_whole_parts(owner, name):
-                warnings.warn(
-                    f"A quantised {name} in {self.name} has been made since wrap(), and is whole "
-                    "on every rank. Call shardtensor.wrap() on the model again.",
-                    stacklevel=2,
-                )
-                return
+    def worth_keeping(self) -> tuple[bool, int, int]:
+        plan = self.plan()
+        sizes = [(p.window.nbytes, p.sharded.requires_grad) for p in plan.parameters]
+        frozen = sum(size for size, is_trained in sizes if not is_trained)
+        return 2 * frozen > sum(size for size, _ in sizes), plan.layout.nbytes, self.position
 
     # Its states
 
-    def acquire(self, user: Any, during: Pass | None) -> None:
-        """Unshard for the first user. It calls `release` even if this raises."""
-        try:
-            if not self.users:
-                self._gather(during)
-        finally:
-            self.users.append(user)
-        if len(self.users) == 1:
-            self._unshard(during)
+    def acquire(self, user: User, during: Pass | None) -> UnshardedUnit:
+        """Unshard for the first user."""
+        if (unsharded := self.unsharded) is not None:
+            unsharded.users.append(user)
+            return unsharded
+        plan, lease = self._gather(during)
+        assert lease.gathered is not None
+        is_training = getattr(self.module, "training", True)
+        mode = internals.in_backward(), torch.is_grad_enabled(), is_training
+        with internals.outside_user_modes():
+            unsharded = UnshardedUnit(plan, lease.gathered, self._note_write)
+            before, self._write_counts = self._write_counts, None
+            if before is not None and before != unsharded.write_counts:
+                refuse_late_write(plan, before, unsharded.write_counts)
+            self.unsharded, self._lease, self._during = unsharded, lease, during
+            unsharded.users.append(user)
+            self._stream = lease.gathered.use_here()
+            if during is not None:
+                during.units.add(self)
+            self.memory.writes.begin(lease.gathered, mode)
+            unsharded.unshard(self._views)
+        return unsharded
 
-    def release(self, user: Any) -> None:
+    def release(self, user: User, end: CallEnd | None = None) -> None:
+        """`end` is given when a forward ends."""
+        if (unsharded := self.unsharded) is None or user not in unsharded.users:
+            return  # `acquire` has raised
         try:
-            if self.users == [user] and self._in_use is not None:
-                with internals.outside_user_modes():
-                    self._reshard(self._in_use, is_forward=user is user.call.forward)
+            if len(unsharded.users) == 1:
+                with internals.outside_user_modes(), self._on_its_stream():
+                    self._reshard(unsharded, end)
         finally:
-            self.users.remove(user)
+            unsharded.users.remove(user)
+
+    def link(self, call: LinkedCall, *, is_forward: bool) -> None:
+        """Tie the unsharded parameters to autograd's graph. See [Note: the link]."""
+        assert self.unsharded is not None
+        plan, is_first = self.unsharded.plan, len(self.unsharded.users) == 1
+        with internals.without_torch_functions():
+            if is_first and not is_forward:
+                self.history.restore(call)
+            elif is_first and torch.is_grad_enabled():
+                self.history.begin(plan, call, self._stream)
+            self.history.follow_plan(plan)
 
     def show(self, is_shown: bool) -> None:
-        """While it is unsharded, give the modules the unsharded parameters or the sharded ones."""
-        self.is_shown = is_shown or not self.users
-        for member in self.members if self.users else ():
-            pair = member.parameter, member.unsharded
-            for table, name in member.entries:
-                if table.get(name) is pair[not is_shown]:
-                    table[name] = pair[is_shown]
+        if self.unsharded is not None:
+            self.unsharded.show(is_shown)
 
     def check_at_rest(self) -> None:
         """At the end of a pass. Going on would silently compute with old values."""
-        left = [
-            m for m in self.members for table, key in m.entries if table.get(key) is m.unsharded
-        ]
-        if left or self.state is State.UNSHARDED:
+        if self.unsharded is not None:
             raise ShardError(
                 f"{self.name} still has its whole weights at the end of a pass. This is a bug in "
                 "shardtensor: please report it. Until then, call shardtensor.unwrap() on the model."
             )
 
-    def _gather(self, during: Pass | None) -> None:
-        _held = self.holding.memory()  # so that it stays, if it is what was recomputed
-        for backward in list(Backward.running.values()):
-            backward.recomputed = None
-        self._in_use = self.holding.fill(self.transfers.gather, during)
-
-    def _unshard(self, during: Pass | None) -> None:
-        assert self._in_use is not None and self._in_use.gathered is not None
-        gathered, self._during = self._in_use.gathered, during
+    def _gather(self, during: Pass | None) -> tuple[UnitPlan, Lease]:
+        memory, plan, key = self.memory, self.plan(), (self.key, GATHER)
         if during is not None:
-            during.units.add(self)
-        is_training = getattr(self.module, "training", True)
-        mode = internals.in_backward(), torch.is_grad_enabled(), is_training
-        with internals.outside_user_modes():
-            for section, buffer in gathered.buffers.items():
-                gathered.buffers[section] = section.into_viewed(buffer)
-            self._uncounted.begin(gathered, mode)
-            before_read = self._before_read
-            for section, buffer in gathered.buffers.items():
-                if section.is_copy or buffer.untyped_storage().nbytes() == buffer.nbytes:
-                    copies.mark(buffer, functools.partial(self._copy_at, section))
-                for store, offset in section.offsets.items():
-                    self.copies[store].attach(buffer, offset)
-                    store.set_pending_work(before_read)
-            for member in self.members:
-                member.unshard()
+            during.streams.note(plan.layout.accelerator)
+        lease = memory.lease()  # so that it stays, if it is what was recomputed
+        for backward in Backward.running.copy().values():
+            backward.recomputed = None
+        if (found := memory.kept(plan.layout)) is not None:
+            if during is not None and during.has_ahead(key):
+                found = None  # another rank lacks it, and waits for it here
+        elif lease and lease.gathered and internals.in_backward():
+            found = lease.gathered if lease.gathered.can_serve(plan.layout) else None
+        if found is not None:
+            found.advance()  # it may have come at another rank's request
+            return plan, memory.hold(found)
+        if during is None:
+            memory.let_go()
+            action = f"gather {self.name}"
+            found = gather_outside_pass(plan.layout, "forward", action, is_read=remote.is_read())
+        else:
+            if lease is not None:
+                memory.hold(None)  # frees the memory first
+            found = during.need(key)
+            found.renew_residents()
+        plan = self.last_plan or self.plan()  # a queued operator may have run at a meeting
+        if found.layout is not plan.layout:
+            return self._gather(during)
+        return plan, memory.hold(found)
 
-    def _reshard(self, memory: Memory, *, is_forward: bool) -> None:
-        gathered, memory.gathered = memory.gathered, None  # not kept if a write to it is refused
-        assert gathered is not None
-        during, attached = self._during, [c for c in self.copies.values() if c.buffer is not None]
-        # Those with a write that has not gone through the dispatcher, such as a checkpoint's.
-        lost = [m.copy.store for m in self.members if m.copy.store is not m.parameter._store]
+    def _reshard(self, unsharded: UnshardedUnit, end: CallEnd | None) -> None:
+        plan, gathered, memory, during = (
+            unsharded.plan,
+            unsharded.gathered,
+            self.memory,
+            self._during,
+        )
         try:
-            for copy in attached:
-                if copy.version == copy.store.digest.version:
-                    copy.keep_writes(is_last=True)
-                else:
-                    lost.append(copy.store)
-            self._uncounted.is_suspected |= bool(lost)
-            is_kept = memory is self.holding.kept and gathered.can_serve(self.layout)
+            lost = unsharded.keep_writes()
+            memory.writes.is_suspected |= bool(lost)
+            is_kept = memory.kept(plan.layout) is gathered
             has_pass = bool(during and not during.is_over)
-            self._uncounted.end(gathered, self.copies, has_pass=has_pass, is_kept=is_kept)
-            memory.gathered = gathered
+            memory.writes.end(gathered, unsharded.copy_of, has_pass=has_pass, is_kept=is_kept)
+        except BaseException:
+            memory.writes.forget()
+            memory.let_go()  # it has a write that the shards lack
+            raise
         finally:
-            self._in_use = self._during = None
-            self.is_shown = True
-            for member in self.members:
-                member.reshard()
-            for copy in attached:
-                copy.store.set_pending_work(None)
-                if copy.is_assigned:
-                    copies.unmark(self.copies.pop(copy.store).whole)
-                copy.detach()
-            for section, buffer in gathered.buffers.items():
-                copies.unmark(buffer)
-                if section.is_copy and self.holding.pool.give_up(buffer):
-                    section.viewed = weakref.ref(buffer.untyped_storage())
-            for owner in self._recurrent:
-                internals.refresh_weight_list(owner)
-        for store in lost if is_forward else ():
+            try:
+                unsharded.reshard(self._views, end or CallEnd())
+            finally:
+                self.unsharded = self._lease = self._during = None
+            if plan is self.last_plan:
+                self._write_counts = list(map(internals.plain_write_count, plan.unsharded))
+        for store in lost if end is not None else ():
             if not store.is_resident or self.precision.param_dtype:
                 raise UnsupportedError(
                     f"{store.name} was replaced during a wrapped forward, which went on with the "
                     "values from before. Do that outside forward."
                 )
 
-    def has_viewed_memory(self) -> bool:
-        """While it is unsharded: whether more than its parameters and its own records use that."""
-        gathered = self._in_use.gathered if self._in_use and len(self.users) == 1 else None
-        if gathered is None or self.holding.kept is not None:
-            return False
-        copied = (buffer for section, buffer in gathered.buffers.items() if section.is_copy)
-        others = sum(map(self.holding.pool.other_users, copied))
-        return others > sum(self.layout.section_of[m.store].is_copy for m in self.members)
+    def _on_its_stream(self) -> contextlib.AbstractContextManager[Any]:
+        """Backward leaves a unit when it comes to the next, which may run on another stream."""
+        stream, self._stream = self._stream, None
+        if stream is None or stream == torch.accelerator.current_stream(stream.device):
+            return _NO_CONTEXT
+        return stream
 
-    def _copy_at(self, section: Section, byte: int) -> WholeCopy:
-        return self.copies[section.store_at(byte // section.dtype.itemsize)]
-
-    # Autograd. See [Note: the link].
-
-    def link(self, call: Any, intake: Intake | None) -> None:
-        """Ready the unsharded parameters for a forward, or with no `intake` for a backward."""
-        is_first, is_recorded = len(self.users) == 1, torch.is_grad_enabled() or intake is None
-        with internals.without_torch_functions():
-            if is_first and intake is None:
-                self._history.restore(self.members, call)
-            elif is_first and intake and is_recorded:
-                self._history.begin(self.members, call, intake)
-            autocasts = internals.is_any_autocast_on()
-            for member in self.members:
-                is_trained = member.parameter.requires_grad
-                if member.unsharded.requires_grad != is_trained:
-                    member.link_alone()
-                if is_recorded and (is_trained or autocasts):
-                    member.watch()
-
-    def follow_requires_grad(self, parameter: Sharded) -> None:
-        with internals.without_torch_functions():
-            for member in self.members:
-                is_shown = member.parameter is parameter and member.unsharded.member is not None
-                if is_shown and member.unsharded.requires_grad != parameter.requires_grad:
-                    member.link_alone()
-                    member.watch()
-
-    def average_later(
-        self, parameter: Sharded, on: Storage, gradient: Storage, is_new: bool
-    ) -> bool:
-        """Have a member's gradient averaged with the unit's. False if it is no member."""
-        for member in self.members_on.get(on, ()):
-            if member.parameter is parameter:
-                self.transfers.reduce.hold(member, gradient, is_new=is_new)
-                return True
-        return False
-
-    # Writes while it is unsharded
-
-    def note_write(self, store: Storage, *, is_counted: bool) -> None:
+    def _note_write(self, store: Storage, is_counted: bool) -> None:
         """Have the ranks compare their writes when the pass ends."""
-        self._uncounted.is_suspected = True
-        if self._in_use is not None and self.copies[store].buffer is not None:
-            store.set_pending_work(self._before_read)
-        if self._during is not None and not self._during.is_over:
-            position = 0 if is_counted else self.layout.stores.index(store)
-            self._during.note(self.transfers.gather, (position, is_counted))
+        self.memory.writes.is_suspected = True
+        if (during := self._during) is not None and not during.is_over:
+            position = 0 if is_counted else self.plan().layout.position_of[store]
+            during.note((self.key, GATHER), (position, is_counted))
+
+    # Its collectives. See [Note: the schedule].
+
+    def transfer(self, number: int) -> AllGather | Reduce:
+        return Reduce(self, (self.key, number)) if number == REDUCE else AllGather(self, number)
+
+    def forward_guess(self) -> list[Key]:
+        """The list for a first pass: this unit and those inside it, on the same ranks."""
+        units = (unit for unit in (self, *self.inner) if not unit.is_entrance)
+        channel = self.channel
+        return [(unit.key, GATHER) for unit in units if unit.channel in (None, channel)]
+
+    # What its storages ask for. See `membership.UnitOfStorage`.
+
+    def gather_one(self, store: Storage, op: object) -> Tensor | None:
+        """One of its storages, for a use outside its module. None if a plain read will do."""
+        channel = store.sharding.channel(is_for_reading=True)
+        if channel.is_bystander() and not torch.is_grad_enabled():
+            return None
+        during, plan = passes.running(channel, may_begin=True), self.plan()
+        store.settle()
+        if store not in plan.on_store or (store.private is not None and during is None):
+            return None
+        store.catch_up()
+        held = self.memory.gathered if self.unsharded is None else None
+        if held and held.can_serve(plan.layout) and held.whole_of(store).dtype is store.dtype:
+            held.advance()
+            held.use_here()
+            with internals.outside_user_modes():
+                return held.whole_of(store).clone()
+        if during is None and remote.is_read():
+            return None
+        parameter = plan.parameters[plan.on_store[store][0]]
+        nbytes, shape = store.numel * store.dtype.itemsize, parameter.window.shape
+        trace.permit_gather(op, store.name, shape, nbytes, True, scope.is_computing())
+        if during is None:
+            return passes.gather_in_turn(store, op)
+        during.streams.note(plan.layout.accelerator)
+        return only_values(during.need((self.key, FIRST_ALONE + parameter.number)))
 
     def follow(self, store: Storage, values_of: Callable[[Storage], Tensor]) -> None:
-        """A storage has been written to, or the parameters on it have been given another."""
-        with internals.outside_user_modes():
-            for member in self.members if self._in_use is not None else ():
-                if member.copy.store is store and member.unsharded.member is not None:
-                    member.follow(values_of)
-
-    def add_copy(self, store: Storage, whole: Tensor) -> WholeCopy:
-        """For a storage that a parameter has been given in forward."""
-        copy = self.copies[store] = WholeCopy(store, whole.dtype, self, whole.device)
-        copy.attach(whole)
-        copy.is_assigned = True
-        if copy.is_rounded:
-            copies.mark(whole, lambda _: copy)
-        return copy
-
-    def _before_read(self, store: Storage) -> None:
-        """Someone uses the sharded tensor while its copy may be ahead of it."""
-        Backward.settle()
-        scope.recover()
-        if (copy := self.copies.get(store)) is not None and copy.buffer is not None:
+        if self.unsharded is not None:
             with internals.outside_user_modes():
-                copy.keep_writes()
+                self.unsharded.follow(store, values_of)
+
+    def follow_requires_grad(self, parameter: Sharded) -> None:
+        if self.unsharded and (found := self.unsharded.plan.by_id.get(id(parameter))):
+            with internals.without_torch_functions():
+                self.history.follow_requires_grad([found])
+
+    def average_later(self, parameter: Sharded, gradient: Storage, is_new: bool) -> bool:
+        """Have a parameter's gradient averaged with the unit's. False if it is not in the plan."""
+        if (found := self.plan().by_id.get(id(parameter))) is None:
+            return False
+        if (reduce := self._reduce()) is None or not reduce.is_waiting:
+            during = passes.running(found.store.sharding.channel(), may_begin=True)
+            assert during is not None
+            reduce = during.transfer((self.key, REDUCE))
+            self._reduce = reduce.wait_in(during)
+        reduce.hold(found, gradient, is_new)
+        return True
+
+
+_NO_CONTEXT = contextlib.nullcontext()
+_RECORDS = {"precision": Precision, "offload": Offload, "settings": Settings}
+
+
+def new_unit() -> Unit:
+    """Pickles name this."""
+    return Unit.__new__(Unit)
+
+
+def _as_builtin(value: Any) -> Any:
+    if isinstance(value, tuple(_RECORDS.values())):
+        return {name: _as_builtin(part) for name, part in vars(value).items()}
+    if isinstance(value, list | frozenset):
+        return [tuple(entry) if isinstance(entry, Slot) else entry for entry in value]
+    return value
+
+
+def _with_records(fields: dict[str, Any]) -> dict[str, Any]:
+    """The opposite of `_as_builtin`, for those fields that are records."""
+    records = {
+        name: kind(**_with_records(value))
+        for name, kind in _RECORDS.items()
+        if isinstance(value := fields.get(name), dict)
+    }
+    return fields | records

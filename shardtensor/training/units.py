@@ -8,9 +8,8 @@ from torch import nn
 
 from shardtensor.errors import UsageError
 from shardtensor.tensor import quantised
-from shardtensor.tensor.quantised import Slot as Slot
+from shardtensor.tensor.quantised import Slot
 from shardtensor.tensor.sharded_tensor import ShardedTensor
-from shardtensor.training.unit import Unit as Unit  # pickled models name these two here
 
 Selector = nn.Module | type[nn.Module] | str
 Choice = Selector | Iterable[Selector] | Callable[[nn.Module], bool] | None

@@ -10,19 +10,31 @@ the sharded one's place in the module. Afterwards, what is done to it is done to
 import copy
 import functools
 import warnings
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from shardtensor import internals
-from shardtensor.tensor.base import Unsharded, behind, plain_class, user_attributes
-from shardtensor.tensor.operands import replace
-from shardtensor.tensor.quantised import Slot as Slot  # pickled models name it here
+from shardtensor.comm import process
+from shardtensor.tensor.base import Sharded, Unsharded, plain_class, user_attributes
 from shardtensor.tensor.sharded_tensor import ShardedTensor
-from shardtensor.training.watched import Watched
+from shardtensor.tensor.stand_in import StandIn
+from shardtensor.training import membership
+from shardtensor.training.copies import WholeCopy
+from shardtensor.training.watched import Watched, watch_view
+
+
+class Holder(Protocol):
+    """The `UnshardedUnit` that has given a parameter its memory. The user's modes are in force."""
+
+    # The other places that forward has put a parameter in.
+    other_places: list[tuple[dict[str, Any], str, Unsharded]]
+
+    def copy_for(self, parameter: Unsharded) -> WholeCopy: ...
+    def assign(self, parameter: Unsharded, values: Tensor) -> None: ...
+    def linked_alias(self, parameter: Unsharded) -> Tensor: ...
 
 
 def _of_sharded(name: str) -> Any:
@@ -43,10 +55,11 @@ class _Lasting(Unsharded):
     retain_grad = _of_sharded("retain_grad")
 
 
-class UnshardedParameter(_Lasting):
-    """See [Note: unsharded parameters]."""
+class UnshardedParameter(Watched, _Lasting):
+    """See [Note: unsharded parameters] and [Note: watched weights]."""
 
     __slots__ = ()
+    holder: Holder
 
     # Its history only leads to the sharded parameter, but the compiler must know of it.
 
@@ -81,28 +94,26 @@ class UnshardedParameter(_Lasting):
         # This is how `get_gradient_edge` finds the node of a leaf, which all its uses reach.
         if other is not self or torch.compiler.is_compiling() or not torch.is_grad_enabled():
             return super().view_as(other)
-        return self.member.linked_alias()
+        return self.holder.linked_alias(self)
 
     @property
     def data(self) -> Tensor:
-        return self.member.get_data()
+        with internals.outside_user_modes():
+            (whole := self.holder.copy_for(self)).expose()
+            alias = internals.get_plain_data(self)
+        # With torch functions off, the caller is inside an operator, as a dispatch mode is.
+        if internals.are_subclass_functions_on():
+            watch_view(alias, whole)
+        return alias
 
     @data.setter
     def data(self, values: Tensor) -> None:
-        self.member.set_data(values)
-
-    def detach(self) -> Tensor:
-        if not torch.compiler.is_compiling():
-            self.member.expose_on_host()  # numpy can write to the result without being counted
-        return super().detach()
-
-    def numpy(self, *, force: bool = False) -> Any:
-        self.member.expose_on_host()
-        return super().numpy(force=force)
+        self.holder.assign(self, values)
 
     def requires_grad_(self, requires_grad: bool = True) -> "UnshardedParameter":
         self.sharded.requires_grad_(requires_grad)
-        self.member.link_alone()
+        if (unit := membership.unit_of(self.sharded._store)) is not None:
+            unit.follow_requires_grad(self.sharded)
         return self
 
     # Autograd would refuse, since to it this is no leaf.
@@ -111,77 +122,70 @@ class UnshardedParameter(_Lasting):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         result = copy.deepcopy(self._for_saving(), memo)
         if isinstance(result, ShardedTensor):  # forward may call the copy, under the same policy
-            result._store.in_unit = self.sharded._store.in_unit
+            result._store.membership = self.sharded._store.membership
         return result
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._for_saving().__reduce_ex__(protocol)
 
     def _for_saving(self) -> Tensor:
-        if self.member.copy.dtype is not self.sharded.dtype:
-            return self.sharded
         with internals.without_torch_functions():
+            if self.dtype is not self.sharded.dtype:
+                return self.sharded
             plain = nn.Parameter(internals.get_plain_data(self).clone(), self.requires_grad)
         vars(plain).update(user_attributes(self))
         return plain
 
 
-class WatchedParameter(Watched, UnshardedParameter):
-    """See [Note: watched weights]."""
-
-    __slots__ = ()
-
-
-class RoundedParameter(WatchedParameter):
+class RoundedParameter(UnshardedParameter):
     """See [Note: rounded weights]."""
 
     __slots__ = ()
     is_rounded = True
 
 
-class ReshardedParameter(_Lasting):
-    """The same object between calls, for code that has kept it."""
+class ReshardedParameter(StandIn, _Lasting):
+    """The same object between calls, for code that has kept it. See [Note: stand-ins]."""
 
     __slots__ = ()
     data = _of_sharded("data")
 
-    @classmethod
-    def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        args, kwargs = replace(ReshardedParameter, behind, args, kwargs or {})
-        name = getattr(func, "__name__", "")
-        if func is getattr(Tensor, name, None) and name in vars(ShardedTensor):
-            func = getattr(ShardedTensor, name)
-        return func(*args, **kwargs)
+    def shards(self, func: object = None) -> Any:
+        return self.sharded
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
-        return repr(self.sharded)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return copy.deepcopy(self.sharded, memo)
+def make_for(parameter: Sharded) -> UnshardedParameter:
+    plain: Any = internals.make_subclass(resharded_class(parameter), parameter._store.allocate(0))
+    plain.__dict__, plain.sharded, plain.holder = vars(parameter), parameter, None
+    return plain
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.sharded.__reduce_ex__(protocol)
+
+def resharded_class(parameter: Sharded) -> type[Unsharded]:
+    return _class_like(ReshardedParameter, plain_class(parameter))
+
+
+def unsharded_class(parameter: Sharded, is_rounded: bool) -> type[Unsharded]:
+    kind = RoundedParameter if is_rounded else UnshardedParameter
+    return _class_like(kind, plain_class(parameter))
 
 
 @functools.cache
-def class_like(kind: type[Unsharded], plain: type) -> type[Unsharded]:
+def _class_like(kind: type[Unsharded], plain: type) -> type[Unsharded]:
     """A class of this `kind` for a parameter whose own class is `plain`."""
     if plain in (Tensor, nn.Parameter):
         return kind
     return type(plain.__name__, (kind, plain), {})
 
 
-@functools.cache
-def follow_assignments() -> None:
+@process.changes_torch
+def follow_assignments() -> list[process.Undo]:
     """Any module that is given an unsharded parameter ends up with the sharded one."""
-    register_module_parameter_registration_hook(_on_assignment)
+    return [register_module_parameter_registration_hook(_on_assignment).remove]
 
 
 def _is_remade(new: Any, held: Any) -> bool:
     """Whether a frozen weight has only been given another object, as by bitsandbytes' `to`."""
-    if not isinstance(held, Unsharded) or held.member is None or isinstance(new, ShardedTensor):
+    if not isinstance(held, Unsharded) or held.holder is None or isinstance(new, ShardedTensor):
         return False
     if type(new) is not plain_class(held.sharded) or new.requires_grad or held.requires_grad:
         return False
@@ -190,10 +194,12 @@ def _is_remade(new: Any, held: Any) -> bool:
 
 
 def _on_assignment(module: nn.Module, name: str, parameter: Any) -> Any:
+    held = module._parameters.get(name)
+    if isinstance(held, Sharded) and held is not parameter:
+        held._store.drop_plan()
     if not isinstance(parameter, Unsharded):
-        held = module._parameters.get(name)
         return held if _is_remade(parameter, held) else None
-    if parameter.member is None:
+    if parameter.holder is None:
         return parameter.sharded
-    parameter.member.assigned.append((module._parameters, name))
+    parameter.holder.other_places.append((module._parameters, name, parameter))
     return None

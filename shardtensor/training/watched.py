@@ -1,13 +1,14 @@
 """Seeing the torch functions that are called on gathered weights, and no others.
 
 [Note: watched weights]
-An unsharded parameter has a `__torch_function__` when one of these may happen to it:
+An unsharded parameter has a `__torch_function__`, since these may happen to it:
 - `autograd.grad` asks for its gradient, which comes from all its uses. See [Note: the link].
 - Autocast copies it. See [Note: saved weights].
+- The model takes a view of it, and keeps that. See [Note: kept views].
 - It is rounded, and something writes to it. See [Note: rounded weights].
 - An RNN's `flatten_parameters()` would move it out of the gathered memory.
-For the second and the third, its views are watched too, until the unit lets go of the memory. For
-the third, so is what is computed from it until that meets an activation.
+Its views are watched too, until the unit lets go of the memory. If it is rounded, so is what is
+computed from it until that meets an activation.
 """
 
 import copy
@@ -43,6 +44,11 @@ _WRITERS = {dist.all_reduce, dist.broadcast, init.uniform_, init.normal_, init.c
 _WRITERS |= {init.kaiming_uniform_}
 
 
+# The attribute of a view on which `data_ptr()` has been called.
+ADDRESS_WAS_TAKEN = "_shardtensor_address_was_taken"
+_GET_DATA, _SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
+
+
 class Watched(FromShards):
     """Comes before a tensor class among the bases."""
 
@@ -57,36 +63,73 @@ class Watched(FromShards):
         if torch.compiler.is_compiling():
             with internals.without_subclass_functions():
                 return func(*args, **kwargs)
-        if func in torch_function.DIFFERENTIATING:
-            return torch_function.DIFFERENTIATING[func](func, *args, **kwargs)
-        if func is internals.flatten_rnn_weights:
-            return args[0][0].new_empty(0)
-        is_rounded, others = cls.is_rounded, []
+        if (special := _SPECIAL.get(func)) is not None:
+            return special(func, *args, **kwargs)
+        is_rounded, facts = cls.is_rounded, facts_of(func)
+        call = functools.partial(super().__torch_function__, func, types)  # type: ignore[misc]
+        is_mixed = len(types) > 1 and any(not issubclass(k, Watched) for k in {*types} - {Tensor})
         if len(types) > 1:
             is_rounded = any(getattr(kind, "is_rounded", False) for kind in types)
-            others = [
-                kind for kind in types if kind is not Tensor and not issubclass(kind, Watched)
-            ]
-        call = functools.partial(super().__torch_function__, func, types)  # type: ignore[misc]
-        if others:
-            call = functools.partial(_call_unwatched, func)
-        if is_rounded and (targets := _targets(func, args, kwargs)):
+            call = functools.partial(_call_unwatched, func) if is_mixed else call
+        may_write = facts.writes or kwargs or func in _WRITERS
+        if is_rounded and may_write and (targets := _targets(func, args, kwargs)):
             return _write(call, func, targets, args, kwargs)
-        autocasts = internals.is_any_autocast_on()
-        if autocasts and not others and (saving := Saving.innermost()) is not None:
+        if internals.is_any_autocast_on() and not is_mixed and (saving := Saving.innermost()):
             result = saving.run(call, (args, kwargs), {})
         else:
             result = call(args, kwargs)
-        if is_rounded or autocasts:
-            follow_results(result, func, args, kwargs)
+        if is_rounded or not facts.reads_values:
+            follow_results(result, func, args, kwargs, is_rounded=is_rounded)
         return result
+
+
+def _leave_unflattened(func: Function, weights: list[Tensor], *_: Any, **__: Any) -> Tensor:
+    return weights[0].new_empty(0)
+
+
+def _hand_out_memory(func: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """`.data` of a view, or a numpy array. Torch does not count the writes to those."""
+    if RECIPE in vars(tensor) and func == _GET_DATA:
+        return tensor.detach()  # whose writes it does count
+    with internals.without_subclass_functions():
+        result = func(tensor, *args, **kwargs)
+    with internals.outside_user_modes():
+        if isinstance(found := copies.marked(tensor), WholeCopy):
+            found.expose()
+            if isinstance(result, Tensor):
+                watch_view(result, found)
+            elif not found.is_on_shards and tensor.is_cpu:
+                found.arrays += (weakref.ref(result),)
+    return result
+
+
+def _take_address(func: Function, tensor: Tensor) -> int:
+    if isinstance(tensor, Followed):
+        vars(tensor)[ADDRESS_WAS_TAKEN] = True
+    with internals.without_subclass_functions():
+        return func(tensor)
+
+
+def _assign_data(func: Function, tensor: Tensor, values: Tensor) -> None:
+    _forget_recipe(tensor)
+    with internals.without_subclass_functions():
+        func(tensor, values)
+
+
+_SPECIAL: dict[Any, Function] = {
+    **torch_function.DIFFERENTIATING,
+    internals.flatten_rnn_weights: _leave_unflattened,
+    **dict.fromkeys([_GET_DATA, Tensor.numpy, Tensor.__array__], _hand_out_memory),
+    Tensor.data_ptr: _take_address,
+    _SET_DATA: _assign_data,
+}
 
 
 class _Plain(Tensor):
     __torch_function__: Any = internals.no_torch_function
 
 
-class _Followed(Watched, _Plain):
+class Followed(Watched, _Plain):
     """A view of a gathered weight."""
 
     @property
@@ -110,42 +153,45 @@ class _Followed(Watched, _Plain):
         return _exact(self).detach().__reduce_ex__(protocol)
 
 
-class _Rounded(_Followed):
+class _Rounded(Followed):
     """A view of a rounded weight, or a tensor with a `Recipe`."""
 
     is_rounded = True
 
 
 def watch_view(view: Tensor, of: WholeCopy) -> None:
-    view.__class__ = _Rounded if of.is_rounded else _Followed
+    view.__class__ = _Rounded if of.is_rounded else Followed
     of.views.append(weakref.ref(view))
 
 
-def follow_results(result: Any, func: Function, args: Args, kwargs: Kwargs) -> None:
+def follow_results(
+    result: Any, func: Function, args: Args, kwargs: Kwargs, *, is_rounded: bool = True
+) -> None:
     """Watch the results that are views, and those that rounded weights have gone into."""
     results = [result] if type(result) is Tensor else tensors_in((result,))
     if not results:
         return
     with internals.without_torch_functions():
         operands, recipe, facts = tensors_in(args, kwargs), None, facts_of(func)
+        is_followed = is_rounded and not facts.is_like and func not in _LOOKUPS
         for position, tensor in enumerate(results):
             if type(tensor) is not Tensor:
                 continue
             if not facts.reads_values and isinstance(found := copies.marked(tensor), WholeCopy):
                 watch_view(tensor, found)
-            elif not facts.is_like and func not in _LOOKUPS and _is_derived(tensor, func, operands):
+            elif is_followed and _is_derived(tensor, func, operands):
                 recipe = recipe or Recipe(func, args, kwargs)
-                if not (facts.draws or any(tensor is operand for operand in operands)):
+                if not any(tensor is operand for operand in operands):
                     _give_recipe(tensor, recipe, position)
 
 
 def _is_derived(result: Tensor, func: Function, operands: list[Tensor]) -> bool:
     """Whether a result is like a weight, and no activation."""
-    has_weights = has_activations = False
+    shape, has_weights, has_activations = result.shape, False, False
     for operand in operands:
-        if isinstance(operand, Sharded) or getattr(operand, "is_rounded", False):
+        if getattr(operand, "is_rounded", False) or isinstance(operand, Sharded):
             has_weights = True
-            if operand.shape == result.shape and 0 not in operand.stride():
+            if operand.shape == shape and 0 not in operand.stride():
                 return result.is_floating_point()
         elif operand.dim() and operand.is_floating_point():
             has_activations = func not in _JOINS
@@ -194,8 +240,11 @@ def _write(
         result = call(args, kwargs)
         for position, target in enumerate(targets if recipe else ()):
             _give_recipe(target, recipe, position)  # type: ignore[arg-type]
+        if func in _WRITERS:  # which outdates their recipes
+            torch.autograd.graph.increment_version([t for t in targets if RECIPE in vars(t)])
         return result
-    new_args, new_kwargs = replace(Watched, _exact, args, kwargs)
+    exact = functools.partial(_exact, is_for_weight=any(map(_is_weight, targets)))
+    new_args, new_kwargs = replace(Watched, exact, args, kwargs)
     result = func(*new_args, **new_kwargs)
     with internals.without_torch_functions():
         for target in targets:
@@ -205,10 +254,15 @@ def _write(
     return targets[0] if isinstance(result, Tensor) else result
 
 
+def _is_weight(tensor: Tensor) -> bool:
+    is_gathered = getattr(tensor, "is_rounded", False) and RECIPE not in vars(tensor)
+    return is_gathered or isinstance(tensor, Sharded)
+
+
 def _takes_exact_values(target: Tensor, rounded: list[Tensor]) -> bool:
     """A weight does, and so does a wider tensor of a weight's shape, such as a buffer."""
-    if isinstance(target, Sharded) or getattr(target, "is_rounded", False):
-        return RECIPE not in vars(target)
+    if _is_weight(target) or RECIPE in vars(target):
+        return _is_weight(target)
     return not target.requires_grad and any(
         t.shape == target.shape
         and t.itemsize < target.itemsize
@@ -224,9 +278,10 @@ def _call_unwatched(func: Function, args: Args, kwargs: Kwargs) -> Any:
     return args[0] if args and result is new_args[0] else result
 
 
-def _exact(tensor: Any) -> Tensor:
+def _exact(tensor: Any, *, is_for_weight: bool = False) -> Tensor:
     if RECIPE in vars(tensor):
-        return rounding.exact_values(tensor)
+        exact = rounding.exact_values(tensor, may_be_noise=not is_for_weight)
+        return _unwatched(tensor) if exact is tensor else exact
     shards = copies.shards_of(tensor) if tensor.is_rounded else None
     return _unwatched(tensor) if shards is None else shards
 

@@ -16,11 +16,11 @@ from shardtensor.tensor.base import sharded
 from shardtensor.tensor.sharded_tensor import ShardedTensor
 from shardtensor.training import call, rounding, unsharded
 from shardtensor.training import units as planning
-from shardtensor.training.budget import Budget, checked_size
-from shardtensor.training.gather import Pool
+from shardtensor.training.budget import SharedBudget, checked_size
 from shardtensor.training.offload import Offload
+from shardtensor.training.pool import Pool
 from shardtensor.training.precision import Precision, kept_in_float32
-from shardtensor.training.schedule.order import Schedule
+from shardtensor.training.schedule import registry
 from shardtensor.training.unit import UNIT, Settings, Unit
 
 if TYPE_CHECKING:
@@ -109,7 +109,7 @@ def _settings_of(module: nn.Module) -> Settings | None:
 
 
 def _outermost_wrapped(module: nn.Module) -> nn.Module:
-    units: list[Any] = list(Schedule.units.values())
+    units: list[Any] = list(registry.units.values())
     roots = (u.module for u in units if u.settings and vars(u.module).get(UNIT) is u)
     for root in roots:
         if root is not module and any(inner is module for inner in root.modules()):
@@ -168,7 +168,7 @@ class _Inherited(NamedTuple):
 
     precision: Precision = Precision()
     exact: Any = ()
-    budget: Budget | None = None
+    budget: SharedBudget | None = None
     offload: Offload | None = None
 
 
@@ -203,7 +203,7 @@ def _add_units(root: nn.Module, scopes: dict[nn.Module, Settings]) -> None:
             exact = kept_in_float32(module, scope.precision.param_dtype)
             outer = outer._replace(precision=scope.precision, exact=exact)
         if module in scopes:
-            budget = Budget(scope.keep_gathered) if scope.keep_gathered else outer.budget
+            budget = SharedBudget(scope.keep_gathered) if scope.keep_gathered else outer.budget
             outer = outer._replace(budget=budget, offload=scope.offload or outer.offload)
         policy, exact, budget, offload = outer
         inner = [
@@ -231,8 +231,6 @@ def _add_units(root: nn.Module, scopes: dict[nn.Module, Settings]) -> None:
             budget=budget,
             offload=offload,
         )
-        if budget is not None:
-            budget.units.append(unit)
         vars(module)[_BEFORE_SCRIPT] = recording.refuse_script
         unit.handles = [
             module.register_forward_pre_hook(hooks.enter, prepend=True, with_kwargs=True),
@@ -243,7 +241,7 @@ def _add_units(root: nn.Module, scopes: dict[nn.Module, Settings]) -> None:
         for owner in dict.fromkeys(slot.owner for slot in slots) if policy.param_dtype else ():
             hook = owner.register_state_dict_post_hook(rounding.put_shards_in_state_dict)
             unit.handles.append(hook)
-        unit.refresh()
+        unit.plan()
         made[module] = [unit, *inner]
         return made[module]
 

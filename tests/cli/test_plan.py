@@ -12,7 +12,7 @@ from twins import peak_memory, tiny_config
 import shardtensor
 from shardtensor.cli import main
 from shardtensor.comm import collectives
-from shardtensor.training import gather
+from shardtensor.training import pool
 
 SIZES = {"vocab_size": 4000, "hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 6}
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
@@ -51,7 +51,7 @@ def train(config, step):
 
 
 def measure(kind, overrides, step):
-    gather._SMALLEST_POOLED_BYTES = math.inf  # a plan leaves out what is kept for reuse
+    pool.SMALLEST_POOLED_BYTES = math.inf  # a plan leaves out what is kept for reuse
     # The first run pages in the kernels, and gives the libraries their scratch memory.
     train(tiny_config(kind, **{**SIZES, **HEADS, **overrides, "num_hidden_layers": 1}), step)
     gc.collect()

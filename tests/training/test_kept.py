@@ -39,8 +39,8 @@ def units_gathered(run):
 
 
 def kept_bytes(model):
-    memories = (vars(block)[UNIT].holding.memory() for block in model)
-    buffers = (b for m in memories if m and m.gathered for b in m.gathered.buffers.values())
+    held = (vars(block)[UNIT].memory.gathered for block in model)
+    buffers = (buffer for gathered in held if gathered for buffer in gathered.buffers.values())
     return sum(buffer.nbytes for buffer in buffers)
 
 
@@ -231,7 +231,7 @@ def test_a_lone_forward_stays_within_the_budget():
     model, _ = build_twins(lambda: nn.Sequential(*(nn.Linear(256, 256) for _ in range(2))))
     shardtensor.wrap(model, keep_gathered="1MB")
     model(batch(0, width=256)).sum().backward()
-    (buffer,) = vars(model[0])[UNIT].holding.kept.gathered.buffers.values()
+    (buffer,) = vars(model[0])[UNIT].memory.gathered.buffers.values()
     outdated, buffer = StorageWeakRef(buffer.untyped_storage()), None
     torch.optim.SGD(model.parameters(), 0.1).step()
     if dist.get_rank() == 0:

@@ -152,7 +152,7 @@ class Server:
         channel, main = self._channel, sys._current_frames().get(threading.main_thread().ident or 0)
         if channel.rounds.has_ended or (main is not None and signals.in_handler(main)):
             return Answer.LATER
-        if channel.rounds.stance is Stance.NEEDS_ALL or channel.before_meeting is not None:
+        if channel.rounds.stance is Stance.NEEDS_ALL or channel.running_pass is not None:
             return Answer.WAITS
         is_ahead = channel.rounds.collectives() > request.collectives
         return Answer.SEEMS_TO_WAIT if is_ahead else Answer.LATER

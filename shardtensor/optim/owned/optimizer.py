@@ -1,7 +1,6 @@
 """`WholeTensorOptimizer`: torch's interface, in front of the owners. See [Note: owners]."""
 
 import functools
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -192,7 +191,3 @@ def _key_of(parameter: Tensor) -> Any:
     if not isinstance(parameter, Sharded):
         return None
     return parameter._window, parameter.device, parameter._store.sharding.members
-
-
-# Optimizers that were pickled by releases up to 0.3 name this module so.
-sys.modules["shardtensor.training.owned.optimizer"] = sys.modules[__name__]

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from shardtensor import internals, layout
-from shardtensor.comm import callsite
 from shardtensor.comm.sections import Section
 from shardtensor.deferred import elementwise
 from shardtensor.internals import Args, Kwargs, Op
 from shardtensor.tensor import digest, norms, private, scope, transfer
 from shardtensor.tensor.base import Place, Placed, Sharded, sharded
+from shardtensor.tensor.device_numbers import compare_later, wait_for_scale
 from shardtensor.tensor.dispatch import rule
 from shardtensor.tensor.fallback import gather_and_run
 from shardtensor.tensor.jobs import Job
@@ -75,7 +75,7 @@ class _Call:
 def foreach(op: Op, args: Args, kwargs: Kwargs) -> Any:
     written, call = written_names(op), _Call(op, args, kwargs)
     if kwargs.get("found_inf") is not None:
-        _wait_for_scale(kwargs["found_inf"])
+        wait_for_scale(kwargs["found_inf"])
     if len({*map(len, call.columns)}) != 1 or any(isinstance(a, Sharded) for a in call.shared):
         return NotImplemented
     leads: list[Any] = list(map(_lead, zip(*call.columns, strict=True)))
@@ -124,7 +124,7 @@ def _on_shards(call: _Call, history: int | None) -> tuple[Any, list[int]]:
     op, columns, is_fused = call.op, call.columns, name_of(call.op) in _FUSED
     leads = next(column for column in columns if isinstance(column[0], Placed))
     # The step counts of a fused optimizer follow from the rest.
-    _compare_later([call.shared] if is_fused else [call.shared, *columns], leads[0]._store)
+    compare_later([call.shared] if is_fused else [call.shared, *columns], leads[0]._store)
     if history is None:
         shared = digest_of([value for value in call.shared if not is_device_number(value)])
         shared ^= digest.of_name(op)
@@ -201,7 +201,7 @@ def norm_each(op: Op, args: Args, kwargs: Kwargs) -> list[Tensor]:
 def unscale(op: Op, args: Args, kwargs: Kwargs) -> Any:
     """`GradScaler` skips a step if it finds an infinity, so all ranks must find the same."""
     gradients, found, inverse_scale = args
-    _wait_for_scale(found)
+    wait_for_scale(found)
     parts = [g for g in gradients if isinstance(g, Sharded)]
     if not all(_lead([gradient]) is not None for gradient in parts):
         return NotImplemented
@@ -216,17 +216,11 @@ def unscale(op: Op, args: Args, kwargs: Kwargs) -> Any:
                 found.copy_(anywhere.view_as(found))
         queue_for(parts[0]._store)
         op(list(map(_local, gradients)), torch.zeros_like(found), inverse_scale)
-        _compare_later([[inverse_scale]], parts[0]._store)
+        compare_later([[inverse_scale]], parts[0]._store)
         history = 0 if is_device_number(inverse_scale) else digest_of([inverse_scale])
         for gradient in parts:
             gradient._store.record(op, gradient._window, history)
     return None
-
-
-def _wait_for_scale(found_inf: Tensor) -> None:
-    """`GradScaler` copies its numbers to offloaded gradients' device, and does not wait."""
-    if Storage.offloaded_from is not None and found_inf.is_cpu:
-        torch.accelerator.current_stream(Storage.offloaded_from).synchronize()
 
 
 def _has_other_tails(call: _Call, sample: Tensor, leads: list[Any]) -> bool:
@@ -246,20 +240,6 @@ def _with_bits_of_whole(call: _Call, operands: list[Any], store: Storage) -> Ten
     if elementwise.has_other_tail(*row):
         return elementwise.with_tail_of_whole(run, tuple(operands), {}, *row)
     return run(*operands)
-
-
-def _compare_later(lists: list[list[Any]], store: Storage) -> None:
-    """Reading numbers off a GPU would stall each step, so the ranks compare them later."""
-    if store.queue is None or store.device.type == "cpu":
-        return
-    if numbers := [value for values in lists for value in filter(is_device_number, values)]:
-        values = (
-            numbers[0]
-            if len(numbers) == 1
-            else torch.stack([n.view(()) if n.dim() else n for n in numbers])
-        )
-        channel, site = store.queue.channel, callsite.Site(*write_position())
-        channel.device_numbers.add(values, store.name, channel.meetings, site)
 
 
 def _digests(column: list[Any]) -> list[int]:

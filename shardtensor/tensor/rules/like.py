@@ -48,7 +48,10 @@ def copy(op: Op, args: Args, kwargs: Kwargs) -> Any:
         return NotImplemented
     if store.role is Role.GRADIENT:
         result._store.role = Role.GRADIENT
-    return aten.copy_.default(result, source)
+    aten.copy_.default(result, source)
+    if result._store.awaited and result._store.device.type == "cpu" != store.device.type:
+        store.queue.note_move(window.nbytes // store.sharding.shards)
+    return result
 
 
 @rule(

@@ -8,8 +8,9 @@ reading `.grad` before then averages it there. Post-accumulate hooks, in which o
 when all that is done. A sharded gradient is a mean already.
 """
 
-import time
-from collections.abc import Callable
+import itertools
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -20,33 +21,22 @@ from shardtensor.comm import callsite, joined
 from shardtensor.comm.agreement import agree
 from shardtensor.errors import UnsupportedError
 from shardtensor.layout import Window
+from shardtensor.memory import for_each
 from shardtensor.tensor import private, scope, transfer
 from shardtensor.tensor.base import Sharded
 from shardtensor.tensor.fallback import read_values
 from shardtensor.tensor.gradients import allocate, flatten, layout_for
 from shardtensor.tensor.storage import Role, Storage
-from shardtensor.training.autograd.link import link
+from shardtensor.training import membership
+from shardtensor.training.autograd.leaf import Leaf, tick
+from shardtensor.training.autograd.link import Counts, is_ours_alone, link
 
 _HOOK_KEY = "shardtensor hook"
 
 
-class Leaf:
-    """What training keeps for a sharded tensor whose gradients autograd accumulates."""
-
-    is_watched = False
-    # Whether autograd is to skip the post-accumulate hooks when it next reaches the leaf.
-    skips_hooks = False
-    # The `no_sync.Accumulation` of the model that it was last in `no_sync()` with.
-    accumulation: Any = None
-    # When a forward last recorded a use of it, with the `id` of the outermost module, and when a
-    # gradient was last averaged. A first `no_sync()` learns from these if a backward is to come.
-    last_use, averaged_at = (0.0, 0), 0.0
-
-    @staticmethod
-    def of(tensor: Sharded) -> "Leaf":
-        if tensor._leaf is None:
-            tensor._leaf = Leaf()
-        return tensor._leaf
+# A smaller gradient is quicker to copy than it is to find out that nobody else has its memory.
+_LARGEST_ALWAYS_COPIED = 1 << 15
+_accumulation = operator.attrgetter("accumulation")
 
 
 class HeldGradient:
@@ -63,9 +53,9 @@ class HeldGradient:
 
     def take(self, gradient: Storage, dtype: torch.dtype, device: torch.device) -> Tensor:
         whole, self.whole = self.whole, None
-        if joined.tellers and whole is not None:  # see [Note: joined ranks]
-            channel = gradient.sharding.channel()
-            whole = whole if channel.divides_by_all else whole / channel.active_share
+        if joined.by_ranks and whole is not None:
+            join = joined.by_ranks.get(gradient.sharding.ranks)
+            whole = whole if join is None else join.weigh_new(whole)
         if whole is None:
             return torch.zeros(gradient.numel, dtype=dtype, device=device)
         return whole.to(device)
@@ -78,7 +68,7 @@ class HeldGradient:
             if gradient.pending_work is not self:  # the meeting has ended a pass that had failed
                 return gradient.catch_up()
             whole = self.take(gradient, gradient.dtype, gradient.device).detach()
-            gradient.set_pending_work(None)
+            gradient.pending_work = None
             plan = transfer.plan_for(gradient, [gradient.cuts], gradient.dtype)
             transfer.Averaging(plan, [gradient], [whole], "backward").complete()
             mark_reduced(gradient, channel.meetings, ("backward", callsite.user_position()))
@@ -91,28 +81,52 @@ def watch(tensor: Sharded) -> None:
         tensor.register_hook(_hook_accumulator)
 
 
-def accumulation_of(parameter: Sharded) -> Any:
-    return getattr(parameter._leaf, "accumulation", None)
+def link_with_intake(unsharded: Tensor, parameter: Sharded) -> None:
+    """See [Note: the link]. Call this with torch functions off."""
+    link(unsharded, parameter, intake := _Intake(parameter))
+    internals.run_early(node := internals.get_grad_fn(unsharded))
+    intake.leads_to(node.next_functions[0][0])
+
+
+class _Intake:
+    """Accepts a gradient that nobody else wants to see, before autograd would cast it."""
+
+    def __init__(self, parameter: Sharded) -> None:
+        self._parameter, self._leaf = parameter, Leaf.of(parameter)
+        self.is_large = parameter._window.numel > _LARGEST_ALWAYS_COPIED
+
+    def leads_to(self, accumulator: Any) -> None:
+        with accumulator.register_prehook(_before_accumulating) as handle:
+            self._accumulator, self._its_hooks = accumulator, handle.hooks_dict_ref()
+
+    def take(self, gradient: Tensor | None, counts: Counts | None) -> Tensor | None:
+        parameter = self._parameter
+        with internals.without_torch_functions():
+            gate_hooks(parameter, is_open=False)
+            if (
+                gradient is None
+                or torch.is_grad_enabled()
+                or gradient.layout is not torch.strided
+                or not (parameter.requires_grad and internals.will_accumulate(self._accumulator))
+                or len(internals.gradient_hooks(parameter)) > 1
+                or (self._its_hooks and {*self._its_hooks.values()} != {_before_accumulating})
+                or self._leaf.is_deferred  # its hooks must wait for all its links
+                or not can_accept(parameter)
+            ):
+                return gradient
+            accept(parameter, gradient, is_ours=is_ours_alone(gradient, counts))
+        return None
 
 
 def is_deferred(parameter: Sharded) -> bool:
     """See [Note: deferred averaging]."""
-    leaf = parameter._leaf
-    return leaf is not None and leaf.accumulation is not None and leaf.accumulation.defers
+    return parameter._leaf is not None and parameter._leaf.is_deferred
 
 
-def note_forward(parameter: Sharded, use: tuple[float, int]) -> Any:
-    """Autograd records a use of the parameter. Returns its `Accumulation`, if it has one."""
-    leaf = parameter._leaf or Leaf.of(parameter)
-    leaf.last_use = use
-    return leaf.accumulation
-
-
-def note_mean(parameter: Sharded) -> None:
-    leaf = parameter._leaf or Leaf.of(parameter)
-    leaf.averaged_at = time.monotonic()
-    if leaf.accumulation is not None:
-        leaf.accumulation.expects_mean = False
+def note_means(leaves: Sequence[Leaf]) -> None:
+    for_each(setattr, leaves, itertools.repeat("averaged_at"), itertools.repeat(tick()))
+    for accumulation in filter(None, dict.fromkeys(map(_accumulation, leaves))):
+        accumulation.note_mean()
 
 
 def can_accept(parameter: Sharded) -> bool:
@@ -130,23 +144,29 @@ def can_accept(parameter: Sharded) -> bool:
     )
 
 
-def accept(parameter: Sharded, whole: Tensor | None) -> None:
+def accept(parameter: Sharded, whole: Tensor | None, *, is_ours: bool = False) -> None:
     """Take a gradient that `can_accept`, or with None only what `no_sync()` has left."""
     leaf = parameter._leaf or Leaf.of(parameter)
-    if whole is not None and leaf.accumulation is not None and leaf.accumulation.note_gradient():
-        _add_to_own(parameter, whole)
-        run_post_accumulate_hooks(parameter)
-        return
-    gradient = gradient_of(parameter)
-    store = gradient._store
+    if whole is not None and (accumulation := leaf.accumulation) is not None:
+        accumulation.note_gradient()
+        if accumulation.defers:
+            _add_to_own(parameter, whole)
+            run_post_accumulate_hooks(parameter)
+            return
+    gradient, unit = gradient_of(parameter), membership.unit_of(parameter._store)
+    store, window = gradient._store, gradient._window
     if whole is not None:
-        held, flat = hold(store, parameter._store), flatten(whole, gradient._window)
-        # Neither is ours alone to write to.
-        held.whole = flat if held.whole is None else held.whole.to(flat.device, store.dtype) + flat
-    copy = parameter._store.in_unit()
-    if not (copy and copy.unit.average_later(parameter, copy.store, store, whole is not None)):
+        with internals.below_autograd():
+            held, flat = hold(store, parameter._store), flatten(whole, window)
+            if held.whole is not None:  # add out of place: autograd may share either tensor
+                flat = held.whole.to(flat.device, store.dtype) + flat
+            elif unit is not None and not is_ours and whole.stride() == window.stride:
+                flat = flat.clone()  # it waits for its unit, and a later kernel may reuse this
+        held.whole = flat
+    if unit is None or not unit.average_later(parameter, store, whole is not None):
         store.materialize()
-        note_mean(parameter)
+        note_means([leaf])
+        store.pending_work = refuse_own if leaf.is_unsynced else None
         if whole is not None:
             run_post_accumulate_hooks(parameter)
 
@@ -173,7 +193,7 @@ def make_own(parameter: Sharded) -> None:
         gradient = internals.get_grad(parameter)
         if gradient is not None and can_accept(parameter) and gradient._store.whole is None:
             private.require_same([gradient])
-            store = gradient._store
+            (store := gradient._store).catch_up()
             if store.zeroed_at == store.digest.version and not store.is_exposed:
                 _keep_own(store, store.allocate(store.numel).zero_())
             else:
@@ -200,6 +220,7 @@ def _add_to_own(parameter: Sharded, whole: Tensor) -> None:
 def _keep_own(store: Storage, whole: Tensor) -> None:
     store.recut(store.sharding, store.cuts, None)
     store.set_whole(whole)
+    store.pending_work = None
     store.role = Role.OWN_GRADIENT
 
 
@@ -210,7 +231,7 @@ def hold(gradient: Storage, parameter: Storage) -> HeldGradient:
         refuse_incomplete(gradient)
     if not isinstance(held, HeldGradient):
         gradient.zeroed_at = -1
-        gradient.set_pending_work(held := HeldGradient(parameter))
+        held = gradient.pending_work = HeldGradient(parameter)
     return held
 
 
@@ -218,6 +239,16 @@ def refuse_incomplete(gradient: Storage) -> None:
     raise UnsupportedError(
         f"A backward pass has failed before {gradient.name} was averaged over the ranks. Call "
         "zero_grad() before the next step."
+    )
+
+
+def refuse_own(gradient: Storage) -> None:
+    raise UnsupportedError(
+        f"Under DDP, {gradient.name} would now be this rank's own, since the last forward ran "
+        "under no_sync(). Here each micro-batch is averaged into the shards, so it can be used "
+        "only after a backward whose forward has run outside no_sync(). To read or step on a rank's "
+        "own gradient, pass whole_gradients=True to the DDP class, or --whole-gradients to "
+        "`shardtensor run`. Each rank then holds all gradients whole while it accumulates."
     )
 
 
@@ -241,27 +272,6 @@ def gate_hooks(parameter: Sharded, *, is_open: bool) -> None:
     if hooks := internals.post_accumulate_hooks(parameter):
         hooks.update({key: _Gate(hook) for key, hook in hooks.items() if type(hook) is not _Gate})
         Leaf.of(parameter).skips_hooks = not is_open
-
-
-def has_users_hooks(parameter: Sharded, node: Any = None) -> bool:
-    """Whether anyone else wants to see a leaf's gradient, at the leaf or at its accumulator."""
-    if len(internals.gradient_hooks(parameter)) > 1:
-        return True
-    return node is not None and len(_own_hook(node).hooks_dict_ref()) > 1
-
-
-def spare_hooks(parameter: Sharded) -> None:
-    """Autograd would call the hooks of an unused parameter with None, if its node runs."""
-    hooks = internals.gradient_hooks(parameter)
-    hooks.update({key: _Spared(hook) for key, hook in hooks.items() if type(hook) is not _Spared})
-
-
-class _Spared:
-    def __init__(self, hook: Callable[[Tensor], Any]) -> None:
-        self._hook = hook
-
-    def __call__(self, gradient: Tensor | None) -> Any:
-        return None if gradient is None else self._hook(gradient)
 
 
 class _Gate:
@@ -298,20 +308,23 @@ def _before_accumulating(gradients: tuple[Tensor | None]) -> tuple[Tensor | None
     with internals.without_torch_functions():
         if not (isinstance(parameter, Sharded) and parameter.requires_grad):
             return None
-        accumulation = accumulation_of(parameter)
-        if isinstance(gradient, Sharded) and accumulation and accumulation.note_gradient():
+        leaf = Leaf.of(parameter)
+        if leaf.accumulation is not None:
+            leaf.accumulation.note_gradient()
+        if isinstance(gradient, Sharded) and leaf.is_unsynced:
             gradient = _whole(gradient)  # a mean already, which every rank adds to its own
         if not isinstance(gradient, Sharded):
             if gradient.layout is not torch.strided:
                 _refuse_sparse(parameter._store)
             whole, gradient = gradient, None
+            is_plain = not isinstance(internals.get_grad(parameter), Sharded)
             if not torch.is_grad_enabled() and can_accept(parameter):
                 accept(parameter, whole)
-            elif accumulation is not None and accumulation.note_gradient():
+            elif leaf.is_deferred or (leaf.is_unsynced and is_plain):
                 gradient = whole
             else:
                 gradient = _Average.apply(whole, parameter._store, parameter._window)
-                note_mean(parameter)
+                note_means([leaf])
         gate_hooks(parameter, is_open=gradient is not None)
     return (gradient,)
 
@@ -327,7 +340,7 @@ def _refuse_sparse(store: Storage) -> NoReturn:
 def _whole(gradient: Sharded) -> Tensor:
     values = read_values(gradient, "backward").clone()
     if gradient.requires_grad and torch.is_grad_enabled():
-        link([values], [gradient])
+        link(values, gradient)
     return values
 
 

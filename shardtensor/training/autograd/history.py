@@ -1,69 +1,92 @@
-"""Which call's link the unsharded parameters of a unit lead to. See [Note: the link].
+"""Which links the unsharded parameters of a unit lead to. See [Note: the link].
 
-The parameters are lasting objects, so each forward replaces their history. But a custom function,
-such as an adjoint solver's, may compute again in backward and ask for the gradients of the weights
-that it has saved. So a call that is replaced before its backward gets anchors, and backward
+The parameters are lasting objects, so new links replace their history. But a custom function, such
+as an adjoint solver's, may compute again in backward and ask for the gradients of the weights that
+it has saved. So a call whose links are replaced before its backward gets anchors, and backward
 restores its history from those.
 """
 
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from shardtensor import internals
-from shardtensor.training.autograd import gradients
-from shardtensor.training.autograd.link import Intake, link
-from shardtensor.training.member import Member
+from shardtensor.tensor.base import Unsharded
+from shardtensor.training.autograd.gradients import link_with_intake
+from shardtensor.training.autograd.link import link
+from shardtensor.training.plan import UnitParameter, UnitPlan
+
+_is_trained = internals.requires_grad
+
+
+class LinkedCall(Protocol):
+    saved_parameters: dict[int, Unsharded]
+    # Tensors with no memory, whose history leads to the one that those had in this call.
+    anchors: list[tuple[Unsharded, Tensor]] | None
+
+    @property
+    def saving(self) -> Callable[[], object]:
+        """Gives None once backward has no more need of the call."""
 
 
 class History:
     """Call its methods with torch functions off."""
 
     def __init__(self) -> None:
-        self._call: Callable[[], Any] = lambda: None
+        self._call: Callable[[], LinkedCall | None] = lambda: None
+        # Autograd runs a node on the stream that it was made on.
+        self._stream: torch.Stream | None = None
+        self._is_restored = False
 
-    def begin(self, members: list[Member], call: Any, intake: Intake) -> None:
-        self._replace(members, call)
-        trained = [member for member in members if member.parameter.requires_grad]
-        for at, group in enumerate(_groups(trained)):
-            link([m.unsharded for m in group], [m.parameter for m in group], None if at else intake)
+    def begin(self, plan: UnitPlan, call: LinkedCall, stream: torch.Stream | None) -> None:
+        """A forward is recorded."""
+        is_shared = internals.in_backward() or not self._replace(call)
+        if not is_shared or self._is_restored or (stream is not None and stream != self._stream):
+            self._stream, self._is_restored = stream, False
+            for parameter in plan.parameters:
+                if parameter.sharded.requires_grad:
+                    link_with_intake(parameter.unsharded, parameter.sharded)
 
-    def restore(self, members: list[Member], call: Any) -> None:
+    def restore(self, call: LinkedCall) -> None:
+        """Backward has come to a call."""
         if call.anchors and self._call() is not call:
-            self._replace(members, call)
-            for group, anchors in call.anchors:
-                if all(map(_still_fits, group, anchors)):
-                    link([member.unsharded for member in group], anchors)
+            self._replace(call)
+            self._is_restored = True
+            for now, anchor in call.anchors:
+                if now.holder is not None and (now.shape, now.dtype) == (
+                    anchor.shape,
+                    anchor.dtype,
+                ):
+                    link(now, anchor)
 
-    def _replace(self, members: list[Member], call: Any) -> None:
+    def follow_plan(self, plan: UnitPlan) -> None:
+        if list(map(_is_trained, plan.sharded)) != list(map(_is_trained, plan.unsharded)):
+            self.follow_requires_grad(plan.parameters)
+
+    def follow_requires_grad(self, parameters: Iterable[UnitParameter]) -> None:
+        for parameter in parameters:
+            if parameter.unsharded.requires_grad and not parameter.sharded.requires_grad:
+                parameter.unsharded.detach_()
+            elif parameter.sharded.requires_grad and not parameter.unsharded.requires_grad:
+                link_with_intake(parameter.unsharded, parameter.sharded)
+
+    def _replace(self, call: LinkedCall) -> bool:
+        """Returns whether the last call still waits for its backward."""
         previous, self._call = self._call(), weakref.ref(call)
-        if previous is not None and previous.anchors is None and previous.saving():
-            linked = [member for member in members if member.unsharded.requires_grad]
-            previous.anchors = [(group, _anchors(group)) for group in _groups(linked)]
+        if previous is None or previous.saving() is None:
+            return False
+        if previous.anchors is None:
+            saved = previous.saved_parameters.values()
+            linked = (p for p in saved if p.holder is not None and p.requires_grad)
+            previous.anchors = [(parameter, _anchor(parameter)) for parameter in linked]
+        return True
 
 
-def _anchors(group: list[Member]) -> list[Tensor]:
-    """Tensors with no memory, whose history leads to the present one of the parameters."""
-    sources = [member.unsharded for member in group]
+def _anchor(parameter: Tensor) -> Tensor:
     with internals.outside_user_modes():
-        anchors = [source.new_empty_strided(source.shape, [0] * source.dim()) for source in sources]
-    link(anchors, sources)
-    return anchors
-
-
-def _still_fits(member: Member, anchor: Tensor) -> bool:
-    now = member.unsharded
-    return now.member is not None and (now.shape, now.dtype) == (anchor.shape, anchor.dtype)
-
-
-def _groups(members: list[Member]) -> list[list[Member]]:
-    """A hook on a parameter that goes unused must not be called, so those have a node each."""
-    groups: list[list[Member]] = [[]]
-    for member in members:
-        if gradients.has_users_hooks(member.parameter):
-            groups.append([member])
-        else:
-            groups[0].append(member)
-    return groups
+        anchor = parameter.new_empty_strided(parameter.shape, [0] * parameter.dim())
+    link(anchor, parameter)
+    return anchor

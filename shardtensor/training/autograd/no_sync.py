@@ -1,64 +1,78 @@
-"""`no_sync()`: putting off the averaging of a model's gradients.
+"""`no_sync()`: accumulating a model's gradients over several backward passes.
 
 [Note: deferred averaging]
-As under DDP, a forward inside the block decides for its backward. That adds up the rank's own
-gradients in the `whole` of `.grad`, which stays the same object. The next backward that averages
-takes those sums along, also of parameters that it does not reach.
+As under DDP, a forward inside the block decides for its backward. With whole gradients, that adds
+up the rank's own in the `whole` of `.grad`, which stays the same object. The next backward that
+averages takes those sums along, also of parameters that it does not reach.
+
+The DDP class instead averages each backward into the shards. The sum is the same in the end, but in
+between `.grad` is not what DDP has there, and so refuses to be read.
 """
 
 import contextlib
-import time
+import itertools
+import operator
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import nn
 
 from shardtensor import internals
 from shardtensor.construct.arguments import require_module
+from shardtensor.memory import for_each
 from shardtensor.tensor import scope
 from shardtensor.tensor.base import Sharded, behind
 from shardtensor.training.autograd import gradients
 from shardtensor.training.autograd.backward import Backward
-from shardtensor.training.autograd.gradients import Leaf
+from shardtensor.training.autograd.leaf import Leaf, tick
+
+_accumulation = operator.attrgetter("accumulation")
 
 
-@contextlib.contextmanager
-def no_sync(module: nn.Module) -> Iterator[None]:
+def no_sync(module: nn.Module) -> contextlib.AbstractContextManager[None]:
     """Keep the gradients of forward passes in this block on each rank, as DDP's `no_sync` does.
 
     This trades memory for communication. `.grad` is the rank's own, whole gradient until the
     backward of a forward that has run outside the block.
     """
+    return accumulating(module, keeps_whole=True)
+
+
+@contextlib.contextmanager
+def accumulating(module: nn.Module, *, keeps_whole: bool) -> Iterator[None]:
     require_module(module, "no_sync")
     parameters = [p for p in map(behind, module.parameters()) if isinstance(p, Sharded)]
     free = [p for p in parameters if not getattr(Leaf.of(p).accumulation, "is_open", False)]
-    accumulation = Leaf.of(free[0]).accumulation if free else None
-    if accumulation is None or [*map(id, accumulation.parameters())] != [*map(id, free)]:
-        accumulation = Accumulation(module, free)
-    accumulation.is_open = True
+    found = Leaf.of(free[0]).accumulation if free else None
+    if not isinstance(found, Accumulation) or [*map(id, found.parameters())] != [*map(id, free)]:
+        found = Accumulation(module, free)
+    # With one rank nothing is whole that was not before, and the gradient is its own.
+    found.keeps_whole = keeps_whole or all(len(p._store.sharding.ranks) == 1 for p in free)
+    found.is_open = True
     try:
         yield
     finally:
-        accumulation.is_open = False
+        found.is_open = False
 
 
 def average_next_backward(module: nn.Module) -> None:
     """Also if its forward has run inside `no_sync()`."""
-    parameters = (p for p in map(behind, module.parameters()) if isinstance(p, Sharded))
-    for accumulation in filter(None, dict.fromkeys(map(gradients.accumulation_of, parameters))):
-        accumulation.expects_mean, accumulation.defers = True, False
+    leaves = (Leaf.of(p) for p in map(behind, module.parameters()) if isinstance(p, Sharded))
+    for accumulation in dict.fromkeys(map(_accumulation, leaves)):
+        if isinstance(accumulation, Accumulation):
+            accumulation.expects_mean, accumulation.is_unsynced = True, False
 
 
-def note_forward(parameters: Iterable[Sharded]) -> bool:
-    """Forward uses these leaves. Returns whether that is inside `no_sync()`."""
+def note_forward(leaves: Sequence[Leaf]) -> bool:
+    """Forward uses these. Returns whether that is inside `no_sync()`."""
     # A custom function, such as a reentrant checkpoint, is recorded as a whole.
-    if not (torch.is_grad_enabled() or internals.in_custom_forward()) or internals.in_backward():
+    is_recorded = torch.is_grad_enabled() or internals.in_custom_forward()
+    if not (leaves and is_recorded) or internals.in_backward():
         return False
-    outermost = [None, *(current.module for current in scope.outwards())][-1]
-    use = time.monotonic(), id(outermost)
-    found = dict.fromkeys([gradients.note_forward(parameter, use) for parameter in parameters])
-    accumulations = [accumulation for accumulation in found if accumulation is not None]
+    use = tick(), id([None, *(current.module for current in scope.outwards())][-1])
+    for_each(setattr, leaves, itertools.repeat("last_use"), itertools.repeat(use))
+    accumulations = list(filter(None, dict.fromkeys(map(_accumulation, leaves))))
     for accumulation in accumulations:
         accumulation.note_forward()
     return any(accumulation.is_open for accumulation in accumulations)
@@ -70,8 +84,7 @@ class Accumulation:
     def __init__(self, module: nn.Module, parameters: list[Sharded]) -> None:
         self._module = weakref.ref(module)
         self._references = [weakref.ref(parameter) for parameter in parameters]
-        # Whether the block is running, and whether backward leaves gradients on their ranks.
-        self.is_open = self.defers = False
+        self.is_open = self.is_unsynced = self.keeps_whole = False
         leaves = [Leaf.of(parameter) for parameter in parameters]
         parts = {id(None), *map(id, module.modules())} - {id(module)}
         used = max(
@@ -79,36 +92,54 @@ class Accumulation:
         )
         # Whether a forward waits for its backward: one outside the block, and one inside.
         self.expects_mean = all(leaf.averaged_at < used for leaf in leaves)
-        self._expects_own = self._has_own = False
+        self._expects_own = False
+        # Whether gradients may be the rank's own, and whether they may refuse to be read.
+        self._has_own = self._has_unreadable = False
         self._finishing: Backward | None = None
         for leaf in leaves:
             leaf.accumulation = self
 
+    @property
+    def defers(self) -> bool:
+        return self.is_unsynced and self.keeps_whole
+
     def parameters(self) -> list[Sharded]:
         alive = (p for reference in self._references if (p := reference()) is not None)
-        return [p for p in alive if gradients.accumulation_of(p) is self]
+        return [p for p in alive if Leaf.of(p).accumulation is self]
 
     def note_forward(self) -> None:
-        """Autograd records a use of the parameters. All ranks come here at one point."""
+        """Autograd records a use of the parameters."""
         if self.is_open:
-            did_defer, self.defers = self.defers, not self.expects_mean
-            self._expects_own = self.defers
-            self._has_own |= self.defers
+            did_defer, self.is_unsynced = self.defers, not self.expects_mean
+            self._expects_own = self.is_unsynced
+            self._has_own |= self.is_unsynced
+            self._has_unreadable |= self.is_unsynced
             for parameter in self.parameters() if self.defers and not did_defer else ():
                 gradients.make_own(parameter)
         elif scope.is_in_call_of(self._module()):
-            self.expects_mean, self.defers = True, False
+            self.expects_mean, self.is_unsynced = True, False
         elif not self._expects_own:  # or else it is a further term of that forward's loss
-            self.defers = False
+            self.is_unsynced = False
 
-    def note_gradient(self) -> bool:
-        """Backward has reached a parameter. Returns whether its gradient stays on this rank."""
+    def note_gradient(self) -> None:
+        """Backward has reached a parameter."""
         self.expects_mean = self._expects_own = False
         is_finishing = self._finishing is not None and self._finishing.id in Backward.running
-        if self._has_own and not (self.defers or is_finishing):
+        if self._has_own and not (self.is_unsynced or is_finishing):
             self._finishing = Backward.outermost()
             self._finishing.afterwards.insert(0, self._average_the_rest)
-        return self.defers
+
+    def note_mean(self) -> None:
+        """Some gradients have been averaged, perhaps only other ranks'."""
+        self.expects_mean = False
+        if self._has_unreadable and not self.is_unsynced:
+            self._has_unreadable = False
+            for gradient in (parameter.grad for parameter in self.parameters()):
+                if (
+                    isinstance(gradient, Sharded)
+                    and gradient._store.pending_work is gradients.refuse_own
+                ):
+                    gradient._store.pending_work = None
 
     def _average_the_rest(self) -> None:
         self._has_own = False

@@ -22,7 +22,7 @@ from shardtensor.layout import Window
 from shardtensor.tensor.base import Sharded, Unsharded
 from shardtensor.training import copies
 from shardtensor.training.autograd.backward import Backward
-from shardtensor.training.copies import WholeCopy
+from shardtensor.training.copies import Holder, SavingCall, WholeCopy
 
 _TO_COPY = torch.ops.aten._to_copy.default
 _write_count = internals.plain_write_count
@@ -31,8 +31,8 @@ _write_count = internals.plain_write_count
 class Saving(internals.PassingHook):
     """The hooks for one call of a wrapped module, or of a function on sharded tensors."""
 
-    def __init__(self, call: Any, units: Sequence[Any]) -> None:
-        """`call` is a `call.Call`, and `units` are those that it has entered."""
+    def __init__(self, call: SavingCall, units: Sequence[Holder | None]) -> None:
+        """`units` are those that the call has entered."""
         self._call, self._units = call, units
         self._around = call.saving()  # lives as long as this one
         self._casts: list[_Cast] = []
@@ -86,15 +86,17 @@ class Saving(internals.PassingHook):
             internals.push_saved_tensor_hooks(*hooks)
 
     def _substitute(self, tensor: Any) -> Any:
-        member = tensor.member if issubclass(type(tensor), Unsharded) else None
-        found = copies.marked(tensor) if member is None else member.copy
+        holder = tensor.holder if issubclass(type(tensor), Unsharded) else None
+        found = copies.marked(tensor) if holder is None else holder.copy_for(tensor)
         if found is None:
             return None
         if isinstance(found, _Cast):
             return None if _write_count(tensor) else _CastView(found, Window.of(tensor))
-        if found.is_assigned and member is None:
+        if holder is not None:
+            holder.users[-1].call.saved_parameters[id(tensor)] = tensor
+        elif found.is_assigned:
             return None
-        if self.others is not None and found.unit not in self._units:
+        if self.others is not None and found.holder not in self._units:
             return None
         return Weight(found, tensor)
 
@@ -140,8 +142,8 @@ class Weight:
     )
 
     def __init__(self, copy: WholeCopy, tensor: Tensor) -> None:
-        self._call, self.store, self._dtype = copy.unit.users[-1].call, copy.store, copy.dtype
-        self._device = copy.device
+        self._call, self.store, self._dtype = copy.holder.users[-1].call, copy.store, copy.dtype
+        self._device = copy.buffer.device
         self._parameter: Sharded | None = None
         self._counted: list[Tensor] = []
         for plain, owner in copy.given:
@@ -159,6 +161,7 @@ class Weight:
         if sum(map(_write_count, self._counted)) != self._writes:
             _raise_modified(self.store.name)
         if (parameter := self._parameter) is None:
+            assert self._place is not None
             return self._call.values_for_backward(
                 self.store, self._place, self._dtype, self._device
             )

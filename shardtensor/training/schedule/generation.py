@@ -4,108 +4,84 @@
 A rank whose answer is complete still holds shards that the others need. Transformers'
 `synced_gpus` has it decode on and discard the result, but those steps leak: into the tokens of
 assisted decoding, into the cache, and past the model's last position. So here each rank runs the
-plain loop. Before a rank gathers, all meet and say what they need, and each takes part in every
-transfer. A rank that has finished needs nothing, and keeps coming until none does.
+plain loop, and they take turns: see [Note: turns]. A rank that has finished needs nothing, and
+keeps coming until none does.
 """
 
 import contextlib
+import operator
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from typing import Any
 
-import torch
+from torch import Tensor
 
-from shardtensor.comm import leaving, world
+from shardtensor.comm import leaving, trace
 from shardtensor.comm.agreement import ALONE, agree
 from shardtensor.comm.channel import Channel
 from shardtensor.errors import ShardError
-from shardtensor.tensor import transfer
-from shardtensor.tensor.storage import Storage
-from shardtensor.training.schedule.order import Schedule
-
-# What a rank may need: the forward of a unit, or one storage. It comes with that one's number.
-_FORWARD, _STORAGE = range(2)
-Need = tuple[int, int]
+from shardtensor.tensor import scope
+from shardtensor.tensor.storage import Role, Storage
+from shardtensor.training.schedule import passes
+from shardtensor.training.schedule.turns import Kind, Need
 
 
-class _Generation:
-    """One outermost call of `generate`, to which all ranks of a channel have come."""
-
-    def __init__(self, channel: Channel, serve_forward: Callable[[int], None]) -> None:
-        self.channel, self._serve_forward = channel, serve_forward
-        self.is_serving = False
-
-    def wait_for(self, own: Need | None) -> None:
-        """Serve other ranks until the turn is this one's or, with None, until all have finished."""
-        while (need := agree(self.channel, "generate", (), own, merge=_first)) != own:
-            self.is_serving = True
-            try:
-                with torch.no_grad():
-                    self._serve(*need)
-            finally:
-                self.is_serving = False
-
-    def _serve(self, kind: int, number: int) -> None:
-        """What this rank lacks, the others get as lone readers do."""
-        if kind == _FORWARD and number in Schedule.units:
-            self._serve_forward(number)
-        elif kind == _STORAGE and isinstance(store := self.channel.shelf.owner(number), Storage):
-            transfer.fetch_whole(store, "generate()", explicit=True)
-
-
-class _Running(threading.local):
-    # Whether this thread is inside `generate`, and if the other ranks are too, what they share.
+class _Thread(threading.local):
     is_inside = False
-    generation: _Generation | None = None
 
 
-_running = _Running()
+_thread = _Thread()
 
 
 @contextlib.contextmanager
-def generating(store: Storage, serve_forward: Callable[[int], None]) -> Iterator[None]:
+def generating(store: Storage) -> Iterator[None]:
     """Around `generate`, of a model that has this storage."""
-    if _running.is_inside or store.is_resident or store.sharding.index is None:
+    if _thread.is_inside or store.is_resident or store.sharding.index is None:
         yield
         return
     channel = store.sharding.channel(is_for_reading=True)
-    # A pass that is under way lets the ranks differ by itself. One rank may also generate alone.
-    is_shared = channel.before_meeting is None and (
-        agree(channel, "generate with", [store], written=(), is_read=True) is not ALONE
-    )
-    generation = _Generation(channel, serve_forward) if is_shared else None
-    _running.is_inside, _running.generation = True, generation
+    # A pass that is under way lets the ranks differ by itself.
+    is_shared = channel.running_pass is None and _is_shared(channel, store)
+    _thread.is_inside, passes.thread.generating = True, channel if is_shared else None
     try:
         yield
     except Exception as error:
-        if generation is not None and not isinstance(error, ShardError):  # which all ranks have
+        if is_shared and not isinstance(error, ShardError):  # which all ranks have
             with contextlib.suppress(ShardError), leaving.carrying_an_error():
-                generation.wait_for(None)
+                _finish(channel)
         raise
     else:
-        if generation is not None:
-            generation.wait_for(None)
+        if is_shared:
+            _finish(channel)
     finally:
-        _running.is_inside, _running.generation = False, None
+        _thread.is_inside, passes.thread.generating = False, None
 
 
-def before_forward(channel: Channel, unit_key: int) -> None:
-    if (generation := _asking(channel.ranks)) is not None:
-        generation.wait_for((_FORWARD, unit_key))
-
-
-def before_gather(store: Storage) -> None:
-    store.settle()
-    is_elsewhere = not store.is_resident and store.private is None
-    if is_elsewhere and (generation := _asking(store.sharding.ranks)) is not None:
-        generation.wait_for((_STORAGE, store.number or 0))
-
-
-def _asking(ranks: world.Ranks) -> _Generation | None:
-    generation = _running.generation
-    if generation is None or generation.is_serving or generation.channel.ranks != ranks:
+def gather(store: Storage, op: object) -> Tensor | None:
+    """All of a storage, if the ranks take turns for it."""
+    channel = passes.thread.generating
+    if channel is None or channel.ranks != store.sharding.ranks or channel.running_pass is not None:
         return None
-    return generation if generation.channel.before_meeting is None else None
+    store.settle()
+    if store.is_resident or store.private is not None:
+        return None
+    nbytes = store.numel * store.dtype.itemsize
+    trace.permit_gather(op, store.name, (store.numel,), nbytes, True, scope.is_computing())
+    return passes.gather_in_turn(store, op)
 
 
-def _first(low: Need | None, high: Need | None) -> Need | None:
-    return min(filter(None, (low, high)), default=None)
+def _is_shared(channel: Channel, store: Storage) -> bool:
+    """One rank may also generate alone, or with weights that it has changed alone."""
+    queue: Any = channel.party
+
+    def has_own_weights() -> bool:
+        changed = (s for s in queue.copies.stores if s.number is not None)
+        return bool(queue.copies.replaced) or any(s.role is Role.PARAMETER for s in changed)
+
+    options: dict[str, Any] = {"written": (), "merge": operator.or_, "is_read": True}
+    said = agree(channel, "generate with", [store], has_own_weights, **options)
+    return said is not ALONE and not said
+
+
+def _finish(channel: Channel) -> None:
+    passes.wait_for_turn(channel, Need(Kind.NOTHING), "finish generating")

@@ -15,16 +15,19 @@ the rank asks for it anew, and it is served once all ranks have made that write.
 import collections
 import contextlib
 import itertools
-import weakref
 from collections.abc import Callable, Container, Hashable, Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, Protocol
 
-from shardtensor.comm.agreement import ALONE, DIVERGENCE_REMEDY, Difference, agree
+from shardtensor.comm.agreement import DIVERGENCE_REMEDY, Difference, agree
 from shardtensor.comm.channel import Channel
 from shardtensor.errors import DivergenceError, MismatchError, ShardError
-from shardtensor.training.schedule.itinerary import MEETING, Itinerary, Key, merge_paths
+from shardtensor.training.schedule import registry, turns
+from shardtensor.training.schedule.itinerary import MEETING, Itinerary, Key
+from shardtensor.training.schedule.registry import Schedule, ScheduledUnit
+from shardtensor.training.schedule.reports import Report, Status, first_two, same
+from shardtensor.training.schedule.streams import PassStreams
+from shardtensor.training.schedule.turns import Kind, Need, Turn
 
-_MOST_ITINERARIES = 256
 _MOST_BACKWARDS_TOLD_APART = 4
 # Takes the place of an entry that has been struck off the list.
 _NOTHING: Key = (0, -2)
@@ -71,119 +74,41 @@ class Transfer(Protocol):
         """The pass has failed, after this rank had noted something."""
 
 
-class Schedule:
-    """What lasts from pass to pass. All models on a channel share it, as they share backward."""
+class Waiting(Protocol):
+    """A reduction that has gradients."""
 
-    # The index of this process's units, by their numbers, since another rank may ask for any.
-    units: ClassVar["weakref.WeakValueDictionary[int, Any]"] = weakref.WeakValueDictionary()
-    # How many units have been made from each origin, which tells their numbers apart.
-    origins: ClassVar[collections.Counter[int]] = collections.Counter()
-
-    def __init__(self) -> None:
-        self.current: Pass | None = None
-        self._itineraries: dict[Hashable, Itinerary] = {}
-        # What the forwards since the last backward suggest for the next one.
-        self._expected: dict[tuple[Key, ...], None] = {}
-        self._last_backward: tuple[tuple[Key, ...], bool] = (), False
-
-    @staticmethod
-    def of(channel: Channel) -> "Schedule":
-        if channel.schedule is None:
-            channel.schedule = Schedule()
-        return channel.schedule
-
-    def running(self) -> "Pass | None":
-        if self.current is not None and not self.current.is_alive():
-            self.current.end(has_failed=True)
-        return self.current
-
-    def expect_backward(self, keys: tuple[Key, ...]) -> None:
-        self._expected[keys] = None
-
-    def backward_itinerary(self) -> Itinerary:
-        """A second backward after the same forwards, as for a gradient penalty, has its own."""
-        guess = tuple(key for keys in reversed(self._expected) for key in keys)
-        kind = (guess, False) if self._expected else (self._last_backward[0], True)
-        self._expected, self._last_backward = {}, kind
-        return self.itinerary(kind, lambda: kind[0])
-
-    def peek(self, kind: Hashable, guess: Callable[[], Sequence[Key]]) -> Itinerary:
-        """`itinerary` for a rank that may be alone, and must then leave no trace."""
-        return self._itineraries.get(kind) or Itinerary(guess())
-
-    def keep(self, kind: Hashable, itinerary: Itinerary) -> None:
-        self._itineraries.pop(kind, None)
-        self._itineraries[kind] = itinerary
-        if len(self._itineraries) > _MOST_ITINERARIES:
-            del self._itineraries[next(iter(self._itineraries))]
-
-    def itinerary(self, kind: Hashable, guess: Callable[[], Sequence[Key]]) -> Itinerary:
-        self.keep(kind, itinerary := self.peek(kind, guess))
-        return itinerary
-
-
-class _Status(NamedTuple):
-    """What some ranks have come to a meeting for."""
-
-    # Transfers that the rest of the list lacks.
-    requests: frozenset[Key] = frozenset()
-    # Whether a rank finds what it needs further on in the list.
-    goes_on: bool = False
-    # Whether a rank has something else to meet for, such as the sum of a parameter.
-    interrupts: bool = False
-    # The digests of the reports of ranks that are done: one, or two if they differ.
-    reports: frozenset[int] = frozenset()
-
-    def merge(self, other: "_Status") -> "_Status":
-        return _Status(
-            self.requests | other.requests,
-            self.goes_on or other.goes_on,
-            self.interrupts or other.interrupts,
-            _two(self.reports | other.reports),
-        )
-
-
-class _Report(NamedTuple):
-    """What some ranks have done in a pass. The numbers have a bit for each position in the list."""
-
-    path: tuple[Key, ...]
-    # Hashes of the ranks' paths. We keep at most two: enough to tell that they differ.
-    digests: frozenset[int]
-    wanted: int
-    changed: int
-    notes: frozenset[tuple[Key, Any]]
-    has_failed: bool
-
-    def merge(self, other: "_Report") -> "_Report":
-        return _Report(
-            merge_paths(self.path, other.path),
-            _two(self.digests | other.digests),
-            self.wanted | other.wanted,
-            self.changed | other.changed,
-            self.notes | other.notes,
-            self.has_failed or other.has_failed,
-        )
+    @property
+    def may_get_more(self) -> bool: ...
+    def send(self, during: "Pass") -> None: ...
 
 
 class Pass:
     """One forward or backward pass on a channel. See [Note: the schedule]."""
 
-    def __init__(self, channel: Channel, name: str, is_alive: Callable[[], bool], key: int) -> None:
-        """`key` is that of the outermost unit, or 0 for backward."""
-        self.channel, self.name, self.is_backward = channel, name, not key
-        self.is_alive, self._key = is_alive, key
-        self.schedule = Schedule.of(channel)
+    def __init__(
+        self, channel: Channel, need: Need, name: str, is_alive: Callable[[], bool]
+    ) -> None:
+        self.channel, self.name, self.is_alive, self._need = channel, name, is_alive, need
+        self.is_backward = need.kind in (Kind.BACKWARD, Kind.UNSYNCED_BACKWARD)
+        self.schedule, self.streams = Schedule.of(channel), PassStreams()
         # Called before the last meeting.
         self.before_end: list[Callable[[], None]] = []
         # The units that have been unsharded in this pass.
-        self.units: set[Any] = set()
+        self.units: set[ScheduledUnit] = set()
         self._backwards_inside = 0
+        self._is_meeting = False
         self._reset()
+
+    @staticmethod
+    def running_on(channel: Channel) -> "Pass | None":
+        if isinstance(current := channel.running_pass, Pass) and not current.is_alive():
+            current.end(has_failed=True)
+        return current if isinstance(current := channel.running_pass, Pass) else None
 
     def _reset(self) -> None:
         self.is_over = self.has_failed = False
         # The reductions that wait for backward to leave their units.
-        self.waiting: dict[Any, None] = {}
+        self.waiting: dict[Waiting, None] = {}
         self._itinerary = Itinerary(())
         # The key at each position: those of the list, and then those that ranks have asked for.
         self._keys: list[Key] = []
@@ -207,10 +132,10 @@ class Pass:
         facts: Any = 0,
         is_read: bool = False,
         differences: Callable[[], list[Difference]] | None = None,
-    ) -> Any:
-        """Meet, and agree on the list. Returns the ranks' `facts`: one, or two if they differ.
+    ) -> Turn | None:
+        """Meet, and agree on the list. There is a pass only if the turn is unanimous.
 
-        If it `is_read`, the result may be `ALONE`, and then there is no pass.
+        Its value is then the ranks' `facts`: one, or two if they differ.
         """
         self._itinerary, self._keys = itinerary, list(itinerary.keys)
         self._ahead.extend(range(len(self._keys)))
@@ -223,56 +148,52 @@ class Pass:
         def say() -> Any:
             nonlocal digests, has_jobs
             digests, has_jobs = self._refresh(itinerary.keys), queue.writes_weights()
-            return (
-                hash(tuple(digests.items())),
-                is_recorded,
-                frozenset([facts]),
-                self._needless(digests),
-            )
+            state = hash(tuple(digests.items()))
+            return state, is_recorded, frozenset([facts]), self._needless(digests)
 
         def merge(low: Any, high: Any) -> Any:
-            same = _same(low[0], high[0])
-            return same, low[1] or high[1], _two(low[2] | high[2]), low[3] & high[3]
+            state, all_facts = same(low[0], high[0]), first_two(low[2] | high[2])
+            return state, low[1] or high[1], all_facts, low[3] & high[3]
 
-        said = agree(
-            self.channel,
-            f"run {self.name}",
-            payload=say,
-            merge=merge,
-            identity=self._key,
-            is_read=is_read,
-            differences=differences,
+        channel, action = self.channel, f"run {self.name}"
+        turn = turns.meet(
+            channel, self._need, action, say, merge, is_read=is_read, differences=differences
         )
-        if said is ALONE:
-            return ALONE
+        if turn is None or not turn.is_unanimous:
+            return turn
         if has_jobs:  # they have run since, alike on all ranks
             self._refresh(itinerary.keys)
-        same, self._is_recorded, all_facts, needless = said
+        state, self._is_recorded, all_facts, needless = turn.value
         if needless:
             self._pass_over(needless)
-        self._strike(self._keys, digests if same is not None else self._shared(digests))
-        self.schedule.current, self.channel.before_meeting = self, self._interrupt
-        self.channel.is_pass_running = lambda: self.is_alive()
-        return all_facts
+        self._strike(self._keys, digests if state is not None else self._shared(digests))
+        channel.running_pass = self
+        return turn._replace(value=all_facts)
+
+    def transfer(self, key: Key) -> Any:
+        """This pass's object for a transfer. None if this rank lacks the unit."""
+        if key not in self._transfers and (unit := registry.units.get(key[0])) is not None:
+            self._transfers[key] = unit.transfer(key[1])
+        return self._transfers.get(key)
 
     def has_ahead(self, key: Key) -> bool:
         return bool(self._ahead_of.get(key))
 
-    def need(self, transfer: Transfer) -> Any:
-        """Run the list as far as `transfer`, or ask for it. A gather has arrived afterwards."""
-        key = transfer.key
-        with self.channel.lock, self._failing_together():
+    def need(self, key: Key) -> Any:
+        """Run the list as far as a transfer, or ask for it. A gather has arrived afterwards."""
+        transfer = self.transfer(key)
+        with self.channel.lock, self._failing_together(), self.streams.at_home():
             is_stale = key in self._ahead_of and not transfer.is_current()
             self._path += [MEETING, key] if is_stale else [key]
             while True:
-                if not is_stale and (at := self._before_meeting(key)) is not None:
+                if not is_stale and (at := self._next_place(key)) is not None:
                     started = self._run_through(at)
                     if transfer.is_current():
                         self._wanted |= 1 << at
                         return started
                 self._run_to_meeting(is_wanted=is_stale)
                 is_listed = self.has_ahead(key)
-                self._meet(_Status(goes_on=True) if is_listed else _Status(frozenset([key])))
+                self._meet(Status(goes_on=True) if is_listed else Status(frozenset([key])))
                 is_stale = False
 
     def send_waiting(self, *, is_last: bool = False) -> None:
@@ -282,10 +203,10 @@ class Pass:
                 del self.waiting[reduce]
                 reduce.send(self)
 
-    def note(self, transfer: Transfer, fact: Hashable) -> None:
+    def note(self, key: Key, fact: Hashable) -> None:
         """Tell all ranks something at the end of the pass. A fact is made of integers."""
-        self._transfers.setdefault(transfer.key, transfer)
-        self._notes.add((transfer.key, fact))
+        self.transfer(key)
+        self._notes.add((key, fact))
 
     def end(self, *, has_failed: bool = False) -> None:
         """Serve the other ranks until all are done."""
@@ -297,7 +218,7 @@ class Pass:
                 self.send_waiting(is_last=True)
         finally:
             if not self.is_over:
-                with self.channel.lock, self._failing_together():
+                with self.channel.lock, self._failing_together(), self.streams.at_home():
                     report = self._last_meeting(has_failed)
                 self._conclude(report, has_failed)
 
@@ -306,22 +227,25 @@ class Pass:
         if self.is_over:
             return
         is_alive, before_end = self.is_alive, self.before_end
-        in_use = {unit for unit in self.units if unit.users}
+        in_use = {unit for unit in self.units if unit.unsharded is not None}
         self.units, self.before_end = self.units - in_use, []
         self.end()
         self._reset()
         self.is_alive, self.before_end, self.units = is_alive, before_end, in_use
         self._backwards_inside = min(self._backwards_inside + 1, _MOST_BACKWARDS_TOLD_APART)
-        self.begin(self.schedule.itinerary((self._key, self._backwards_inside), list))
+        itinerary = self.schedule.peek(kind := (self._need.number, self._backwards_inside), list)
+        self.schedule.keep(kind, itinerary)
+        if (turn := self.begin(itinerary)) is None or not turn.is_unanimous:
+            raise MismatchError(f"Only some ranks have run a backward inside the {self.name}.")
 
-    def _last_meeting(self, has_failed: bool) -> _Report:
+    def _last_meeting(self, has_failed: bool) -> Report:
         while True:
             self._run_to_meeting(is_wanted=False)
             path, notes = tuple(self._path), frozenset(self._notes)
-            own = _Report(
+            own = Report(
                 path, frozenset([hash(path)]), self._wanted, self._changed, notes, has_failed
             )
-            status = self._meet(_Status(reports=frozenset([hash(own)])))
+            status = self._meet(Status(reports=frozenset([hash(own)])))
             if status is not None:
                 break
         if status.interrupts:
@@ -329,11 +253,11 @@ class Pass:
         report = own
         if len(status.reports) > 1:
             details = own if self._has_served else own._replace(path=())
-            report = self._agree(f"compare their {self.name}", details, _Report.merge)
+            report = self._agree(f"compare their {self.name}", details, Report.merge)
         self._refuse_mixed_values(report)
         return report
 
-    def _conclude(self, report: _Report, has_failed: bool) -> None:
+    def _conclude(self, report: Report, has_failed: bool) -> None:
         self._close(abandon=report.has_failed and self.is_backward)
         if not report.has_failed:
             path = report.path if self._has_served else None
@@ -356,35 +280,35 @@ class Pass:
             facts[key].add(fact)
         afterwards = [
             self._transfers[key].conclude(self.channel, frozenset(facts[key]))
-            for key in sorted(filter(self._look_up, facts), key=self._urgency)
+            for key in sorted(filter(self.transfer, facts), key=self._urgency)
         ]
         for unit in self.units:
             unit.check_at_rest()
         for callback in filter(None, afterwards):
             callback()
 
-    def _interrupt(self) -> None:
+    def before_meeting(self) -> None:
         """Bring all ranks to a meeting that is not the schedule's."""
-        if self.schedule.running() is not self:
+        if self._is_meeting or Pass.running_on(self.channel) is not self:
             return
-        with self._failing_together():
+        with self._failing_together(), self.streams.at_home():
             self._path.append(MEETING)
             while True:
                 self._run_to_meeting(is_wanted=True)
-                if (status := self._meet(_Status(interrupts=True))) is not None:
+                if (status := self._meet(Status(interrupts=True))) is not None:
                     break
         if status.reports:  # the caller's meeting is about to raise
             self._close(abandon=True)
 
-    def _meet(self, own: _Status) -> _Status | None:
+    def _meet(self, own: Status) -> Status | None:
         """Returns None if the ranks go on with the list, or else what they have all come for."""
-        status = self._agree(f"go on with {self.name}", own, _Status.merge)
+        status = self._agree(f"go on with {self.name}", own, Status.merge)
         if not (status.requests or status.goes_on):
             self._complete_reductions()
             return status
         keys = [*(self._keys[at] for at in self._until_meeting()), *status.requests]
         digests = self._refresh(keys)
-        if self._agree("compare their writes", hash(frozenset(digests.items())), _same) is None:
+        if self._agree("compare their writes", hash(frozenset(digests.items())), same) is None:
             digests = self._shared(digests)
         self._strike(keys, digests)
         if servable := status.requests & digests.keys():
@@ -402,13 +326,8 @@ class Pass:
         with self._meeting_directly():
             return agree(self.channel, action, payload=payload, merge=merge)
 
-    def _look_up(self, key: Key) -> Transfer | None:
-        if key not in self._transfers and (source := Schedule.units.get(key[0])) is not None:
-            self._transfers[key] = source.transfers[key[1]]
-        return self._transfers.get(key)
-
     def _refresh(self, keys: Sequence[Key]) -> dict[Key, int]:
-        found = filter(None, map(self._look_up, dict.fromkeys(keys)))
+        found = filter(None, map(self.transfer, dict.fromkeys(keys)))
         digests = {transfer.key: transfer.refresh() for transfer in found}
         return {key: digest for key, digest in digests.items() if digest is not None}
 
@@ -453,7 +372,7 @@ class Pass:
             "its parameters differently. Do the same to the model on every rank."
         )
 
-    def _refuse_mixed_values(self, report: _Report) -> None:
+    def _refuse_mixed_values(self, report: Report) -> None:
         """One rank may have sent its part after a write, to another that had not made it yet."""
         if mixed := report.wanted & report.changed:
             key = self._keys[mixed.bit_length() - 1]
@@ -468,7 +387,7 @@ class Pass:
         position = self._transfers[key].position
         return -position if self.is_backward else position, *key
 
-    def _before_meeting(self, key: Key) -> int | None:
+    def _next_place(self, key: Key) -> int | None:
         """The next position of `key`, unless the ranks meet before they get there."""
         places, meetings = self._ahead_of.get(key), self._ahead_of.get(MEETING)
         if places and (places[0] == self._ahead[0] or not meetings or places[0] < meetings[0]):
@@ -525,11 +444,11 @@ class Pass:
 
     @contextlib.contextmanager
     def _meeting_directly(self) -> Iterator[None]:
-        hook, self.channel.before_meeting = self.channel.before_meeting, lambda: None
+        was_meeting, self._is_meeting = self._is_meeting, True
         try:
             yield
         finally:
-            self.channel.before_meeting = hook
+            self._is_meeting = was_meeting
 
     @contextlib.contextmanager
     def _failing_together(self) -> Iterator[None]:
@@ -546,17 +465,9 @@ class Pass:
             raise
 
     def _close(self, *, abandon: bool) -> None:
-        if self.schedule.current is self:
-            self.schedule.current = self.channel.before_meeting = None
-            self.channel.is_pass_running = bool
+        if self.channel.running_pass is self:
+            self.channel.running_pass = None
         self.is_over, self._early, self._in_flight = True, {}, []
+        self.waiting = {}
         for key in {key for key, _ in self._notes} if abandon else ():
             self._transfers[key].abandon()
-
-
-def _same(low: Any, high: Any) -> Any:
-    return low if low == high else None
-
-
-def _two(values: frozenset[Any]) -> frozenset[Any]:
-    return frozenset(sorted(values)[:2])

@@ -1,4 +1,4 @@
-"""Beginning the passes of [Note: the schedule] with forward and backward."""
+"""Beginning the passes of [Note: the schedule] with forward and backward, each in its turn."""
 
 import functools
 import threading
@@ -7,18 +7,34 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from shardtensor import internals
 from shardtensor.comm import callsite, joined, signals
-from shardtensor.comm.agreement import ALONE
+from shardtensor.comm.agreement import agree
 from shardtensor.comm.channel import Channel, channel_of
 from shardtensor.comm.verdicts import Stance
 from shardtensor.comm.world import Ranks
 from shardtensor.tensor import building, private
 from shardtensor.tensor.base import Sharded
+from shardtensor.tensor.storage import Storage
 from shardtensor.training.autograd.backward import Backward
-from shardtensor.training.schedule.itinerary import Key
-from shardtensor.training.schedule.order import Pass, Schedule
+from shardtensor.training.gather import Layout, gather_outside_pass, only_values
+from shardtensor.training.schedule import registry, turns
+from shardtensor.training.schedule.order import Pass
+from shardtensor.training.schedule.registry import Schedule, ScheduledUnit
+from shardtensor.training.schedule.turns import Kind, Need, Turn
+
+# Among the `facts` of a forward: a rank takes part with no batch. No checksum is as low.
+SERVING = -1
+
+
+class _Thread(threading.local):
+    # The channel all of whose ranks are inside `generate`, and so take turns also for reading.
+    generating: Channel | None = None
+
+
+thread = _Thread()
 
 
 def running(channel: Channel | None, *, may_begin: bool = False) -> Pass | None:
@@ -30,7 +46,7 @@ def running(channel: Channel | None, *, may_begin: bool = False) -> Pass | None:
     ):
         return None
     with channel.lock:
-        current = Schedule.of(channel).running()
+        current = Pass.running_on(channel)
         if current is None and may_begin and internals.in_backward():
             return _begin_backward(channel)
     return current
@@ -38,53 +54,126 @@ def running(channel: Channel | None, *, may_begin: bool = False) -> Pass | None:
 
 def begin_forward(
     channel: Channel,
-    name: str,
-    key: int,
-    guess: Callable[[], Sequence[Key]],
+    unit: ScheduledUnit,
+    parameters: Sequence[Sharded],
+    *,
+    is_unsynced: bool,
     facts: int,
-    parameters: Callable[[], Iterable[Sharded]],
     frame: FrameType | None,
-) -> tuple[Pass | None, set[Any]]:
+) -> tuple[Pass | None, frozenset[int]]:
     """Torch runs no hook after a KeyboardInterrupt, so the call's `frame` tells if it goes on."""
-    thread = threading.get_ident()
-    is_alive = functools.partial(callsite.is_running, frame, thread) if frame else lambda: True
-    current = Pass(channel, name, is_alive, key)
-    itinerary, is_recorded = current.schedule.peek(key, guess), torch.is_grad_enabled()
+    own = threading.get_ident()
+    is_alive = functools.partial(callsite.is_running, frame, own) if frame else lambda: True
     queue: Any = channel.party
-    is_trained = is_recorded and any(parameter.requires_grad for parameter in parameters())
+    is_recorded = torch.is_grad_enabled()
+    with internals.without_torch_functions():
+        is_trained = is_recorded and any(map(internals.requires_grad, parameters))
     is_read = not (is_trained or internals.in_custom_forward() or building.now.ranks)
 
     def compared() -> Iterable[Sharded]:
         """A frozen weight may differ. Each rank then computes with its own, as under DDP."""
-        return (p for p in parameters() if p.requires_grad) if queue.copies else ()
+        return (p for p in parameters if p.requires_grad) if queue.copies and not is_read else ()
 
     if is_read and not channel.is_bystander():
         queue.settle_all(Stance.NEEDS_VALUE)
     if _lacks_shards(parameters, is_read):
-        return None, set()
-    differences = None if is_read else lambda: private.differences(compared())
-    all_facts = current.begin(
-        itinerary, is_recorded=is_recorded, facts=facts, is_read=is_read, differences=differences
+        return None, frozenset()
+    need = Need(Kind.UNSYNCED_FORWARD if is_unsynced else Kind.FORWARD, unit.key)
+    options = {
+        "is_recorded": is_recorded,
+        "facts": facts,
+        "is_read": is_read and thread.generating is not channel,
+        "differences": lambda: private.differences(compared()),
+    }
+    current, turn = _in_turn(
+        channel, need, lambda: _try_forward(channel, need, unit, is_alive, **options)
     )
-    if all_facts is ALONE:
-        return None, set()
-    private.note_agreement(() if is_read else compared())
-    current.schedule.keep(key, itinerary)
-    return current, all_facts
+    if turn is None:
+        return None, frozenset()
+    private.note_agreement(compared())
+    if not is_read:
+        current.schedule.is_unsynced[unit.key] = is_unsynced
+    return current, turn.value
 
 
-def _lacks_shards(parameters: Callable[[], Iterable[Sharded]], is_read: bool) -> bool:
+def wait_for_turn(channel: Channel, need: Need, action: str) -> None:
+    """For a need that is no pass."""
+    while (turn := turns.meet(channel, need, action)) is not None and turn.first != need:
+        _serve(channel, turn.first)
+
+
+def gather_in_turn(store: Storage, op: object) -> Tensor:
+    """All of one storage, outside a pass."""
+    store.materialize()
+    channel = store.sharding.channel(is_for_reading=True)
+    with channel.lock:
+        wait_for_turn(channel, Need(Kind.STORAGE, store.number or 0), f"gather {store.describe()}")
+        return _gather(store, op)
+
+
+def _gather(store: Storage, op: object) -> Tensor:
+    layout = Layout([(store, store.dtype)])
+    return only_values(gather_outside_pass(layout, op, "gather a weight", is_read=False))
+
+
+def _in_turn(
+    channel: Channel, need: Need, attempt: Callable[[], tuple[Pass, Turn | None]]
+) -> tuple[Pass, Turn | None]:
+    while True:
+        current, turn = attempt()
+        if turn is None or turn.is_unanimous:
+            return current, turn
+        if turn.first != need:
+            _serve(channel, turn.first)
+
+
+def _serve(channel: Channel, need: Need) -> None:
+    """Take part in what other ranks need, with no batch. See [Note: turns]."""
+    if need.kind == Kind.STORAGE and isinstance(store := channel.shelf.owner(need.number), Storage):
+        _gather(store, "another rank's forward")
+    elif need.kind in (Kind.BACKWARD, Kind.UNSYNCED_BACKWARD):
+        _try_backward(channel, need, lambda: True)[0].end()
+    elif need.kind != Kind.STORAGE and (unit := registry.units.get(need.number)) is not None:
+        _try_forward(channel, need, unit, lambda: True, facts=SERVING)[0].end()
+    else:
+        agree(channel, "serve a model that this rank has not wrapped")  # raises on all ranks
+
+
+def _try_forward(
+    channel: Channel, need: Need, unit: ScheduledUnit, is_alive: Callable[[], bool], **options: Any
+) -> tuple[Pass, Turn | None]:
+    name = f"forward of {unit.name}" + " under no_sync()" * (need.kind == Kind.UNSYNCED_FORWARD)
+    current = Pass(channel, need, name, is_alive)
+    itinerary = current.schedule.peek(unit.key, unit.forward_guess)
+    if (turn := current.begin(itinerary, **options)) is not None and turn.is_unanimous:
+        current.schedule.keep(unit.key, itinerary)
+    return current, turn
+
+
+def _try_backward(
+    channel: Channel, need: Need, is_alive: Callable[[], bool]
+) -> tuple[Pass, Turn | None]:
+    current = Pass(channel, need, "backward", is_alive)
+    guess, is_second = current.schedule.backward_guess()
+    itinerary = current.schedule.peek(kind := (guess, is_second, int(need.kind)), lambda: guess)
+    if (turn := current.begin(itinerary)) is not None and turn.is_unanimous:
+        current.schedule.keep(kind, itinerary)
+        current.schedule.note_backward(guess)
+    return current, turn
+
+
+def _lacks_shards(parameters: Sequence[Sharded], is_read: bool) -> bool:
     """Whether this rank has weights that no other has. A forward that trains needs all to be so."""
-    if (first := next(iter(parameters()), None)) is None or first._store.queue is None:
+    if not parameters or (first := parameters[0]._store).queue is None:
         return False
-    if first._store.number is None:
-        first._store.settle()
-    if not first._store.queue.copies:
+    if first.number is None:
+        first.settle()
+    if not first.queue.copies:
         return False
     if is_read:
-        private.differences(parameters())  # which gives back the shards that it can
-        return any(p._replaced is not None or p._store.number is None for p in parameters())
-    return all(p._replaced is None and p._store.number is None for p in parameters())
+        private.differences(parameters)  # which gives back the shards that it can
+        return any(p._replaced is not None or p._store.number is None for p in parameters)
+    return all(p._replaced is None and p._store.number is None for p in parameters)
 
 
 def _begin_backward(channel: Channel) -> Pass:
@@ -92,20 +181,17 @@ def _begin_backward(channel: Channel) -> Pass:
         if not current.is_over:
             current.end()
 
-    if (tell := joined.tellers.get(channel.ranks)) is not None:
-        tell(_serve_backward, channel.ranks)
-    backward = Backward.current()
-    current = _meet_for_backward(channel, backward.is_running)
+    schedule, backward = Schedule.of(channel), Backward.current()
+    need = Need(Kind.UNSYNCED_BACKWARD if any(schedule.is_unsynced.values()) else Kind.BACKWARD)
+    schedule.is_unsynced = {}
+    if (tell := joined.teller(channel.ranks)) is not None:
+        tell(_serve_joined, channel.ranks, int(need.kind))
+    current, _ = _in_turn(channel, need, lambda: _try_backward(channel, need, backward.is_running))
     backward.afterwards.append(end)
     return current
 
 
-def _serve_backward(ranks: Ranks) -> None:
+def _serve_joined(ranks: Ranks, kind: int) -> None:
     """See [Note: joined ranks]."""
-    _meet_for_backward(channel_of(ranks), lambda: True).end()
-
-
-def _meet_for_backward(channel: Channel, is_alive: Callable[[], bool]) -> Pass:
-    current = Pass(channel, "backward", is_alive, 0)
-    current.begin(current.schedule.backward_itinerary())
-    return current
+    Schedule.of(channel := channel_of(ranks)).is_unsynced = {}
+    _serve(channel, Need(kind))

@@ -1,13 +1,15 @@
 """Averaging a unit's gradients together, while backward goes on. See [Note: held gradients]."""
 
 import functools
+import operator
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 
 from shardtensor import internals
-from shardtensor.comm import callsite
+from shardtensor.comm import callsite, joined
 from shardtensor.comm.agreement import agree
 from shardtensor.comm.channel import Channel
 from shardtensor.comm.collectives import Plan
@@ -17,134 +19,138 @@ from shardtensor.tensor.gradients import allocate, layout_for
 from shardtensor.tensor.storage import Storage
 from shardtensor.training.autograd import gradients
 from shardtensor.training.autograd.backward import Backward
-from shardtensor.training.gather import Layout
-from shardtensor.training.member import Member
-from shardtensor.training.offload import Offload
-from shardtensor.training.schedule import passes
+from shardtensor.training.autograd.gradients import HeldGradient
+from shardtensor.training.plan import UnitParameter, UnitPlan
+from shardtensor.training.schedule.all_gather import PlannedUnit
 from shardtensor.training.schedule.itinerary import Key
 from shardtensor.training.schedule.order import Pass
 
-
-class HasMembers(Protocol):
-    members: list[Member]
-    users: list[Any]
-    layout: Layout
-
-    def refresh(self) -> list[Member]: ...
+_accumulation = operator.attrgetter("accumulation")
+_MOST_REDUCTIONS = 8
 
 
-class _Group(NamedTuple):
-    """Members whose gradients are summed in one call."""
+class Reduction(NamedTuple):
+    """How some of a plan's parameters are averaged."""
 
-    members: list[Member]
-    plan: Plan
-    offload: Offload | None
+    parameters: list[UnitParameter]
+    # Those whose gradients are summed in one call, and how.
+    groups: list[tuple[list[UnitParameter], Plan]]
+    # They are never gathered, so this is where a difference between them comes to light.
+    replicas: list[Storage]
+    digest: int
+
+    @staticmethod
+    def of(plan: UnitPlan, dtype: torch.dtype | None) -> "Reduction":
+        """For the parameters that are trained now, and whose averaging is not put off."""
+        with internals.without_torch_functions():
+            chosen = tuple(map(internals.requires_grad, plan.sharded))
+        if any(map(_accumulation, plan.leaves)):
+            chosen = tuple(
+                c and not f.is_deferred for c, f in zip(chosen, plan.leaves, strict=True)
+            )
+        if (found := plan.reductions.get(chosen)) is None:
+            if len(plan.reductions) == _MOST_REDUCTIONS:
+                plan.reductions.clear()
+            parameters = [
+                p for p, is_chosen in zip(plan.parameters, chosen, strict=True) if is_chosen
+            ]
+            found = plan.reductions[chosen] = _plan_reduction(plan, parameters, dtype)
+        return found
 
 
 class Reduce:
-    """The transfer that averages what a unit's gradients hold. See `schedule.Transfer`.
+    """The transfer that averages what a unit's gradients hold. See `order.Transfer`.
 
-    It may run more than once in a pass, and on ranks that have not used the unit. Its notes are
-    two sets of members, as bits: those that got a gradient, and those that sent one.
+    It may run more than once in its pass, and on ranks that have not used the unit. Its notes are
+    two sets of parameters, as bits: those that got a gradient, and those that sent one.
     """
 
     is_gather = False
+    # Whether it is among the pass's `waiting`.
+    is_waiting = False
+    _reduction = Reduction([], [], [], 0)
+    _held = 0
+    _has_started = False
 
-    def __init__(
-        self,
-        key: Key,
-        name: str,
-        position: int,
-        unit: HasMembers,
-        dtype: torch.dtype | None,
-    ) -> None:
-        self.key, self.action, self.position = key, f"average the gradients of {name}", position
-        self._unit, self._dtype = unit, dtype
-        self._members: list[Member] = []
-        self._chosen: list[Member] = []
-        self._groups: list[_Group] = []
-        self._digest = 0
-        # In this pass: who has been given a `.grad` to take part, and who waits to be averaged.
-        self._lacked: set[Member] = set()
-        self._taking_part: dict[Member, Storage] = {}
-        self._held = 0
-        # For `Join`: whether it has started in this pass, and who has had a gradient lately.
-        self._has_started, self._used_lately = False, 0
+    def __init__(self, unit: PlannedUnit, key: Key) -> None:
+        self.key, self.position, self._unit = key, unit.position, unit
+        self.action = f"average the gradients of {unit.name}"
+        # By the parameters' numbers: their gradients, and those that were made only to take part.
+        self._taking_part: dict[int, Storage] = {}
+        self._lacked: set[int] = set()
 
-    def refresh(self) -> int:
-        members = self._unit.refresh()
-        chosen = self._choose(members)
-        if members is not self._members or chosen != self._chosen:
-            self._members, self._chosen, self._groups = members, chosen, self._group(chosen)
-            sizes = (
-                (m.number, m.store.digest.twin, group.plan.dtype.itemsize, *cuts[:4])
-                for group in self._groups
-                for m, cuts in zip(group.members, group.plan.cuts, strict=True)
-            )
-            self._digest = hash(tuple(sizes))
-        return hash((self._digest, *[store.digest.value for store in self._replicas()]))
+    @staticmethod
+    def none() -> "Reduce | None":
+        return None
+
+    def refresh(self) -> int | None:
+        self._reduction = found = self._present()
+        values = [store.digest.value for store in found.replicas]
+        return hash((found.digest, *values)) if found.parameters else None
 
     def is_current(self) -> bool:
-        members = self._unit.members
-        return members is self._members and self._choose(members) == self._chosen
+        return self._reduction is self._present()
 
     @property
     def may_get_more(self) -> bool:
         """Whether backward is still in the unit."""
-        return bool(self._unit.users)
+        return self._unit.unsharded is not None
 
-    def hold(self, member: Member, gradient: Storage, *, is_new: bool) -> None:
-        """Note that a member's `.grad` holds a gradient: of this backward, or only of earlier."""
-        if not self._held:
-            during = passes.running(member.sharding.channel(), may_begin=True)
-            assert during is not None
-            during.waiting[self] = None
-            during.note(self, (0, 0))
-            afterwards = Backward.outermost().afterwards
-            if not during.is_backward and during.settle_backward not in afterwards:
-                afterwards.append(during.settle_backward)
-        self._held |= is_new << member.number
-        self._taking_part[member] = gradient
+    def wait_in(self, during: Pass) -> Callable[[], "Reduce | None"]:
+        """The first gradient has come. Returns a weak reference to this."""
+        self.is_waiting, during.waiting[self] = True, None
+        during.note(self.key, (0, 0))
+        during.streams.note(self._unit.plan().layout.accelerator)
+        afterwards = Backward.outermost().afterwards
+        if not during.is_backward and during.settle_backward not in afterwards:
+            afterwards.append(during.settle_backward)
+        return weakref.ref(self)
+
+    def hold(self, parameter: UnitParameter, gradient: Storage, is_new: bool) -> None:
+        """A parameter's `.grad` holds a gradient: of this backward, or only of earlier ones."""
+        self._held |= is_new << parameter.number
+        self._taking_part[parameter.number] = gradient
 
     def send(self, during: Pass) -> None:
         """Have what is held averaged, unless that has been done."""
-        during.note(self, (self._held, 0))
-        self._held = 0
-        works = (store.pending_work for store in self._taking_part.values())
-        if any(getattr(work, "whole", None) is not None for work in works):
-            during.need(self)
+        during.note(self.key, (self._held, 0))
+        self._held, self.is_waiting = 0, False
+        for store in self._taking_part.values():
+            if getattr(store.pending_work, "whole", None) is not None:
+                during.need(self.key)
+                return
 
     def start(self, during: Pass) -> list[transfer.Averaging]:
-        averagings, sent, channel = [], 0, during.channel
-        # DDP averages all that has built up in `.grad`, with zeros for the ranks that have joined.
-        share = channel.active_share if channel.divides_by_all and not self._has_started else 1
-        self._has_started = True
+        averagings, sent, offload = [], 0, self._unit.plan().offload
+        join = None if self._has_started else joined.by_ranks.get(during.channel.ranks)
+        self._has_started, home = True, during.streams.home if during.streams.others else None
         with internals.outside_user_modes():
-            for members, plan, offload in self._groups:
+            for parameters, plan in self._reduction.groups:
                 stores, wholes = [], []
-                for member in members:
-                    store = _scratch(member) if during.has_failed else self._take_part(member)
-                    if share < 1 and store.own_buffer is not None:
-                        store.own_buffer.mul_(share)
-                    held = gradients.hold(store, member.store)
-                    sent |= (held.whole is not None) << member.number
+                for parameter in parameters:
+                    store = _scratch(parameter) if during.has_failed else self._take_part(parameter)
+                    if type(held := store.pending_work) is not HeldGradient:
+                        held = gradients.hold(store, parameter.store)
+                    sent |= (held.whole is not None) << parameter.number
                     stores.append(store)
                     wholes.append(held.take(store, plan.dtype, plan.device))
+                if join is not None:
+                    join.weigh_earlier([s.own_buffer for s in stores if s.own_buffer is not None])
+                for whole in wholes if home is not None else ():
+                    whole.record_stream(home)
                 download = offload.download if offload else None
                 averagings.append(
-                    transfer.Averaging(
-                        plan, stores, wholes, "backward", lambda: self.action, download
-                    )
+                    transfer.Averaging(plan, stores, wholes, "backward", self._purpose, download)
                 )
-        during.note(self, (0, sent))
+        during.note(self.key, (0, sent))
         return averagings
 
     def keeping(self) -> tuple[bool, bool]:
         return False, False
 
     def agree(self, channel: Channel) -> None:
-        stores = [member.store for member in self._chosen]
-        agree(channel, f"{self.action}, with", stores, written=self._replicas())
+        stores = [parameter.store for parameter in self._reduction.parameters]
+        agree(channel, f"{self.action}, with", stores, written=self._reduction.replicas)
 
     def in_backward(self) -> Sequence[Key]:
         return ()
@@ -153,89 +159,85 @@ class Reduce:
         used = sent = 0
         for their_used, their_sent in notes:
             used, sent = used | their_used, sent | their_sent
-        if channel.active_share < 1:  # under DDP, a joined rank goes on claiming those as used
-            sent |= self._used_lately
-        self._has_started, self._used_lately = False, sent
-        taking_part, lacked, hooked = self._taking_part, self._lacked, []
-        self._taking_part, self._lacked, site = {}, set(), ("backward", callsite.user_position())
+        if (join := joined.by_ranks.get(channel.ranks)) is not None:
+            sent = join.still_used(self._unit.key, sent)
+        plan, hooked, site = self._unit.plan(), [], ("backward", callsite.user_position())
         with internals.outside_user_modes():
-            for member in self._unit.members:
-                parameter, store, bit = (
-                    member.parameter,
-                    taking_part.get(member),
-                    1 << member.number,
-                )
-                if used:  # also on a rank that has had no gradient at all
-                    gradients.note_mean(parameter)
-                if store is not None:
-                    store.set_pending_work(None)
-                    if sent & bit:
+            if used:  # also on a rank that has had no gradient at all
+                gradients.note_means(plan.leaves)
+            for parameter, leaf in zip(plan.parameters, plan.leaves, strict=True):
+                sharded, number = parameter.sharded, parameter.number
+                if (store := self._taking_part.get(number)) is not None:
+                    is_unsynced = leaf.accumulation is not None and leaf.accumulation.is_unsynced
+                    store.pending_work = gradients.refuse_own if is_unsynced else None
+                    if sent >> number & 1:
                         gradients.mark_reduced(store, channel.meetings, site)
-                    elif (
-                        member in lacked
-                        and not store.digest.version
-                        and _is_on(parameter.grad, store)
-                    ):
-                        parameter.grad = None
-                if used & bit and internals.post_accumulate_hooks(parameter):
-                    hooked.append(parameter)
+                    elif number in self._lacked and _is_unwritten(sharded.grad, store):
+                        sharded.grad = None
+                if used >> number & 1 and internals.post_accumulate_hooks(sharded):
+                    hooked.append(sharded)
+        self._taking_part, self.is_waiting = {}, False
         return functools.partial(_run_hooks, hooked)
 
     def abandon(self) -> None:
         for store in self._taking_part.values():
             if store.pending_work is not None:  # or else it has been zeroed since
-                store.set_pending_work(gradients.refuse_incomplete)
-        self._taking_part, self._lacked, self._held, self._has_started = {}, set(), 0, False
+                store.pending_work = gradients.refuse_incomplete
+        self._taking_part, self.is_waiting = {}, False
 
-    def _take_part(self, member: Member) -> Storage:
-        parameter = member.parameter
-        if (gradient := internals.get_grad(parameter)) is None:
-            self._lacked.add(member)
+    def _present(self) -> Reduction:
+        return Reduction.of(self._unit.plan(), self._unit.precision.reduce_dtype)
+
+    def _purpose(self) -> str:
+        return self.action
+
+    def _take_part(self, parameter: UnitParameter) -> Storage:
+        sharded, store = parameter.sharded, self._taking_part.get(parameter.number)
+        if (gradient := internals.get_grad(sharded)) is None:
+            self._lacked.add(parameter.number)
         elif (
-            (store := self._taking_part.get(member))
-            and store.pending_work
-            and _is_on(gradient, store)
+            store is not None and store.pending_work and getattr(gradient, "_store", None) is store
         ):
             return store
-        if parameter._window is not member.window or not gradients.can_accept(parameter):
-            return _scratch(member)
-        store = gradients.gradient_of(parameter)._store
+        if sharded._window != parameter.window or not gradients.can_accept(sharded):
+            return _scratch(parameter)
+        store = gradients.gradient_of(sharded)._store
         if store.pending_work is gradients.refuse_incomplete:
-            return _scratch(member)
-        self._taking_part[member] = store
+            return _scratch(parameter)
+        self._taking_part[parameter.number] = store
         return store
 
-    def _choose(self, members: list[Member]) -> list[Member]:
-        with internals.without_torch_functions():
-            trained = [m for m in members if m.parameter.requires_grad]
-        return [m for m in trained if not gradients.is_deferred(m.parameter)]
 
-    def _group(self, members: list[Member]) -> list[_Group]:
-        kinds: dict[tuple[int, torch.dtype, torch.dtype], list[Member]] = {}
-        for member in members:
-            own = member.store.dtype
-            dtype = (self._dtype or member.compute_dtype or own) if own.is_floating_point else own
-            kinds.setdefault((member.sharding.key, own, dtype), []).append(member)
-        groups = []
-        for (_, own, dtype), alike in kinds.items():
-            cuts = [layout_for(m.window, m.cuts, own)[1] for m in alike]
-            section = self._unit.layout.section_of[alike[0].store]
-            plan = Plan(alike[0].sharding.row_channel(), cuts, dtype, section.device)
-            groups.append(_Group(alike, plan, section.offload))
-        return groups
+def _plan_reduction(
+    plan: UnitPlan, parameters: list[UnitParameter], wanted: torch.dtype | None
+) -> Reduction:
+    kinds: dict[tuple[int, torch.dtype, torch.dtype], list[UnitParameter]] = {}
+    for parameter in parameters:
+        own, section = parameter.store.dtype, plan.layout.section_of[parameter.store]
+        dtype = (wanted or section.dtype) if own.is_floating_point else own
+        kinds.setdefault((parameter.store.sharding.key, own, dtype), []).append(parameter)
+    groups = []
+    for (_, own, dtype), alike in kinds.items():
+        cuts, first = [layout_for(p.window, p.store.cuts, own)[1] for p in alike], alike[0].store
+        device = plan.layout.section_of[first].device
+        groups.append((alike, Plan(first.sharding.row_channel(), cuts, dtype, device)))
+    sizes = (
+        (parameter.number, parameter.store.digest.twin, how.dtype.itemsize, *cuts[:4])
+        for alike, how in groups
+        for parameter, cuts in zip(alike, how.cuts, strict=True)
+    )
+    stores = (parameter.store for parameter in parameters)
+    replicas = [store for store in stores if store.sharding.shards == 1 and store.whole is None]
+    return Reduction(parameters, groups, replicas, hash(tuple(sizes)))
 
-    def _replicas(self) -> list[Storage]:
-        """They are never gathered, so this is where a difference between them comes to light."""
-        return [m.store for m in self._chosen if m.sharding.shards == 1 and not m.is_gathered]
 
-
-def _scratch(member: Member) -> Storage:
+def _scratch(parameter: UnitParameter) -> Storage:
     """Takes the place of a gradient that cannot take part, since the other ranks expect one."""
-    return allocate(member.store, member.window, is_numbered=False)._store
+    return allocate(parameter.store, parameter.window, is_numbered=False)._store
 
 
-def _is_on(gradient: object, store: Storage) -> bool:
-    return isinstance(gradient, Sharded) and gradient._store is store
+def _is_unwritten(gradient: object, store: Storage) -> bool:
+    return isinstance(gradient, Sharded) and gradient._store is store and not store.digest.version
 
 
 def _run_hooks(parameters: list[Sharded]) -> None:

@@ -1,0 +1,164 @@
+"""Stepping torch's SGD, Adam and AdamW on this rank's plain parts.
+
+They treat each element by itself, so a step on the parts is the step. Their `foreach` forms would
+otherwise pass each of a dozen operators, with every tensor, through our dispatch. A hook may give
+a step other arguments, so it gets a stand-in as its `self`. The optimizer itself never changes, and
+whoever looks at it, a closure or a signal's handler, sees sharded state.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import SGD, Adam, AdamW, Optimizer
+
+from shardtensor import internals
+from shardtensor.tensor import device_numbers, digest, scope
+from shardtensor.tensor.base import Sharded
+from shardtensor.tensor.operands import is_device_number
+from shardtensor.tensor.queue import queue_for
+from shardtensor.tensor.storage import Storage, write_position
+
+Group = dict[str, Any]
+# What `GradScaler` lends a fused optimizer for a step.
+_LENT = "grad_scale", "found_inf"
+
+
+class _State(dict[Tensor, Any]):
+    """The state of the parts. Any other parameter has its own."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._own = optimizer.state
+
+    def __missing__(self, parameter: Tensor) -> Any:
+        return self._own[parameter]
+
+
+class LocalStep:
+    """See `scope.LocalStep`."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer, self.stand_in = optimizer, object.__new__(type(optimizer))
+        vars(self.stand_in).update(vars(optimizer))
+
+    def prepare(self) -> None:
+        optimizer, groups = self._optimizer, []
+        state = _State(optimizer)
+        with internals.outside_user_modes():
+            for group in optimizer.param_groups:
+                parts, rest = self._split(group, state)
+                groups += [{**group, "params": some} for some in (parts, rest) if some]
+        vars(self.stand_in).update(vars(optimizer), param_groups=groups, state=state)
+
+    def _split(self, group: Group, state: _State) -> tuple[list[Tensor], list[Tensor]]:
+        """The parts, and the parameters that take the general way. All ranks decide alike."""
+        optimizer, parts, rest = self._optimizer, [], []
+        is_sgd = type(optimizer) is SGD
+        needs_state = not is_sgd or group["momentum"] != 0
+        lent = [vars(optimizer).get(name) for name in _LENT]
+        writes_gradients = lent[0] is not None or (is_sgd and group["nesterov"])
+        step: _Step | None = None
+        for parameter in group["params"]:
+            if (gradient := internals.get_grad(parameter)) is None:
+                continue
+            own = optimizer.state.get(parameter) or {}
+            if isinstance(parameter, Sharded) and (own or not needs_state):
+                step = step or _Step(optimizer, group, lent)
+                if (
+                    part := step.add(parameter, gradient, own, state, writes_gradients)
+                ) is not None:
+                    parts.append(part)
+                    continue
+            rest.append(parameter)
+        if step is not None:
+            step.finish()
+        return parts, rest
+
+
+class _Step:
+    """What one group's parameters have in common."""
+
+    def __init__(self, optimizer: Optimizer, group: Group, lent: list[Any]) -> None:
+        options = [value for name, value in group.items() if name in optimizer.defaults] + lent
+        options = [v for value in options for v in (value if type(value) is tuple else [value])]
+        if lent[1] is not None:
+            device_numbers.wait_for_scale(lent[1])
+        self._is_possible = not group["differentiable"]
+        self._is_possible &= not any(isinstance(value, Sharded) for value in options)
+        self._is_fused = bool(group["fused"])
+        self._on_device = list(filter(is_device_number, options))
+        on_host = [
+            v for v in options if isinstance(v, Tensor | float | int) and not is_device_number(v)
+        ]
+        self._digest = digest.of_argument(on_host) if self._is_possible else 0
+        self._write = f"{type(optimizer).__name__}.step", write_position()
+        self._queues: dict[object, Storage] = {}
+        self._stepped: list[Tensor] = []
+
+    def add(
+        self, parameter: Sharded, gradient: Any, own: Group, state: _State, writes_gradient: bool
+    ) -> Tensor | None:
+        """Returns the parameter's part, with its gradient and state, and records the write."""
+        store = parameter._store
+        if store.queue not in self._queues:
+            if queue_for(store) is not None:  # the ranks meet here
+                return None
+            self._queues[store.queue] = store
+        names, tensors, change = [], [parameter, gradient], self._digest
+        for name, value in own.items():
+            if isinstance(value, Sharded):
+                names.append(name)
+                tensors.append(value)
+            elif not isinstance(value, Tensor) or value.dim():
+                return None
+            elif not self._is_fused and value.is_cpu:  # the count of steps
+                change += int(value)
+        if not (self._is_possible and self._has_exact_kernels(store) and _are_cut_alike(tensors)):
+            return None
+        stores = [tensor._store for tensor in tensors]
+        part, part_of_gradient, *parts = [s.read(can_wait=False) for s in stores]
+        change = hash((change, stores[1].digest.identity, *[s.digest.value for s in stores]))
+        if not writes_gradient:
+            del stores[1]
+        for written in stores:
+            written.digest.add(change, self._write)
+        part = part.detach()
+        part.grad, state[part] = part_of_gradient, {**own, **dict(zip(names, parts, strict=True))}
+        self._stepped.append(parameter)
+        return part
+
+    def finish(self) -> None:
+        for store in self._queues.values() if self._stepped else ():
+            device_numbers.compare_later([self._on_device], store)
+        if not self._is_fused:  # as torch's own kernels do
+            torch.autograd.graph.increment_version(self._stepped)
+
+    def _has_exact_kernels(self, store: Storage) -> bool:
+        """On a CPU, sums of 16-bit floats depend on their place. See [Note: the vector tail]."""
+        if not store.dtype.is_floating_point:
+            return False
+        return self._is_fused or store.dtype.itemsize > 2 or store.device.type != "cpu"
+
+
+def _are_cut_alike(tensors: list[Any]) -> bool:
+    """Whether each is all of a storage, and the elements of this rank's parts pair up."""
+    store, window = tensors[0]._store, tensors[0]._window
+    form, dtype, device, numel = store.form, store.dtype, store.device, window.numel
+    for tensor in tensors:
+        if not isinstance(tensor, Sharded):
+            return False
+        other, own = tensor._store, tensor._window
+        if (other.form, own.form, other.numel, other.device) != (form, window.form, numel, device):
+            return False
+        if (
+            other.dtype is not dtype
+            or own.dtype is not dtype
+            or other.whole is not None
+            or other.private
+        ):
+            return False
+    return window.form is not None and store.sharding.index is not None
+
+
+# A subclass may do anything, and so takes the general way.
+scope.local_steps.update(dict.fromkeys([SGD, Adam, AdamW], LocalStep))

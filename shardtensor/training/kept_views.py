@@ -1,0 +1,174 @@
+"""The views of gathered weights that outlive the call which has taken them.
+
+[Note: kept views]
+A module may keep a view of its weight, to log it or as a cache, and a kernel's autograd function
+may keep one on its `ctx`, where no saved-tensor hook sees it. Between calls such a view lets go of
+the gathered memory and stands for the sharded weight: see [Note: stand-ins]. Whenever its unit runs
+it gets memory again. It keeps the memory that it has if something may know that address.
+"""
+
+import ctypes
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+from shardtensor import internals
+from shardtensor.layout import Window
+from shardtensor.tensor import stand_in
+from shardtensor.tensor.base import Sharded, Unsharded, sharded
+from shardtensor.tensor.storage import Storage
+from shardtensor.training import copies, watched
+from shardtensor.training.copies import Place, WholeCopy
+from shardtensor.training.watched import Followed
+
+_DEPTH = 3
+
+
+class _Kept:
+    """It holds no reference to the view, which holds this while it is a stand-in."""
+
+    def __init__(self, view: Tensor, copy: WholeCopy, *, keeps_memory: bool) -> None:
+        self.view, self.store, self.place = weakref.ref(view), copy.store, copy.place_of(view)
+        self.keeps_memory, self.version = keeps_memory, copy.store.digest.version
+        base = internals.base_of(view)
+        owners = (owner for plain, owner in copy.given if plain is base)
+        self._trained = next(owners, None) if view.requires_grad else None
+
+    def shards(self, func: Any) -> Sharded:
+        place, trained = self.place, self._trained
+        if trained is not None and trained._store is self.store and stand_in.is_recorded(func):
+            return trained.as_strided(place.shape, place.stride, place.offset)  # type: ignore[return-value]
+        return sharded(self.store, Window(*place))
+
+    def stand_in(self) -> None:
+        if (view := self.view()) is not None:
+            stand_in.make_stand_in(view, self.shards)
+
+    def stand_in_after_a_write(self) -> None:
+        digest, own = self.store.digest, weakref.WeakMethod(self.stand_in)
+        # A frozen weight is never written to, so its list is tidied here.
+        others = (w for w in digest.watchers if not isinstance(w, _Watcher) or w.is_beside(own))
+        digest.watchers = (*others, _Watcher(own))
+
+
+class _Watcher(NamedTuple):
+    method: "weakref.WeakMethod[Callable[[], None]]"
+
+    def __call__(self) -> None:
+        if (method := self.method()) is not None:
+            method()
+
+    def is_beside(self, other: object) -> bool:
+        return self.method() is not None and self.method != other
+
+
+class KeptViews:
+    """Those of one unit. Call this `outside_user_modes`."""
+
+    def __init__(self) -> None:
+        self.kept: list[_Kept] = []
+
+    def release(self, copy: WholeCopy, call: "CallEnd") -> list[Tensor]:
+        """The unit is being resharded. Returns the bases of the views that have let go."""
+        views = {id(v): v for reference in copy.views if isinstance(v := reference(), Followed)}
+        bases = [base for view in views.values() if (base := internals.base_of(view)) is not view]
+        views.update({id(base): base for base in bases if not isinstance(base, Unsharded)})
+        released = []
+        for view in views.values():
+            view.__class__ = Tensor
+            if copy.is_on_shards or not view.numel() or copies.marked(view) is not copy:
+                continue
+            is_used = internals.references_in_torch(view) > sum(base is view for base in bases)
+            is_used = is_used or id(view) in call.outputs
+            keeps_memory = is_used or call.may_know_address_of(view)
+            self.kept.append(kept := _Kept(view, copy, keeps_memory=keeps_memory))
+            if is_used:  # the model goes on to compute with it
+                kept.stand_in_after_a_write()
+            else:
+                kept.stand_in()
+            if not keeps_memory:
+                released.append(internals.base_of(view))
+                internals.set_plain_data(view, copy.buffer.new_empty(0, dtype=view.dtype))
+        return released
+
+    def restore(self, copy_of: Callable[[Storage], WholeCopy | None]) -> None:
+        """The unit has been unsharded. A view of a storage that it has lost stays a stand-in."""
+        all_kept, self.kept = self.kept, []
+        for kept in all_kept:
+            if (view := kept.view()) is not None and (copy := copy_of(kept.store)) is not None:
+                stand_in.make_plain(view)
+                values = copy.lay(kept.place)
+                if not kept.keeps_memory:
+                    internals.set_plain_data(view, values)
+                    copy.give(view, sharded(kept.store, Window(*kept.place)))
+                    watched.watch_view(view, copy)
+                    continue
+                if kept.version != kept.store.digest.version:
+                    _copy_once(internals.get_plain_data(view), values, kept.place)
+                    kept.version = kept.store.digest.version
+                kept.stand_in_after_a_write()
+                self.kept.append(kept)
+
+
+class CallEnd:
+    """What an ending call leaves behind: its outputs, and its nodes from position `first`."""
+
+    def __init__(self, outputs: Callable[[], Sequence[Tensor]] = tuple, first: int = 0) -> None:
+        self._outputs, self._first = outputs, first
+
+    @functools.cached_property
+    def outputs(self) -> dict[int, Tensor]:
+        return {id(output): output for output in self._outputs()}
+
+    def may_know_address_of(self, view: Tensor) -> bool:
+        """A kernel takes the address at each call. One that stores it does so beside the view."""
+        if not vars(view).pop(watched.ADDRESS_WAS_TAKEN, False):
+            return False
+        if (beside := self._on_contexts.get(id(view))) is None:
+            return not internals.in_backward()
+        memory = view.untyped_storage()
+        addresses = (v.value if isinstance(v, ctypes.c_void_p) else v for v in beside)
+        return any(
+            isinstance(address, int) and 0 <= address - memory.data_ptr() < memory.nbytes()
+            for address in addresses
+        )
+
+    @functools.cached_property
+    def _on_contexts(self) -> dict[int, list[Any]]:
+        """For each tensor on the `ctx` of one of the call's functions, all that is there."""
+        found = {}
+        for node in _functions(self.outputs.values(), self._first):
+            values = list(_attributes(vars(node), _DEPTH))
+            found.update({id(value): values for value in values if isinstance(value, Tensor)})
+        return found
+
+
+def _copy_once(target: Tensor, source: Tensor, place: Place) -> None:
+    """An expanded view shows an element several times."""
+    once = tuple(slice(None) if step else slice(1) for step in place.stride)
+    target[once].copy_(source[once])
+
+
+def _functions(outputs: Iterable[Tensor], first: int) -> Iterator[Any]:
+    nodes: list[Any] = [output.grad_fn for output in outputs]
+    seen = {None}
+    while nodes:
+        node = nodes.pop()
+        if node not in seen and first <= internals.graph_position(node) < internals.EARLY:
+            seen.add(node)
+            nodes += [earlier for earlier, _ in node.next_functions]
+            if isinstance(node, BackwardCFunction):
+                yield node
+
+
+def _attributes(value: Any, depth: int) -> Iterator[Any]:
+    """What is in a context's own containers. Other objects may be anyone's."""
+    if not isinstance(value, dict | list | tuple):
+        yield value
+    elif depth:
+        for entry in value.values() if isinstance(value, dict) else value:
+            yield from _attributes(entry, depth - 1)

@@ -1,0 +1,96 @@
+"""The transfer that makes a unit whole, or one of its storages. See `order.Transfer`."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from shardtensor.comm.agreement import agree
+from shardtensor.comm.channel import Channel
+from shardtensor.tensor.quantised import Slot
+from shardtensor.training.budget import UnitMemory
+from shardtensor.training.gather import Gathered, Layout
+from shardtensor.training.plan import UnitPlan
+from shardtensor.training.precision import Precision
+from shardtensor.training.schedule.itinerary import Key
+from shardtensor.training.schedule.order import Pass
+
+# The numbers of a unit's transfers. From `FIRST_ALONE` on, each gathers one parameter.
+GATHER, REDUCE, FIRST_ALONE = range(3)
+
+
+class PlannedUnit(Protocol):
+    """What its transfers ask of a `Unit`."""
+
+    key: int
+    name: str
+    position: int
+    slots: list[Slot]
+    precision: Precision
+    keeps_weights: bool
+    memory: UnitMemory
+
+    @property
+    def unsharded(self) -> object: ...
+    def plan(self) -> UnitPlan: ...
+
+
+class AllGather:
+    is_gather = True
+    _layout = Layout(())
+    _versions: Sequence[int] = ()
+
+    def __init__(self, unit: PlannedUnit, number: int) -> None:
+        self.key, self.position, self._unit = (unit.key, number), unit.position, unit
+        self._parameter = None if number == GATHER else number - FIRST_ALONE
+        slot = "" if self._parameter is None else f"a {unit.slots[self._parameter]} of "
+        self.action = f"gather {slot}{unit.name}"
+
+    def refresh(self) -> int | None:
+        self._layout = layout = self._present_layout()
+        self._versions = layout.remote_versions()
+        return layout.digest()
+
+    def is_current(self) -> bool:
+        layout = self._layout
+        return layout is self._present_layout() and self._versions == layout.remote_versions()
+
+    def start(self, during: Pass) -> Gathered:
+        op, memory = "backward" if during.is_backward else "forward", self._unit.memory
+        is_whole = self._parameter is None
+        is_kept = is_whole and self._unit.unsharded is None and memory.is_chosen
+        if is_kept:
+            memory.hold(None)  # so that the pool can give the same memory again
+        pool = memory.pool() if is_whole else None
+        gathered = Gathered(self._layout, op, f"{self.action} in {op}", pool)
+        if is_kept:  # also on a rank that only serves, so that all have the same
+            memory.hold(gathered)
+        return gathered
+
+    def keeping(self) -> tuple[bool, bool]:
+        if self._parameter is not None or not (memory := self._unit.memory).is_chosen:
+            return False, False
+        return True, memory.kept(self._layout) is not None
+
+    def agree(self, channel: Channel) -> None:
+        layout = self._present_layout()
+        agree(channel, f"{self.action}, with", layout.remote)
+        for store in layout.stores:
+            store.materialize()
+
+    def in_backward(self) -> Sequence[Key]:
+        if self._parameter is not None:
+            return [self.key]
+        return [self.key] * (not self._unit.keeps_weights) + [(self._unit.key, REDUCE)]
+
+    def conclude(self, channel: Channel, notes: frozenset[tuple[int, bool]]) -> None:
+        """A rank has written to the unit. A note has a storage's position, and if torch counted."""
+        layout = self._present_layout()
+        agree(channel, "finish writing to", [s for s in layout.stores if s.whole is None])
+        uncounted = [at for at, is_counted in sorted(notes) if not is_counted]
+        self._unit.memory.writes.compare_ranks(channel, layout, uncounted)
+
+    def abandon(self) -> None:
+        pass
+
+    def _present_layout(self) -> Layout:
+        plan = self._unit.plan()
+        return plan.layout if self._parameter is None else plan.layouts_of_one[self._parameter]

@@ -1,0 +1,78 @@
+"""What lasts from pass to pass: the index of units, and the lists that passes have learned."""
+
+import collections
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Protocol
+
+from shardtensor.comm import process
+from shardtensor.comm.channel import Channel
+from shardtensor.training.schedule.itinerary import Itinerary, Key
+
+_MOST_ITINERARIES = 256
+
+
+class ScheduledUnit(Protocol):
+    key: int
+    name: str
+
+    @property
+    def unsharded(self) -> object: ...
+    def transfer(self, number: int) -> Any:
+        """A new `order.Transfer`, for one pass."""
+
+    def forward_guess(self) -> list[Key]: ...
+    def check_at_rest(self) -> None: ...
+
+
+# This process's units by their numbers, since another rank may ask for any.
+units = process.owned(weakref.WeakValueDictionary[int, ScheduledUnit]())
+# How many units have been made from each origin, which tells their numbers apart.
+_origins = process.owned(collections.Counter[int]())
+
+
+def add(unit: ScheduledUnit, origin: int) -> int:
+    """Returns its number, which is the same on all ranks."""
+    _origins[origin] += 1
+    units[key := hash((origin, _origins[origin]))] = unit
+    return key
+
+
+class Schedule:
+    """All models on a channel share this, as they share backward. It is the same on all ranks."""
+
+    def __init__(self) -> None:
+        self._itineraries: dict[Hashable, Itinerary] = {}
+        # What the forwards since the last backward suggest for the next one.
+        self._expected: dict[tuple[Key, ...], None] = {}
+        self._last_guess: tuple[Key, ...] = ()
+        # This rank's own: for each model since its last backward, if it last ran under `no_sync()`.
+        self.is_unsynced: dict[int, bool] = {}
+
+    @staticmethod
+    def of(channel: Channel) -> "Schedule":
+        return _schedules.get(channel) or _schedules.setdefault(channel, Schedule())
+
+    def expect_backward(self, keys: tuple[Key, ...]) -> None:
+        self._expected[keys] = None
+
+    def backward_guess(self) -> tuple[tuple[Key, ...], bool]:
+        """Also whether it is a second one after the same forwards, as for a gradient penalty."""
+        guess = tuple(key for keys in reversed(self._expected) for key in keys)
+        return (guess, False) if self._expected else (self._last_guess, True)
+
+    def note_backward(self, guess: tuple[Key, ...]) -> None:
+        self._expected, self._last_guess = {}, guess
+
+    def peek(self, kind: Hashable, guess: Callable[[], Sequence[Key]]) -> Itinerary:
+        """The list for a pass that may not begin, and must then leave no trace."""
+        return self._itineraries.get(kind) or Itinerary(guess())
+
+    def keep(self, kind: Hashable, itinerary: Itinerary) -> None:
+        self._itineraries.pop(kind, None)
+        self._itineraries[kind] = itinerary
+        if len(self._itineraries) > _MOST_ITINERARIES:
+            del self._itineraries[next(iter(self._itineraries))]
+
+
+_schedules = process.owned(weakref.WeakKeyDictionary[Channel, Schedule]())

@@ -1,0 +1,70 @@
+"""Ranks that come to different passes.
+
+[Note: turns]
+Ranks may call a model different numbers of times before one backward, have different numbers of
+micro-batches, or generate answers of different lengths. Each still holds shards that the others
+need. So the meeting that begins a pass says what each rank needs. If that differs, the need that
+comes first in a step has its turn, and the other ranks take part in it with no batch.
+"""
+
+import enum
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from shardtensor.comm.agreement import ALONE, Difference, agree
+from shardtensor.comm.channel import Channel
+from shardtensor.comm.tree import Merge, first_given
+
+
+class Kind(enum.IntEnum):
+    """In the order of their turns. A step's last micro-batch waits for all the others."""
+
+    STORAGE = 0
+    UNSYNCED_FORWARD = 1
+    UNSYNCED_BACKWARD = 2
+    FORWARD = 3
+    BACKWARD = 4
+    NOTHING = 5
+
+
+class Need(NamedTuple):
+    kind: int
+    # The number of the storage, or of the outermost unit.
+    number: int = 0
+
+
+class Turn(NamedTuple):
+    first: Need
+    # Whether all ranks have that need. Only then is there a `value`.
+    is_unanimous: bool
+    value: Any
+
+
+def meet(
+    channel: Channel,
+    need: Need,
+    action: str,
+    say: Callable[[], Any] = lambda: None,
+    merge: Merge = first_given,
+    *,
+    is_read: bool = False,
+    differences: Callable[[], list[Difference]] | None = None,
+) -> Turn | None:
+    """A rank that `is_read`ing meets only those with its need, and gets None if it is alone."""
+    own = int(need.kind), need.number
+
+    def merge_needs(low: Any, high: Any) -> Any:
+        is_alike = low[1] and high[1] and low[0] == high[0]
+        return min(low[0], high[0]), is_alike, merge(low[2], high[2]) if is_alike else None
+
+    said = agree(
+        channel,
+        action,
+        payload=lambda: (own, True, say()),
+        merge=merge_needs,
+        identity=hash(own) if is_read else 0,
+        kind="take a turn",
+        is_read=is_read,
+        differences=differences,
+    )
+    return None if said is ALONE else Turn(Need(*said[0]), *said[1:])
