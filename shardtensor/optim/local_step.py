@@ -81,8 +81,7 @@ class _Step:
     def __init__(self, optimizer: Optimizer, group: Group, lent: list[Any]) -> None:
         options = [value for name, value in group.items() if name in optimizer.defaults] + lent
         options = [v for value in options for v in (value if type(value) is tuple else [value])]
-        if lent[1] is not None:
-            device_numbers.wait_for_scale(lent[1])
+        self._lent_on = {tensor.device for tensor in lent if tensor is not None}
         self._is_possible = not group["differentiable"]
         self._is_possible &= not any(isinstance(value, Sharded) for value in options)
         self._is_fused = bool(group["fused"])
@@ -135,7 +134,7 @@ class _Step:
 
     def _has_exact_kernels(self, store: Storage) -> bool:
         """On a CPU, sums of 16-bit floats depend on their place. See [Note: the vector tail]."""
-        if not store.dtype.is_floating_point:
+        if not store.dtype.is_floating_point or self._lent_on - {store.device}:  # as under offload
             return False
         return self._is_fused or store.dtype.itemsize > 2 or store.device.type != "cpu"
 

@@ -1,6 +1,7 @@
 """`copy.copy`, `copy.deepcopy` and pickling of a sharded tensor."""
 
 import copy
+import functools
 import threading
 import weakref
 from typing import Any
@@ -76,10 +77,15 @@ def _on_a_copy(tensor: Sharded) -> Sharded:
             other.take_copy_of(store)
         else:
             places = Place.of_all(other), Place.of_all(store)
-            queue.add(
-                Job("deepcopy", places, {}, (), lambda *_: other.take_copy_of(store), Tensor.copy_)
-            )
+            # Now, so that a copy which does not fit fails on the line that asks for it.
+            memory = None if store.own_buffer is None else store.allocate(store.stop - store.start)
+            on_shards = functools.partial(_copy_shard, other, store, memory)
+            queue.add(Job("deepcopy", places, {}, (), on_shards, Tensor.copy_))
     return result
+
+
+def _copy_shard(target: Storage, source: Storage, memory: Tensor | None, *_: object) -> None:
+    target.take_copy_of(source, memory)
 
 
 class Lent:

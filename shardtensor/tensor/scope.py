@@ -164,13 +164,18 @@ def _enter_module(module: torch.nn.Module, args: object) -> None:
     if not torch.compiler.is_compiling():
         if _stack.top is not None:
             recover()
-        elif process.end_if_over():
+        # A module with no parameters, such as a loss or a moving average, is like any function.
+        elif process.end_if_over() or not _has_parameters(module):
             return
         Traffic.has_computed = True
         Scope(module, callsite.frame(internals.MODULE_HOOK_DEPTH))
     # Under `block.compile()` each hook is compiled apart from forward, and so the gathers are too.
     elif internals.compiles_one_graph(unless_of="_enter_module"):
         refusals.require_no_shards_in_graph(module)
+
+
+def _has_parameters(module: torch.nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
 
 
 def _enter_step(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:

@@ -181,11 +181,12 @@ class Storage:
             if self.queue is not None:
                 self.queue.admit(self)
 
-    def take_copy_of(self, other: "Storage") -> None:
+    def take_copy_of(self, other: "Storage", memory: Tensor | None = None) -> None:
         """Get the same values in other memory. What is deferred there is deferred here."""
         if other.is_materialized:
             with internals.outside_user_modes():
-                self.recut(self.sharding, self.cuts, other.local.clone())
+                local = other.local.clone() if memory is None else memory.copy_(other.local)
+                self.recut(self.sharding, self.cuts, local)
         self._contents = other._contents
         self.digest.copy_from(other.digest, self.number or self.digest.serial)
 

@@ -102,7 +102,6 @@ class Call:
         self.undo: list[Callable[[], None]] = []
         # Alive for as long as autograd has a tensor that was saved in this call, or inside it.
         self.saving: Callable[[], Saving | None] = parent.saving if parent else lambda: None
-        self.saved_parameters: dict[int, Unsharded] = {}
         # What has been computed from rounded weights in an outermost call. See `rounding.py`.
         self.derived: list[weakref.ref[Tensor]] = []
 

@@ -36,9 +36,6 @@ class Place(NamedTuple):
 class SavingCall(Protocol):
     """A `call.Call`, as what it saves for backward sees it."""
 
-    # The unsharded parameters that autograd has saved in it. See `history.py`.
-    saved_parameters: dict[int, Unsharded]
-
     @property
     def saving(self) -> Callable[[], object]: ...
     def resume(self) -> None: ...

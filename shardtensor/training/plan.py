@@ -174,8 +174,7 @@ def _find_parameters(
         if is_alike and is_as_stored and parameter.is_leaf:
             if id(parameter) not in found:
                 plain = known.get(id(parameter))
-                # Its history would keep autograd's record of the old shape and dtype.
-                plain = unsharded.make_for(parameter) if plain is None else plain.detach_()
+                plain = unsharded.make_for(parameter) if plain is None else plain
                 found[id(parameter)] = UnitParameter(parameter, plain, number, store, window, [])
             found[id(parameter)].slots.append(slot)
             slot.table[slot.name] = parameter

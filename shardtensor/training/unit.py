@@ -178,6 +178,7 @@ class Unit:
         self.drop_plan()
         with internals.outside_user_modes():
             plan = UnitPlan(self, self.slots, self.exact, self.offload, self._lasting)
+            self.history.note_plan(plan)
         self.last_plan, self._lasting = plan, {id(p.sharded): p.unsharded for p in plan.parameters}
         warn_of_lost_savings(plan, self.name, self.slots, self.offload is not None)
         return plan
@@ -235,7 +236,7 @@ class Unit:
         plan, is_first = self.unsharded.plan, len(self.unsharded.users) == 1
         with internals.without_torch_functions():
             if is_first and not is_forward:
-                self.history.restore(call)
+                self.history.restore(plan, call)
             elif is_first and torch.is_grad_enabled():
                 self.history.begin(plan, call, self._stream)
             self.history.follow_plan(plan)

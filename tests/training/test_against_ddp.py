@@ -10,7 +10,7 @@ import pytest
 import ranks
 import torch
 import torch.distributed as dist
-from hypothesis import given, seed, settings
+from hypothesis import Phase, given, seed, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
@@ -335,7 +335,9 @@ def train_on_rank(program, device):
     ],
 )
 def test_programs_train_as_under_ddp(size, device):
-    @settings(max_examples=settings().max_examples // (3 if device == "cpu" else 6))
+    count = settings().max_examples // (3 if device == "cpu" else 6)
+
+    @settings(max_examples=count, phases=[Phase.generate])  # shrinking takes many minutes
     @given(program=programs)
     def compare(program):
         ranks.run(size, train_on_rank, program, device, on=device)

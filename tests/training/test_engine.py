@@ -318,7 +318,7 @@ def test_a_saved_parameter_follows_its_data_as_in_torch():
 def test_a_unit_that_is_left_whole_raises_at_the_end_of_the_pass():
     model = twins(True, lambda: Does(lambda m, x: m.blocks(x)))[0]
     unit = vars(model.blocks[0])[UNIT]
-    model.blocks[0].register_forward_pre_hook(lambda *_: unit.acquire(object(), None))
+    model.blocks[0].register_forward_pre_hook(lambda *_: unit.acquire(object(), None) and None)
     with pytest.raises(shardtensor.ShardError, match=r"blocks\.0 still has its whole weights"):
         model(batch(0))
 

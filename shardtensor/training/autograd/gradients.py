@@ -246,8 +246,8 @@ def refuse_own(gradient: Storage) -> None:
     raise UnsupportedError(
         f"Under DDP, {gradient.name} would now be this rank's own, since the last forward ran "
         "under no_sync(). Here each micro-batch is averaged into the shards, so it can be used "
-        "only after a backward whose forward has run outside no_sync(). To read or step on a rank's "
-        "own gradient, pass whole_gradients=True to the DDP class, or --whole-gradients to "
+        "only after a backward whose forward has run outside no_sync(). To read or step on a "
+        "rank's own gradient, pass whole_gradients=True to the DDP class, or --whole-gradients to "
         "`shardtensor run`. Each rank then holds all gradients whole while it accumulates."
     )
 

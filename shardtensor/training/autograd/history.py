@@ -23,8 +23,7 @@ _is_trained = internals.requires_grad
 
 
 class LinkedCall(Protocol):
-    saved_parameters: dict[int, Unsharded]
-    # Tensors with no memory, whose history leads to the one that those had in this call.
+    # The unsharded parameters, each with a tensor that has no memory and its history in this call.
     anchors: list[tuple[Unsharded, Tensor]] | None
 
     @property
@@ -39,22 +38,36 @@ class History:
         self._call: Callable[[], LinkedCall | None] = lambda: None
         # Autograd runs a node on the stream that it was made on.
         self._stream: torch.Stream | None = None
-        self._is_restored = False
+        # The plan that the links have been made for, unless they have been replaced since.
+        self._plan: Callable[[], UnitPlan | None] = lambda: None
+        self._forms: dict[int, tuple[object, ...]] = {}
+
+    def note_plan(self, plan: UnitPlan) -> None:
+        """A link keeps autograd's record of a shape, dtype and device, so it goes with those."""
+        before, self._forms = self._forms, {}
+        for parameter, nothing in zip(plan.parameters, plan.nothing, strict=True):
+            store, key = parameter.store, id(parameter.unsharded)
+            form = parameter.window.shape, store.dtype, store.device, nothing.dtype, nothing.device
+            if self._forms.setdefault(key, form) != before.get(key):
+                parameter.unsharded.detach_()
 
     def begin(self, plan: UnitPlan, call: LinkedCall, stream: torch.Stream | None) -> None:
         """A forward is recorded."""
-        is_shared = internals.in_backward() or not self._replace(call)
-        if not is_shared or self._is_restored or (stream is not None and stream != self._stream):
-            self._stream, self._is_restored = stream, False
+        previous = self._call()
+        if internals.in_backward() and previous is not None and previous.saving() is not None:
+            return  # it is that call, being computed again
+        is_outdated = self._plan() is not plan or (stream is not None and stream != self._stream)
+        if self._replace(plan, call) or is_outdated:
+            self._stream, self._plan = stream, weakref.ref(plan)
             for parameter in plan.parameters:
                 if parameter.sharded.requires_grad:
                     link_with_intake(parameter.unsharded, parameter.sharded)
 
-    def restore(self, call: LinkedCall) -> None:
+    def restore(self, plan: UnitPlan, call: LinkedCall) -> None:
         """Backward has come to a call."""
         if call.anchors and self._call() is not call:
-            self._replace(call)
-            self._is_restored = True
+            self._replace(plan, call)
+            self._plan = lambda: None
             for now, anchor in call.anchors:
                 if now.holder is not None and (now.shape, now.dtype) == (
                     anchor.shape,
@@ -73,14 +86,13 @@ class History:
             elif parameter.sharded.requires_grad and not parameter.unsharded.requires_grad:
                 link_with_intake(parameter.unsharded, parameter.sharded)
 
-    def _replace(self, call: LinkedCall) -> bool:
+    def _replace(self, plan: UnitPlan, call: LinkedCall) -> bool:
         """Returns whether the last call still waits for its backward."""
         previous, self._call = self._call(), weakref.ref(call)
         if previous is None or previous.saving() is None:
             return False
         if previous.anchors is None:
-            saved = previous.saved_parameters.values()
-            linked = (p for p in saved if p.holder is not None and p.requires_grad)
+            linked = filter(_is_trained, plan.unsharded)
             previous.anchors = [(parameter, _anchor(parameter)) for parameter in linked]
         return True
 

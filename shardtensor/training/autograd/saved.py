@@ -92,9 +92,7 @@ class Saving(internals.PassingHook):
             return None
         if isinstance(found, _Cast):
             return None if _write_count(tensor) else _CastView(found, Window.of(tensor))
-        if holder is not None:
-            holder.users[-1].call.saved_parameters[id(tensor)] = tensor
-        elif found.is_assigned:
+        if found.is_assigned and holder is None:
             return None
         if self.others is not None and found.holder not in self._units:
             return None
