@@ -79,7 +79,7 @@ flatten_rnn_weights = torch._cudnn_rnn_flatten_weight
 
 _CACHES = checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_share_storage = torch._functionalize_unsafe_set
+share_storage = torch._functionalize_unsafe_set
 _BASE_GRAD: Any = torch._C.TensorBase.__dict__["grad"]
 _BASE_DATA: Any = torch._C.TensorBase.__dict__["data"]
 
@@ -159,11 +159,14 @@ def make_wrapper(
     offset: int,
     dtype: torch.dtype,
     device: torch.device,
-    anchor: Tensor,
+    anchor: Tensor | None,
 ) -> T:
     """A tensor with this metadata and no memory. Torch takes those on one anchor for aliases."""
     tensor = Tensor._make_wrapper_subclass(cls, shape, stride, offset, None, dtype, device=device)
-    _share_storage(tensor, anchor)
+    if anchor is None:
+        torch._C._set_throw_on_mutable_data_ptr(tensor)
+    else:
+        share_storage(tensor, anchor)
     return tensor
 
 
@@ -282,6 +285,10 @@ def before_data_is_set(callback: Callable[[Tensor, Tensor], None]) -> torch.libr
     return library
 
 
+# Tells a tensor's memory from all other that is alive. Raises if it has none.
+memory_id: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
+
+
 def tensors_on(memory: torch.UntypedStorage) -> int:
     return torch._C._storage_Use_Count(memory._cdata) - 1
 
@@ -382,6 +389,9 @@ def run_early(node: Any) -> None:
     """Have backward run a node as soon as its inputs are ready, as it does a leaf's accumulator."""
     node._set_sequence_nr(EARLY)
 
+
+# A context whose writes to a tensor autograd does not count.
+keeping_write_count = torch.autograd._unsafe_preserve_version_counter
 
 # The `graph_position` of such a node.
 EARLY = 2**63

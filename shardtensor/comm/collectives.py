@@ -66,6 +66,7 @@ class Plan:
             # This rank's parts: in its row of the table, and in the buffer.
             self._own_lengths = [stop - start for start, stop in spans]
             self._own_columns = self._own_runs(columns)
+            self._has_full_row = sum(self._own_lengths) == self._width
             self._own_places = self._own_runs(
                 self.offsets[i] + self.spans[i][0] for i in self.packed
             )
@@ -87,7 +88,9 @@ class Plan:
             wholes.append(table := buffer.new_empty(channel.size * self._width))
         chunks = (whole.numel() // channel.size for whole in wholes)
         slots = [t.narrow(0, channel.index * n, n) for t, n in zip(wholes, chunks, strict=True)]
-        if self.packed:
+        if self.packed and self._has_full_row:
+            slots[-1].copy_(torch.cat([parts[i] for i in self.packed]))
+        elif self.packed:
             own_values = torch.cat([parts[i] for i in self.packed]).to(self.dtype)
             slots[-1].index_copy_(0, self._own_columns, own_values)
         if wholes:
@@ -151,7 +154,9 @@ class Plan:
             at = start + cuts.skip - self.channel.index * cuts.chunk if stop > start else 0
             found[i] = next(rest).narrow(0, at, stop - start)
         if self.packed:
-            own = next(rest).index_select(0, self._own_columns)
+            own = (
+                next(rest) if self._has_full_row else next(rest).index_select(0, self._own_columns)
+            )
             found.update(zip(self.packed, own.split_with_sizes(self._own_lengths), strict=True))
         found.update(zip(self.by_owner, rest, strict=True))
         return [

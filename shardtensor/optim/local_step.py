@@ -24,14 +24,16 @@ Group = dict[str, Any]
 _LENT = "grad_scale", "found_inf"
 
 
-class _State(dict[Tensor, Any]):
-    """The state of the parts. Any other parameter has its own."""
+class _State:
+    """All that a step asks of `state`: that of a part, or of another parameter."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._own = optimizer.state
+        self.by_id: dict[int, Group] = {}
 
-    def __missing__(self, parameter: Tensor) -> Any:
-        return self._own[parameter]
+    def __getitem__(self, parameter: Tensor) -> Any:
+        found = self.by_id.get(id(parameter))
+        return self._own[parameter] if found is None else found
 
 
 class LocalStep:
@@ -103,26 +105,37 @@ class _Step:
             if queue_for(store) is not None:  # the ranks meet here
                 return None
             self._queues[store.queue] = store
-        names, tensors, change = [], [parameter, gradient], self._digest
-        for name, value in own.items():
+        window, form, change = parameter._window, store.form, self._digest
+        if not (
+            self._has_exact_kernels(store)
+            and window.form is not None
+            and window.numel == store.numel
+        ):
+            return None
+        names, stores = [], []
+        for name, value in ((None, parameter), (None, gradient), *own.items()):
             if isinstance(value, Sharded):
+                other, its = value._store, value._window
+                # Each must be all of a storage, of which this rank has the same elements.
+                if other.form != form or its.form != window.form or other.device != store.device:
+                    return None
+                if its.dtype is not store.dtype or other.dtype is not store.dtype:
+                    return None
+                if other.whole is not None or other.private is not None:
+                    return None
                 names.append(name)
-                tensors.append(value)
-            elif not isinstance(value, Tensor) or value.dim():
+                stores.append(other)
+            elif name is None or not isinstance(value, Tensor) or value.dim():
                 return None
             elif not self._is_fused and value.is_cpu:  # the count of steps
                 change += int(value)
-        if not (self._is_possible and self._has_exact_kernels(store) and _are_cut_alike(tensors)):
-            return None
-        stores = [tensor._store for tensor in tensors]
-        part, part_of_gradient, *parts = [s.read(can_wait=False) for s in stores]
+        parts = [other.read(can_wait=False) for other in stores]
         change = hash((change, stores[1].digest.identity, *[s.digest.value for s in stores]))
-        if not writes_gradient:
-            del stores[1]
-        for written in stores:
+        for written in stores if writes_gradient else (store, *stores[2:]):
             written.digest.add(change, self._write)
-        part = part.detach()
-        part.grad, state[part] = part_of_gradient, {**own, **dict(zip(names, parts, strict=True))}
+        part = parts[0].detach()
+        part.grad = parts[1]
+        state.by_id[id(part)] = own | dict(zip(names[2:], parts[2:], strict=True))
         self._stepped.append(parameter)
         return part
 
@@ -136,27 +149,9 @@ class _Step:
         """On a CPU, sums of 16-bit floats depend on their place. See [Note: the vector tail]."""
         if not store.dtype.is_floating_point or self._lent_on - {store.device}:  # as under offload
             return False
+        if not self._is_possible or store.sharding.index is None:
+            return False
         return self._is_fused or store.dtype.itemsize > 2 or store.device.type != "cpu"
-
-
-def _are_cut_alike(tensors: list[Any]) -> bool:
-    """Whether each is all of a storage, and the elements of this rank's parts pair up."""
-    store, window = tensors[0]._store, tensors[0]._window
-    form, dtype, device, numel = store.form, store.dtype, store.device, window.numel
-    for tensor in tensors:
-        if not isinstance(tensor, Sharded):
-            return False
-        other, own = tensor._store, tensor._window
-        if (other.form, own.form, other.numel, other.device) != (form, window.form, numel, device):
-            return False
-        if (
-            other.dtype is not dtype
-            or own.dtype is not dtype
-            or other.whole is not None
-            or other.private
-        ):
-            return False
-    return window.form is not None and store.sharding.index is not None
 
 
 # A subclass may do anything, and so takes the general way.

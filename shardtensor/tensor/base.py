@@ -111,11 +111,21 @@ def sharded(store: Storage, window: Window) -> Any:
     if (anchor := store.anchor) is None:
         nbytes = store.numel * store.dtype.itemsize
         anchor = store.anchor = internals.make_anchor(nbytes, store.device)
+        if store.first is not None and (first := store.first()) is not None:
+            internals.share_storage(first, anchor)
     place = window.shape, window.stride, window.offset, window.dtype
     tensor = internals.make_wrapper(Sharded._public_class, *place, store.device, anchor)
     bind(tensor, store, window)
     if window.conj or window.neg:
         internals.set_lazy_bits(tensor, window.conj, window.neg)
+    return tensor
+
+
+def first_on(store: Storage, window: Window) -> Any:
+    """`sharded`, for all of a new storage. Most gradients never get a view, or need an anchor."""
+    place = window.shape, window.stride, 0, window.dtype
+    tensor = internals.make_wrapper(Sharded._public_class, *place, store.device, None)
+    tensor._store, tensor._window, store.first = store, window, weakref.ref(tensor)
     return tensor
 
 
@@ -137,6 +147,8 @@ def bind(tensor: Sharded, store: Storage, window: Window) -> None:
 
 def unbind(tensor: Sharded) -> None:
     """Call this before `tensor` leaves its storage."""
+    if tensor._store.first is not None and tensor._store.first() is tensor:
+        tensor._store.first = None
     if tensor._store.role is Role.PLACEHOLDER:
         placeholders.get(tensor._store, {}).pop(id(tensor), None)
 

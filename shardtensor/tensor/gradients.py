@@ -8,7 +8,7 @@ from torch import Tensor
 from shardtensor import layout
 from shardtensor.layout import Cuts, Window
 from shardtensor.tensor import digest
-from shardtensor.tensor.base import Sharded, sharded
+from shardtensor.tensor.base import Sharded, first_on
 from shardtensor.tensor.storage import Role, Storage
 
 # Marks a plain parameter or buffer that differs by rank, and that we leave alone.
@@ -32,20 +32,26 @@ def layout_for(window: Window, cuts: Cuts, dtype: torch.dtype) -> tuple[Window, 
 
 def allocate(store: Storage, window: Window, *, is_numbered: bool = True) -> Sharded:
     """An unwritten gradient for a window, with the same owners."""
-    result, cuts = layout_for(window, store.cuts, store.dtype)
-    origin = hash((store.digest.lineage, _GRADIENT, window.key, store.digest.twin))
-    gradient = Storage(
-        store.sharding, cuts, window.dtype, store.device, origin, is_numbered=is_numbered
-    )
+    blank, own = store.blank_gradient, store.digest
+    if blank is None or blank[0] is not window:
+        result, cuts = layout_for(window, store.cuts, store.dtype)
+        first = Storage(store.sharding, cuts, window.dtype, store.device, 0, is_numbered=False)
+        first.role, blank = Role.GRADIENT, (window, result, first)
+        store.blank_gradient = blank
+    gradient = blank[2].another(hash((own.lineage, _GRADIENT, window.key, own.twin)))
+    gradient.sharding, gradient.label = store.sharding, store.label
     gradient.is_under_ddp = store.is_under_ddp
-    gradient.label, gradient.role = store.label, Role.GRADIENT
-    return sharded(gradient, result)
+    if is_numbered and gradient.queue is not None:
+        gradient.queue.admit(gradient)
+    return first_on(gradient, blank[1])
 
 
-def flatten(gradient: Tensor, window: Window) -> Tensor:
+def flatten(gradient: Tensor, window: Window, *, copies: bool = False) -> Tensor:
     """A whole gradient in the memory order of the dense `window`."""
     if window.dtype.is_complex or gradient.is_neg():
         gradient = gradient.resolve_conj().resolve_neg()
     if gradient.stride() != window.stride:
         gradient = gradient.new_empty_strided(window.shape, window.stride).copy_(gradient)
+    elif copies:
+        return torch.as_strided_copy(gradient, (window.numel,), (1,))
     return gradient if len(window.shape) == 1 else gradient.as_strided((window.numel,), (1,))

@@ -14,7 +14,7 @@ import contextlib
 import functools
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from types import FrameType
 from typing import Any, Protocol
 
@@ -53,6 +53,9 @@ class Scope:
     """One call of a module, or one step of an optimizer."""
 
     __slots__ = ("backward", "call", "frame", "is_alone", "is_editing", "outer", "owner", "section")
+
+    # The `id`s of the modules whose calls inside this one need no scope of their own.
+    covers: Container[int] = ()
 
     def __init__(self, owner: object, frame: FrameType | None, is_editing: bool = False) -> None:
         self.owner, self.is_editing = owner, is_editing
@@ -162,7 +165,9 @@ def install_hooks() -> list[process.Undo]:
 
 def _enter_module(module: torch.nn.Module, args: object) -> None:
     if not torch.compiler.is_compiling():
-        if _stack.top is not None:
+        if (top := _stack.top) is not None:
+            if id(module) in top.covers and top.backward == internals.backward_id():
+                return
             recover()
         # A module with no parameters, such as a loss or a moving average, is like any function.
         elif process.end_if_over() or not _has_parameters(module):
@@ -233,7 +238,7 @@ def _close(step: Scope) -> None:
 
 
 def _leave_call(owner: object, args: object, result: object) -> None:
-    if not torch.compiler.is_compiling():
+    if not torch.compiler.is_compiling() and (top := _stack.top) and id(owner) not in top.covers:
         leave(owner)
 
 

@@ -76,6 +76,10 @@ class Storage:
     offloaded_from: ClassVar[torch.device | None] = None
     # What torch takes for the memory of all tensors on this storage.
     anchor: Tensor | None = None
+    # Its only tensor, if that has spared it an anchor so far.
+    first: Callable[[], Tensor | None] | None = None
+    # A window on it, that of the window's gradient, and a storage for that with no values.
+    blank_gradient: "tuple[Window, Window, Storage] | None" = None
     # See [Note: acting alone]. Its mesh's queue, if other ranks share it, and its number there.
     queue: Any = None
     number: int | None = None
@@ -166,6 +170,13 @@ class Storage:
             storage.role = self.role
         return storage
 
+    def another(self, identity: int) -> "Storage":
+        """One like this storage, which has no values and no number."""
+        storage = Storage.__new__(Storage)
+        storage.__dict__ = self.__dict__.copy()
+        storage.digest = Digest(identity)
+        return storage
+
     def recut(self, sharding: Sharding, cuts: Cuts, local: Tensor | None) -> None:
         """Hold another range. The caller brings its values, unless they are deferred."""
         form = hash((sharding.key, cuts.key))
@@ -173,7 +184,7 @@ class Storage:
             self.membership.drop_plan()
         self.sharding, self.cuts, self.numel, self.form = sharding, cuts, cuts.numel, form
         self.start, self.stop = layout.span_of(cuts, sharding.index)
-        self._local = local
+        self._local, self.blank_gradient = local, None
         if sharding.party is not self.queue:
             if self.number is not None:
                 self.queue.shelf.remove(self.number, None)

@@ -17,8 +17,8 @@ from shardtensor.tensor.storage import Storage
 from shardtensor.training import membership
 from shardtensor.training.schedule import generation
 
-# The attribute of gathered memory that finds the copy at a byte's offset.
-_MARK = "_shardtensor_copy_at"
+# For gathered memory that is in use: what finds the copy at a byte's offset, and the buffer.
+_marks: dict[int, tuple[Callable[[int], Any], Tensor]] = {}
 _write_count = internals.plain_write_count
 
 
@@ -103,9 +103,7 @@ class WholeCopy:
     def lay(self, window: Window | Place) -> Tensor:
         """A view of the copy, for a window on its storage."""
         if window.dtype is self.store.dtype and not (window.conj or window.neg):
-            with internals.below_autograd():
-                offset = self._first + window.offset
-                return self.buffer.as_strided(window.shape, window.stride, offset)
+            return self.buffer.as_strided(window.shape, window.stride, self._first + window.offset)
         dtype = self.dtype if window.dtype is self.store.dtype else window.dtype
         place = window.shape, window.stride, window.offset, dtype, window.conj, window.neg
         return layout.lay(Window(*place), self.whole)
@@ -181,21 +179,26 @@ def refuse_rounded_write(store: Storage, dtype: torch.dtype) -> NoReturn:
 
 def mark(buffer: Tensor, find: Callable[[int], Any]) -> None:
     """Have `find` asked about tensors on this memory, with the offset of their first byte."""
-    setattr(buffer.untyped_storage(), _MARK, find)
+    _marks[internals.memory_id(buffer)] = find, buffer
 
 
 def unmark(buffer: Tensor) -> None:
-    vars(buffer.untyped_storage()).pop(_MARK, None)
+    _marks.pop(internals.memory_id(buffer), None)
 
 
 def marked(tensor: Tensor) -> Any:
     """What the mark on a tensor's memory finds, if any. Call this with torch functions off."""
-    is_strided = tensor.layout is torch.strided and not tensor.is_nested
-    is_plain = type(tensor) is Tensor or internals.is_plain(tensor)
-    if not (is_strided and is_plain) or internals.is_transformed(tensor):
+    try:
+        found = _marks.get(internals.memory_id(tensor))
+    except RuntimeError:  # it has no memory of its own, as a sparse tensor has none
         return None
-    find = getattr(tensor.untyped_storage(), _MARK, None)
-    return find(tensor.storage_offset() * tensor.itemsize) if find and tensor.numel() else None
+    if (
+        found is None
+        or not tensor.numel()
+        or not (type(tensor) is Tensor or internals.is_plain(tensor))
+    ):
+        return None
+    return found[0](tensor.storage_offset() * tensor.itemsize)
 
 
 def shards_of(tensor: Tensor) -> Sharded | None:

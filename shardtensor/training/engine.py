@@ -67,7 +67,7 @@ class Engine:
 
     def link(self, tensor: Sharded, values: Tensor) -> Tensor:
         if tensor.requires_grad and torch.is_grad_enabled():
-            link.link(values, tensor)
+            link.link([values], [tensor])
         if isinstance(base := internals.base_of(tensor), Sharded) and base.is_leaf:
             no_sync.note_forward([Leaf.of(base)])
         return values

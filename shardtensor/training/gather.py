@@ -1,7 +1,6 @@
 """Gathering some storages: where they lie in memory, and the collectives that bring them."""
 
 import bisect
-import operator
 from collections.abc import Iterable
 
 import torch
@@ -15,10 +14,6 @@ from shardtensor.tensor import digest, remote, transfer
 from shardtensor.tensor.storage import Storage
 from shardtensor.training.offload import Offload
 from shardtensor.training.pool import Pool
-
-_is_exposed, _private, _version, _value, _source_has_changed = map(
-    operator.attrgetter, ("is_exposed", "private", "version", "value", "source_has_changed")
-)
 
 
 class Section:
@@ -109,20 +104,19 @@ class Layout:
         self._digest = hash((*places, offload is None))
 
     def versions(self) -> list[int]:
-        return list(map(_version, self._digests))
+        return [digest.version for digest in self._digests]
 
     def remote_versions(self) -> list[int]:
-        return list(map(_version, self._remote_digests))
+        return [digest.version for digest in self._remote_digests]
 
     def digest(self) -> int | None:
         """Equal on ranks that may gather it together. None if this rank cannot."""
-        for store in filter(_source_has_changed, self.stores):
-            if store.has_lost_a_write:
+        for store in self.stores:
+            if store.source_has_changed is not None and store.has_lost_a_write:
                 return None
-        for store in filter(_private, self.remote):
-            if store.number is None:
+            if store.private is not None and store.number is None and not store.is_resident:
                 return None
-        return hash((self._digest, *map(_value, self._remote_digests)))
+        return hash((self._digest, *[digest.value for digest in self._remote_digests]))
 
 
 class Gathered:
@@ -140,7 +134,7 @@ class Gathered:
         self.layout = layout
         self.buffers: dict[Section, Tensor] = {}
         self._finishes: list[Finish] = []
-        self._own = [] if is_alone else list(filter(_private, layout.remote))
+        self._own = [] if is_alone else [s for s in layout.remote if s.private is not None]
         device = layout.accelerator
         self._stream = device and torch.accelerator.current_stream(device)
         with internals.outside_user_modes():
@@ -196,7 +190,7 @@ class Gathered:
     def can_serve(self, layout: Layout) -> bool:
         """Whether it is sure to have the present values. The user may write to an exposed part."""
         is_same = layout is self.layout and self.is_current()
-        return is_same and not any(map(_is_exposed, layout.stores))
+        return is_same and not [s for s in layout.stores if s.is_exposed]
 
 
 def gather_outside_pass(layout: Layout, op: object, action: str, *, is_read: bool) -> Gathered:
@@ -205,7 +199,7 @@ def gather_outside_pass(layout: Layout, op: object, action: str, *, is_read: boo
         return Gathered(layout, op, action)
     for store in layout.remote:
         store.materialize()
-    if is_read and any(map(_private, layout.remote)):
+    if is_read and any(store.private for store in layout.remote):
         return Gathered(layout, op, action, is_alone=True)
     channel = layout.remote[0].sharding.channel(is_for_reading=is_read)
 

@@ -29,7 +29,7 @@ from shardtensor.training.unit import UNIT, Unit
 class _Forward(scope.Scope):
     """The scope of a unit's call. Unlike a plain module's, it includes the module's own hooks."""
 
-    __slots__ = ("error", "is_beside_training", "own_pass", "unit")
+    __slots__ = ("covers", "error", "is_beside_training", "own_pass", "unit")
     call: Call
 
     def __init__(self, unit: Unit, module: nn.Module, frame: FrameType | None) -> None:
@@ -39,7 +39,7 @@ class _Forward(scope.Scope):
         # The exception that the caller is handling, if any. Another at the end is this call's.
         self.error = sys.exc_info()[1]
         self.own_pass: Pass | None = None
-        self.is_beside_training = False
+        self.is_beside_training, self.covers = False, unit.own_modules
 
     @property
     def module(self) -> object:

@@ -55,7 +55,7 @@ def is_beside_training(unit: Unit, channel: Channel) -> bool:
 
 def show_to_this_thread(unit: Unit) -> list[Callable[[], None]]:
     """Returns what to call when the forward ends."""
-    plan, tables, undo = unit.last_plan or unit.plan(), {}, []  # type: ignore[var-annotated]
+    plan, tables, undo = unit.planned(), {}, []  # type: ignore[var-annotated]
     gathered = _values(unit, plan)
     with internals.outside_user_modes():
         for parameter in plan.parameters:

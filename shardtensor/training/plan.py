@@ -9,7 +9,7 @@ compares those tables first. Planning sends nothing, and so ranks may plan at di
 
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -97,7 +97,7 @@ class UnitPlan:
         self.tables, self.names = [s.table for s, _ in places], [s.name for s, _ in places]
         self.placed_sharded = [parameter.sharded for _, parameter in places]
         self.placed_unsharded = [parameter.unsharded for _, parameter in places]
-        guards = [guard for slot in slots for guard in _guards(slot)]
+        guards = [guard for slot in slots for guard in _guards(slot, self.by_id)]
         self._guarded_tables, self._guarded_keys = [g[0] for g in guards], [g[1] for g in guards]
         self._guarded = self._look()
 
@@ -181,8 +181,8 @@ def _find_parameters(
     return list(found.values())
 
 
-def _guards(slot: Slot) -> Iterator[tuple[dict[str, Any], str]]:
-    """The dictionary entries that lead to a slot's tensor, and on to its storage."""
+def _guards(slot: Slot, planned: Container[int]) -> Iterator[tuple[dict[str, Any], str]]:
+    """The entries that lead to a slot's tensor, and on to a storage that would not tell of it."""
     yield from slot.lookups()
-    if (tensor := slot.tensor) is not None:
+    if (tensor := slot.tensor) is not None and id(tensor) not in planned:
         yield vars(tensor), "_store"

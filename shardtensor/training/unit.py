@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import enum
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -106,8 +107,7 @@ class Unit:
         # Whether this rank has since run a forward alone. See [Note: acting alone].
         self.has_synced_alone = self.is_removed = False
         self.unsharded: UnshardedUnit | None = None
-        # The last plan, unless that has been dropped. Only another thread needs it unchecked.
-        self.last_plan: UnitPlan | None = None
+        self._plan: UnitPlan | None = None
         self._lasting: dict[int, UnshardedParameter] = {}
         self._write_counts: list[int] | None = None
         self._views, self._reduce = KeptViews(), Reduce.none
@@ -133,6 +133,11 @@ class Unit:
         )
         self.__init__(**_with_records(fields))  # type: ignore[misc]
 
+    @functools.cached_property
+    def own_modules(self) -> frozenset[int]:
+        """The `id`s of the modules that hold its parameters."""
+        return frozenset(id(slot.owner) for slot in self.slots if UNIT not in vars(slot.owner))
+
     @property
     def state(self) -> State:
         if self.unsharded is not None:
@@ -143,13 +148,13 @@ class Unit:
     def sharding(self) -> Sharding | None:
         """That of its parameters or, if it has none, of the first ones inside it."""
         for unit in (self, *self.inner):
-            if (sharding := (unit.last_plan or unit.plan()).sharding) is not None:
+            if (sharding := unit.planned().sharding) is not None:
                 return sharding
         return None
 
     @property
     def channel(self) -> Channel | None:
-        sharding = (self.last_plan and self.last_plan.sharding) or self.sharding
+        sharding = (self._plan and self._plan.sharding) or self.sharding
         return sharding.channel(is_for_reading=not torch.is_grad_enabled()) if sharding else None
 
     def stop_broadcasting(self) -> None:
@@ -173,19 +178,23 @@ class Unit:
     def plan(self) -> UnitPlan:
         if self.unsharded is not None:
             return self.unsharded.plan
-        if (plan := self.last_plan) is not None and plan.holds():
+        if (plan := self._plan) is not None and plan.holds():
             return plan
         self.drop_plan()
         with internals.outside_user_modes():
             plan = UnitPlan(self, self.slots, self.exact, self.offload, self._lasting)
             self.history.note_plan(plan)
-        self.last_plan, self._lasting = plan, {id(p.sharded): p.unsharded for p in plan.parameters}
+        self._plan, self._lasting = plan, {id(p.sharded): p.unsharded for p in plan.parameters}
         warn_of_lost_savings(plan, self.name, self.slots, self.offload is not None)
         return plan
 
+    def planned(self) -> UnitPlan:
+        """The plan, without looking at the modules again."""
+        return self.unsharded.plan if self.unsharded is not None else self._plan or self.plan()
+
     def drop_plan(self) -> None:
-        if self.last_plan is not None:
-            self.last_plan = self._write_counts = None
+        if self._plan is not None:
+            self._plan = self._write_counts = None
             self.memory.let_go_of_all()
 
     def worth_keeping(self) -> tuple[bool, int, int]:
@@ -254,7 +263,7 @@ class Unit:
             )
 
     def _gather(self, during: Pass | None) -> tuple[UnitPlan, Lease]:
-        memory, plan, key = self.memory, self.plan(), (self.key, GATHER)
+        memory, plan, key = self.memory, self.planned(), (self.key, GATHER)
         if during is not None:
             during.streams.note(plan.layout.accelerator)
         lease = memory.lease()  # so that it stays, if it is what was recomputed
@@ -277,7 +286,7 @@ class Unit:
                 memory.hold(None)  # frees the memory first
             found = during.need(key)
             found.renew_residents()
-        plan = self.last_plan or self.plan()  # a queued operator may have run at a meeting
+        plan = self.planned()  # a queued operator may have run at a meeting
         if found.layout is not plan.layout:
             return self._gather(during)
         return plan, memory.hold(found)
@@ -304,7 +313,7 @@ class Unit:
                 unsharded.reshard(self._views, end or CallEnd())
             finally:
                 self.unsharded = self._lease = self._during = None
-            if plan is self.last_plan:
+            if plan is self._plan:
                 self._write_counts = list(map(internals.plain_write_count, plan.unsharded))
         for store in lost if end is not None else ():
             if not store.is_resident or self.precision.param_dtype:
@@ -378,7 +387,7 @@ class Unit:
 
     def average_later(self, parameter: Sharded, gradient: Storage, is_new: bool) -> bool:
         """Have a parameter's gradient averaged with the unit's. False if it is not in the plan."""
-        if (found := self.plan().by_id.get(id(parameter))) is None:
+        if (found := self.planned().by_id.get(id(parameter))) is None:
             return False
         if (reduce := self._reduce()) is None or not reduce.is_waiting:
             during = passes.running(found.store.sharding.channel(), may_begin=True)

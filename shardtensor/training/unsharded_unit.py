@@ -174,7 +174,7 @@ class UnshardedUnit:
         with internals.without_torch_functions():
             alias = self._last_alias = Tensor.detach(parameter)
             if parameter.sharded.requires_grad:
-                link(alias, parameter.sharded)
+                link([alias], [parameter.sharded])
         return alias
 
     def assign(self, parameter: Unsharded, values: Tensor) -> None:

@@ -38,6 +38,10 @@ Function = Callable[..., Any]
 # An activation that happens to have a weight's shape keeps at most this many earlier ones alive.
 _LONGEST_RECIPE = 48
 _LOOKUPS = {torch.nn.functional.embedding, torch.nn.functional.embedding_bag, torch.embedding}
+_LAYERS = {
+    getattr(torch.nn.functional, name)
+    for name in ("linear", "conv1d", "conv2d", "conv3d", "layer_norm", "rms_norm", "group_norm")
+}
 _JOINS = {torch.cat, torch.concat, torch.stack}
 # These write to their first argument, and have no operator's schema to say so.
 _WRITERS = {dist.all_reduce, dist.broadcast, init.uniform_, init.normal_, init.constant_}
@@ -67,9 +71,9 @@ class Watched(FromShards):
             return special(func, *args, **kwargs)
         is_rounded, facts = cls.is_rounded, facts_of(func)
         call = functools.partial(super().__torch_function__, func, types)  # type: ignore[misc]
-        is_mixed = len(types) > 1 and any(not issubclass(k, Watched) for k in {*types} - {Tensor})
-        if len(types) > 1:
+        if is_mixed := len(types) > 1:
             is_rounded = any(getattr(kind, "is_rounded", False) for kind in types)
+            is_mixed = any(not issubclass(kind, Watched) for kind in {*types} - {Tensor})
             call = functools.partial(_call_unwatched, func) if is_mixed else call
         may_write = facts.writes or kwargs or func in _WRITERS
         if is_rounded and may_write and (targets := _targets(func, args, kwargs)):
@@ -78,7 +82,10 @@ class Watched(FromShards):
             result = saving.run(call, (args, kwargs), {})
         else:
             result = call(args, kwargs)
-        if is_rounded or not facts.reads_values:
+        # Most calls are a layer's, whose result is an activation.
+        if not facts.reads_values or (
+            is_rounded and not (func in _LAYERS and args and type(args[0]) is Tensor)
+        ):
             follow_results(result, func, args, kwargs, is_rounded=is_rounded)
         return result
 

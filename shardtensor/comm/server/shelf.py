@@ -39,9 +39,12 @@ class Shelf:
 
     def add(self, owner: Owner, identity: int, meetings: int | None = None) -> int:
         """Number a storage that all ranks make. They may make others in between, in any order."""
-        self._made[identity] += 1
-        clock = (self._meetings, self._made[identity]) if meetings is None else (meetings, 0)
-        self._held[number := hash((identity, *clock))] = weakref.ref(owner)
+        if meetings is None:
+            self._made[identity] += 1
+            number = hash((identity, self._meetings, self._made[identity]))
+        else:
+            number = hash((identity, meetings, 0))
+        self._held[number] = weakref.ref(owner)
         return number
 
     def hand_over(self, number: int, owner: Owner) -> None:

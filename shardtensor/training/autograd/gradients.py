@@ -29,13 +29,11 @@ from shardtensor.tensor.gradients import allocate, flatten, layout_for
 from shardtensor.tensor.storage import Role, Storage
 from shardtensor.training import membership
 from shardtensor.training.autograd.leaf import Leaf, tick
-from shardtensor.training.autograd.link import Counts, is_ours_alone, link
+from shardtensor.training.autograd.link import link, link_unit
 
 _HOOK_KEY = "shardtensor hook"
 
 
-# A smaller gradient is quicker to copy than it is to find out that nobody else has its memory.
-_LARGEST_ALWAYS_COPIED = 1 << 15
 _accumulation = operator.attrgetter("accumulation")
 
 
@@ -81,41 +79,51 @@ def watch(tensor: Sharded) -> None:
         tensor.register_hook(_hook_accumulator)
 
 
-def link_with_intake(unsharded: Tensor, parameter: Sharded) -> None:
+def link_with_intake(unsharded: Sequence[Tensor], parameters: Sequence[Sharded]) -> None:
     """See [Note: the link]. Call this with torch functions off."""
-    link(unsharded, parameter, intake := _Intake(parameter))
-    internals.run_early(node := internals.get_grad_fn(unsharded))
-    intake.leads_to(node.next_functions[0][0])
+    if parameters:
+        intake = _Intake(parameters)
+        intake.lead_to(link_unit(unsharded, parameters, intake).next_functions)
 
 
 class _Intake:
-    """Accepts a gradient that nobody else wants to see, before autograd would cast it."""
+    """Accepts the gradients that nobody else wants to see, before autograd would cast them."""
 
-    def __init__(self, parameter: Sharded) -> None:
-        self._parameter, self._leaf = parameter, Leaf.of(parameter)
-        self.is_large = parameter._window.numel > _LARGEST_ALWAYS_COPIED
+    def __init__(self, parameters: Sequence[Sharded]) -> None:
+        self._parameters, self._leaves = parameters, list(map(Leaf.of, parameters))
+        # For each parameter, its accumulator and the dictionary of that node's hooks.
+        self._accumulators: list[tuple[Any, dict[int, Any]]] = []
 
-    def leads_to(self, accumulator: Any) -> None:
-        with accumulator.register_prehook(_before_accumulating) as handle:
-            self._accumulator, self._its_hooks = accumulator, handle.hooks_dict_ref()
+    def lead_to(self, edges: Sequence[tuple[Any, int]]) -> None:
+        for node, _ in edges:
+            with node.register_prehook(_before_accumulating) as handle:
+                self._accumulators.append((node, handle.hooks_dict_ref()))
 
-    def take(self, gradient: Tensor | None, counts: Counts | None) -> Tensor | None:
-        parameter = self._parameter
+    def __call__(self, wholes: list[Tensor | None]) -> None:
+        is_recorded = torch.is_grad_enabled()
         with internals.without_torch_functions():
-            gate_hooks(parameter, is_open=False)
-            if (
-                gradient is None
-                or torch.is_grad_enabled()
-                or gradient.layout is not torch.strided
-                or not (parameter.requires_grad and internals.will_accumulate(self._accumulator))
-                or len(internals.gradient_hooks(parameter)) > 1
-                or (self._its_hooks and {*self._its_hooks.values()} != {_before_accumulating})
-                or self._leaf.is_deferred  # its hooks must wait for all its links
-                or not can_accept(parameter)
-            ):
-                return gradient
-            accept(parameter, gradient, is_ours=is_ours_alone(gradient, counts))
-        return None
+            for at, parameter in enumerate(self._parameters):
+                whole, leaf, (node, its_hooks) = (
+                    wholes[at],
+                    self._leaves[at],
+                    self._accumulators[at],
+                )
+                leaf.skips_hooks = True
+                if hooks := internals.post_accumulate_hooks(parameter):
+                    _wrap_hooks(hooks, _Gate)
+                if len(hooks := internals.gradient_hooks(parameter)) > 1:
+                    _wrap_hooks(hooks, _Spared)
+                elif not (
+                    whole is None
+                    or is_recorded
+                    or whole.layout is not torch.strided
+                    or not (parameter.requires_grad and internals.will_accumulate(node))
+                    or (its_hooks and {*its_hooks.values()} != {_before_accumulating})
+                    or (leaf.accumulation and leaf.is_deferred)  # its hooks wait for all its links
+                    or not (internals.get_grad(parameter) is None or can_accept(parameter))
+                ):
+                    accept(parameter, whole, is_ours=True)
+                    wholes[at] = None
 
 
 def is_deferred(parameter: Sharded) -> bool:
@@ -156,13 +164,11 @@ def accept(parameter: Sharded, whole: Tensor | None, *, is_ours: bool = False) -
     gradient, unit = gradient_of(parameter), membership.unit_of(parameter._store)
     store, window = gradient._store, gradient._window
     if whole is not None:
-        with internals.below_autograd():
-            held, flat = hold(store, parameter._store), flatten(whole, window)
-            if held.whole is not None:  # add out of place: autograd may share either tensor
-                flat = held.whole.to(flat.device, store.dtype) + flat
-            elif unit is not None and not is_ours and whole.stride() == window.stride:
-                flat = flat.clone()  # it waits for its unit, and a later kernel may reuse this
-        held.whole = flat
+        held = hold(store, parameter._store)
+        if held.whole is not None:  # add out of place: autograd may share either tensor
+            held.whole = held.whole.to(whole.device, store.dtype) + flatten(whole, window)
+        else:  # in a unit it has to wait, and a later kernel may reuse its memory
+            held.whole = flatten(whole, window, copies=unit is not None and not is_ours)
     if unit is None or not unit.average_later(parameter, store, whole is not None):
         store.materialize()
         note_means([leaf])
@@ -174,12 +180,12 @@ def accept(parameter: Sharded, whole: Tensor | None, *, is_ours: bool = False) -
 def gradient_of(parameter: Sharded) -> Sharded:
     """`.grad`, ready for a mean to be added. The rank's own sum is then held on its side."""
     gradient = internals.get_grad(parameter)
-    if gradient is not None:
-        private.require_same([gradient])
     if gradient is None:
         gradient = allocate(parameter._store, parameter._window, is_numbered=False)
         internals.set_grad(parameter, gradient)
-    elif (store := gradient._store).role is Role.OWN_GRADIENT:
+        return gradient
+    private.require_same([gradient])
+    if (store := gradient._store).role is Role.OWN_GRADIENT:
         own, store.role = store.whole, Role.GRADIENT
         store.set_whole(None)
         store.restart(0)
@@ -267,11 +273,18 @@ def run_post_accumulate_hooks(parameter: Sharded) -> None:
             (hook.hook if isinstance(hook, _Gate) else hook)(parameter)
 
 
-def gate_hooks(parameter: Sharded, *, is_open: bool) -> None:
-    """Say whether autograd is to run the post-accumulate hooks when it next reaches the leaf."""
-    if hooks := internals.post_accumulate_hooks(parameter):
-        hooks.update({key: _Gate(hook) for key, hook in hooks.items() if type(hook) is not _Gate})
-        Leaf.of(parameter).skips_hooks = not is_open
+def _wrap_hooks(hooks: dict[int, Any], kind: type) -> None:
+    hooks.update({key: kind(hook) for key, hook in hooks.items() if type(hook) is not kind})
+
+
+class _Spared:
+    """Autograd calls the hooks of a parameter that a call has not used with None."""
+
+    def __init__(self, hook: Callable[[Tensor], Any]) -> None:
+        self._hook = hook
+
+    def __call__(self, gradient: Tensor | None) -> Any:
+        return None if gradient is None else self._hook(gradient)
 
 
 class _Gate:
@@ -325,7 +338,8 @@ def _before_accumulating(gradients: tuple[Tensor | None]) -> tuple[Tensor | None
             else:
                 gradient = _Average.apply(whole, parameter._store, parameter._window)
                 note_means([leaf])
-        gate_hooks(parameter, is_open=gradient is not None)
+        _wrap_hooks(internals.post_accumulate_hooks(parameter), _Gate)
+        leaf.skips_hooks = gradient is None
     return (gradient,)
 
 
@@ -340,7 +354,7 @@ def _refuse_sparse(store: Storage) -> NoReturn:
 def _whole(gradient: Sharded) -> Tensor:
     values = read_values(gradient, "backward").clone()
     if gradient.requires_grad and torch.is_grad_enabled():
-        link(values, gradient)
+        link([values], [gradient])
     return values
 
 

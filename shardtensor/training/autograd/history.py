@@ -7,7 +7,7 @@ restores its history from those.
 """
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
@@ -16,7 +16,7 @@ from torch import Tensor
 from shardtensor import internals
 from shardtensor.tensor.base import Unsharded
 from shardtensor.training.autograd.gradients import link_with_intake
-from shardtensor.training.autograd.link import link
+from shardtensor.training.autograd.link import link, link_unit
 from shardtensor.training.plan import UnitParameter, UnitPlan
 
 _is_trained = internals.requires_grad
@@ -59,32 +59,25 @@ class History:
         is_outdated = self._plan() is not plan or (stream is not None and stream != self._stream)
         if self._replace(plan, call) or is_outdated:
             self._stream, self._plan = stream, weakref.ref(plan)
-            for parameter in plan.parameters:
-                if parameter.sharded.requires_grad:
-                    link_with_intake(parameter.unsharded, parameter.sharded)
+            _link([parameter for parameter in plan.parameters if parameter.sharded.requires_grad])
 
     def restore(self, plan: UnitPlan, call: LinkedCall) -> None:
         """Backward has come to a call."""
         if call.anchors and self._call() is not call:
             self._replace(plan, call)
             self._plan = lambda: None
-            for now, anchor in call.anchors:
-                if now.holder is not None and (now.shape, now.dtype) == (
-                    anchor.shape,
-                    anchor.dtype,
-                ):
-                    link(now, anchor)
+            if pairs := [pair for pair in call.anchors if _still_fits(*pair)]:
+                link_unit(*zip(*pairs, strict=True))
 
     def follow_plan(self, plan: UnitPlan) -> None:
         if list(map(_is_trained, plan.sharded)) != list(map(_is_trained, plan.unsharded)):
             self.follow_requires_grad(plan.parameters)
 
-    def follow_requires_grad(self, parameters: Iterable[UnitParameter]) -> None:
+    def follow_requires_grad(self, parameters: Sequence[UnitParameter]) -> None:
         for parameter in parameters:
             if parameter.unsharded.requires_grad and not parameter.sharded.requires_grad:
                 parameter.unsharded.detach_()
-            elif parameter.sharded.requires_grad and not parameter.unsharded.requires_grad:
-                link_with_intake(parameter.unsharded, parameter.sharded)
+        _link([p for p in parameters if p.sharded.requires_grad and not p.unsharded.requires_grad])
 
     def _replace(self, plan: UnitPlan, call: LinkedCall) -> bool:
         """Returns whether the last call still waits for its backward."""
@@ -92,13 +85,21 @@ class History:
         if previous is None or previous.saving() is None:
             return False
         if previous.anchors is None:
-            linked = filter(_is_trained, plan.unsharded)
-            previous.anchors = [(parameter, _anchor(parameter)) for parameter in linked]
+            previous.anchors = _anchors(list(filter(_is_trained, plan.unsharded)))
         return True
 
 
-def _anchor(parameter: Tensor) -> Tensor:
+def _link(parameters: list[UnitParameter]) -> None:
+    link_with_intake([p.unsharded for p in parameters], [p.sharded for p in parameters])
+
+
+def _anchors(parameters: Sequence[Unsharded]) -> list[tuple[Unsharded, Tensor]]:
     with internals.outside_user_modes():
-        anchor = parameter.new_empty_strided(parameter.shape, [0] * parameter.dim())
-    link(anchor, parameter)
-    return anchor
+        anchors = [p.new_empty_strided(p.shape, [0] * p.dim()) for p in parameters]
+    if anchors:
+        link(anchors, parameters)
+    return list(zip(parameters, anchors, strict=True))
+
+
+def _still_fits(now: Unsharded, anchor: Tensor) -> bool:
+    return now.holder is not None and (now.shape, now.dtype) == (anchor.shape, anchor.dtype)

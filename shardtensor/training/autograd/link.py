@@ -1,17 +1,19 @@
 """Where whole, plain weights join autograd's graph.
 
 [Note: the link]
-A model computes on plain tensors, and their gradients must reach the sharded leaves. A node for
-each weight does that: its input is the sharded tensor, and its output the plain values. In a unit,
-that node runs as soon as the weight's gradient is complete, as a leaf's accumulator does, since the
-next kernel may overwrite that memory. It lasts from step to step. But a call that comes before an
-earlier one's backward gets new nodes, or a whole gradient of every weight would wait for the last.
+A model computes on plain tensors, and their gradients must reach the sharded leaves. One node does
+that: its inputs are sharded tensors, and its outputs their plain values. A unit's link waits for
+all its gradients, and meanwhile a kernel may overwrite the memory of one. So each weight also has a
+node that runs as soon as its gradient is made, as a leaf's accumulator does, and copies it.
+
+A unit's nodes last from step to step. But a call that comes before an earlier one's backward gets
+new ones, or a whole gradient of every weight would wait for the last.
 """
 
 import functools
 import weakref
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,34 +28,41 @@ from shardtensor.tensor.operands import empty_plain, replace
 from shardtensor.tensor.storage import Storage
 from shardtensor.training import membership
 
-# The `reference_counts` of a gradient as it arrives.
-Counts = tuple[int, ...]
+# Is given the gradients of a link's values, and sets to None those that it takes.
+Intake = Callable[[list[Tensor | None]], None]
 
+# A smaller gradient is quicker to copy than it is to find out that nobody else has its memory.
+LARGEST_ALWAYS_COPIED = 1 << 15
 # For each device, a storage that has been linked there.
 _devices = process.owned(weakref.WeakValueDictionary[torch.device, Storage]())
 
 
-class Intake(Protocol):
-    # Whether it is worth finding out that a gradient needs no copy.
-    is_large: bool
-
-    def take(self, gradient: Tensor | None, counts: Counts | None) -> Tensor | None:
-        """Returns what autograd is to pass on."""
-
-
-def link(values: Tensor, source: Tensor, intake: Intake | None = None) -> None:
-    """Make the gradient of the very object `values` flow to `source`, which requires one."""
-    if isinstance(source, Sharded):
-        _note_devices(source._store, values.device)
+def link(values: Sequence[Tensor], sources: Sequence[Tensor], intake: Intake | None = None) -> None:
+    """Make the gradients of the very objects `values` flow to `sources`, which require them."""
+    if isinstance(first := sources[0], Sharded):
+        _note_devices(first._store, values[0].device)
     with torch.inference_mode(False):  # which turns autograd on, too
-        _Link.apply([values], intake, source)
+        _Link.apply(list(values), intake, *sources)
 
 
-def is_ours_alone(gradient: Tensor, counts: Counts | None) -> bool:
-    """Whether nobody else can write to a gradient, as a kernel could to its workspace."""
-    return (
-        counts is not None and counts in _fresh_counts() and gradient.untyped_storage().resizable()
-    )
+def link_unit(
+    values: Sequence[Tensor], sources: Sequence[Tensor], intake: Intake | None = None
+) -> Any:
+    """The same for a unit's weights, whose gradients arrive in memory that nobody else has.
+
+    Returns the link's node. Call this with torch functions off.
+    """
+    with internals.outside_user_modes(), torch.enable_grad():
+        link(values, sources, intake)
+        internals.run_early(node := internals.get_grad_fn(values[0]))
+        for weight in values:
+            with internals.keeping_write_count(weight):
+                if weight.numel() > LARGEST_ALWAYS_COPIED or weight.itemsize == 1:
+                    _Counting.apply(weight, _copy_if_shared)
+                else:
+                    _always_copy(weight)
+            internals.run_early(internals.get_grad_fn(weight))
+    return node
 
 
 def differentiate(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
@@ -98,6 +107,14 @@ def _zeros(like: Tensor, requires_grad: bool) -> Tensor:
         return empty.zero_().requires_grad_(requires_grad)
 
 
+def _always_copy(weight: Tensor) -> None:
+    """Of torch's own nodes, that of `mul_(1)` is the cheapest that copies a gradient."""
+    values = internals.get_plain_data(weight)
+    internals.set_plain_data(weight, values.new_empty(values.shape))  # the values stay untouched
+    torch.ops.aten.mul_.Scalar(weight, 1)
+    internals.set_plain_data(weight, values)
+
+
 def _note_devices(store: Storage, computing: torch.device) -> None:
     """Backward has a thread for each device, and two would start collectives in any order."""
     _devices[store.device] = _devices[computing] = store
@@ -106,45 +123,65 @@ def _note_devices(store: Storage, computing: torch.device) -> None:
         process.at_end(lambda: torch.autograd.set_multithreading_enabled(True))
 
 
-@functools.cache
-def _fresh_counts() -> frozenset[Counts | None]:
-    """Those of a new gradient, and of a view of one. They differ by version, so this tries it."""
-    seen = []
-
-    class Probe:
-        is_large = True
-
-        def take(self, gradient: Tensor | None, counts: Counts | None) -> None:
-            seen.append(counts)
-
-    with internals.outside_dispatch_modes(), internals.outside_user_modes(), torch.enable_grad():
-        source, values = torch.ones(2, 2, 2, device="cpu").data
-        link(values := values.clone(), source.clone().requires_grad_(), Probe())
-        for view in (values, values.t()):
-            (-view).backward(source)
-    return frozenset(seen)
-
-
 class _Link(torch.autograd.Function):
-    """Returns the given object itself, which makes this node its history."""
+    """Returns the given objects themselves, which makes this node their history."""
 
     @staticmethod
-    def forward(ctx: Any, values: list[Tensor], intake: Intake | None, source: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, values: list[Tensor], intake: Intake | None, *sources: Tensor
+    ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         # See [Note: offload].
-        ctx.intake, ctx.device = (
-            intake,
-            source.device if source.device != values[0].device else None,
-        )
-        return values[0]
+        ctx.device = sources[0].device if sources[0].device != values[0].device else None
+        ctx.intake = intake
+        return tuple(values)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[None, None, Tensor | None]:
-        if (intake := ctx.intake) is not None:
-            is_counted = intake.is_large and type(gradient) is Tensor
-            is_counted = is_counted and gradient.layout is torch.strided  # type: ignore[union-attr]
-            counts = internals.reference_counts(gradient) if is_counted else None  # type: ignore[arg-type]
-            gradient = intake.take(gradient, counts)
-        if gradient is not None and ctx.device is not None:
-            gradient = gradient.to(ctx.device)
-        return None, None, gradient
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        wholes = list(gradients)
+        if ctx.intake is not None:
+            ctx.intake(wholes)
+        if ctx.device is not None:
+            wholes = [whole if whole is None else whole.to(ctx.device) for whole in wholes]
+        return None, None, *wholes
+
+
+class _Counting(torch.autograd.Function):
+    """Hands the gradient of the very object `weight` to `take`, with the references to it."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, take: Callable[[Tensor, object], Tensor]) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.mark_dirty(weight)
+        ctx.take = take
+        return weight
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
+        if gradient is None or gradient.layout is not torch.strided:
+            return gradient, None
+        counts = internals.reference_counts(gradient) if type(gradient) is Tensor else None
+        return ctx.take(gradient, counts), None
+
+
+def _copy_if_shared(gradient: Tensor, counts: object) -> Tensor:
+    """A kernel may have returned its own incoming gradient, or its workspace."""
+    is_ours = counts in _fresh_counts() and gradient.untyped_storage().resizable()
+    return gradient if is_ours else gradient.clone()
+
+
+@functools.cache
+def _fresh_counts() -> frozenset[object]:
+    """Those of a new gradient, and of a view of one. They differ by version, so this tries it."""
+    seen = set()
+
+    def note(gradient: Tensor, counts: object) -> Tensor:
+        seen.add(counts)
+        return gradient
+
+    with internals.outside_dispatch_modes(), internals.outside_user_modes(), torch.enable_grad():
+        ones = torch.ones(2, 2, device="cpu")
+        weight = _Counting.apply(ones.clone().requires_grad_().clone(), note)
+        for view in (weight, weight.t()):
+            (-view).backward(ones)
+    return frozenset(seen)

@@ -31,6 +31,7 @@ class PlannedUnit(Protocol):
     @property
     def unsharded(self) -> object: ...
     def plan(self) -> UnitPlan: ...
+    def planned(self) -> UnitPlan: ...
 
 
 class AllGather:
@@ -50,8 +51,8 @@ class AllGather:
         return layout.digest()
 
     def is_current(self) -> bool:
-        layout = self._layout
-        return layout is self._present_layout() and self._versions == layout.remote_versions()
+        layout, plan = self._layout, self._unit.planned()  # whoever needs it has just checked that
+        return layout is self._layout_in(plan) and self._versions == layout.remote_versions()
 
     def start(self, during: Pass) -> Gathered:
         op, memory = "backward" if during.is_backward else "forward", self._unit.memory
@@ -92,5 +93,7 @@ class AllGather:
         pass
 
     def _present_layout(self) -> Layout:
-        plan = self._unit.plan()
+        return self._layout_in(self._unit.plan())
+
+    def _layout_in(self, plan: UnitPlan) -> Layout:
         return plan.layout if self._parameter is None else plan.layouts_of_one[self._parameter]

@@ -84,6 +84,7 @@ class Reduce:
         return None
 
     def refresh(self) -> int | None:
+        self._unit.plan()
         self._reduction = found = self._present()
         values = [store.digest.value for store in found.replicas]
         return hash((found.digest, *values)) if found.parameters else None
@@ -100,7 +101,7 @@ class Reduce:
         """The first gradient has come. Returns a weak reference to this."""
         self.is_waiting, during.waiting[self] = True, None
         during.note(self.key, (0, 0))
-        during.streams.note(self._unit.plan().layout.accelerator)
+        during.streams.note(self._unit.planned().layout.accelerator)
         afterwards = Backward.outermost().afterwards
         if not during.is_backward and during.settle_backward not in afterwards:
             afterwards.append(during.settle_backward)
@@ -121,7 +122,7 @@ class Reduce:
                 return
 
     def start(self, during: Pass) -> list[transfer.Averaging]:
-        averagings, sent, offload = [], 0, self._unit.plan().offload
+        averagings, sent, offload = [], 0, self._unit.planned().offload
         join = None if self._has_started else joined.by_ranks.get(during.channel.ranks)
         self._has_started, home = True, during.streams.home if during.streams.others else None
         with internals.outside_user_modes():
@@ -161,7 +162,7 @@ class Reduce:
             used, sent = used | their_used, sent | their_sent
         if (join := joined.by_ranks.get(channel.ranks)) is not None:
             sent = join.still_used(self._unit.key, sent)
-        plan, hooked, site = self._unit.plan(), [], ("backward", callsite.user_position())
+        plan, hooked, site = self._unit.planned(), [], ("backward", callsite.user_position())
         with internals.outside_user_modes():
             if used:  # also on a rank that has had no gradient at all
                 gradients.note_means(plan.leaves)
@@ -186,7 +187,7 @@ class Reduce:
         self._taking_part, self.is_waiting = {}, False
 
     def _present(self) -> Reduction:
-        return Reduction.of(self._unit.plan(), self._unit.precision.reduce_dtype)
+        return Reduction.of(self._unit.planned(), self._unit.precision.reduce_dtype)
 
     def _purpose(self) -> str:
         return self.action
