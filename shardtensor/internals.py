@@ -459,6 +459,12 @@ def is_under_fsdp(module: object) -> bool:
     return hasattr(type(module), "_get_fsdp_state")
 
 
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    """Apart from ours."""
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    return any(not getattr(hook, "__module__", "").startswith("shardtensor.") for hook in hooks)
+
+
 def remove_global_forward_hook(handle: Any) -> None:
     """The handle itself forgets the mark of a hook that takes keyword arguments."""
     handle.remove()

@@ -98,7 +98,7 @@ def frame(depth: int) -> FrameType:
 
 def module_call() -> FrameType | None:
     """The same for the innermost call of a module. There is none where the compiler runs it."""
-    return next((f for f in _outwards(sys._getframe(1)) if f.f_code is internals.MODULE_CALL), None)
+    return frame_of(internals.MODULE_CALL)
 
 
 def is_running(wanted: FrameType, thread: int | None = None) -> bool:
@@ -128,6 +128,14 @@ def stack_digest() -> int:
 def innermost_of(codes: Container[CodeType]) -> CodeType | None:
     """The one of these that this thread has entered last, and is still running."""
     return next((f.f_code for f in _outwards(sys._getframe(1)) if f.f_code in codes), None)
+
+
+def frame_of(code: CodeType) -> FrameType | None:
+    """The innermost call of this code that the thread is in."""
+    found: FrameType | None = sys._getframe(1)
+    while found is not None and found.f_code is not code:
+        found = found.f_back
+    return found
 
 
 def class_being_made(*, by_torch: bool) -> type | None:

@@ -3,25 +3,26 @@
 For inference, torch's encoder drops those places by means of nested tensors, and puts zeros there
 before its last norm. It does not if its first layer has a tensor subclass, such as a sharded
 parameter. A pooling or a decoder would then see other values than in one process, so a hook writes
-them, or warns where it cannot.
+them, or raises where it cannot.
 """
 
 import functools
-import warnings
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 
 from shardtensor import internals
-from shardtensor.comm import process
+from shardtensor.comm import callsite, process
+from shardtensor.errors import UnsupportedError
 from shardtensor.internals import Args, Kwargs
 from shardtensor.tensor import building, scope
 from shardtensor.tensor.base import Sharded, behind
 
 # Added to an attention score, this leaves a weight of zero.
 _LARGEST_HARD_MASK = -1000
+_ENCODER_AND_LAYER = nn.TransformerEncoder, nn.TransformerEncoderLayer
 
 
 @process.changes_torch
@@ -32,50 +33,69 @@ def install_hook() -> list[process.Undo]:
 
 
 def _after_forward(module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -> Any:
-    if torch.compiler.is_compiling() or not isinstance(module, nn.TransformerEncoder):
+    if torch.compiler.is_compiling() or not isinstance(module, _ENCODER_AND_LAYER):
         return None
-    if not _has_left_nested_path(module):
+    if isinstance(module, nn.TransformerEncoderLayer):
+        return _require_called_with_hooks(module, output)
+    if type(module).forward is not nn.TransformerEncoder.forward:
         return None
-    if type(module).forward is not nn.TransformerEncoder.forward:  # it may or may not call that
-        _warn(module)
+    if not _has_left_nested_path(module, output):
         return None
-    # Torch does not nest under a mode, such as that of a default device. That of init() is ours.
-    is_under_mode = not building.now.ranks and torch.overrides.has_torch_function((output,))
-    if is_under_mode or (padding := _padding_to_nest_by(*args, **kwargs)) is None:
+    if (padding := _padding_to_nest_by(*args, **kwargs)) is None:
         return None
     is_padded = padding.bool()
     is_at_end = (is_padded[:, :-1] <= is_padded[:, 1:]).all()
     # Nested tensors drop a place that a small float would only make less likely.
     is_soft = padding.is_floating_point() and (is_padded & (padding > _LARGEST_HARD_MASK)).any()
     if is_soft or not _is_by_place(module.norm) or not (module.mask_check or is_at_end):
-        _warn(module)
-        return None
+        _refuse(module)
+    if is_at_end and not (output.isfinite().all() or _is_finite_where(is_padded, *args, **kwargs)):
+        _refuse(module)  # attention has spread it from a place that would have been dropped
     filler = torch.zeros_like(output)
     if module.norm is not None:
         with scope.entered(module.norm):
-            filler = module.norm.forward(filler)  # the user's hooks have seen the real call
+            filler = module.norm.forward(filler)
     return torch.where((is_padded & is_at_end).unsqueeze(-1), filler, output)
 
 
-def _warn(encoder: nn.TransformerEncoder) -> None:
-    warnings.warn(
+def _require_called_with_hooks(layer: nn.Module, output: Tensor) -> None:
+    """No hook of the encoder's sees `encoder.forward(x)`, or a subclass's `super().forward(x)`."""
+    frame = None if layer.training else callsite.frame_of(nn.TransformerEncoder.forward.__code__)
+    if frame is None or frame.f_back.f_code.co_filename == internals.MODULE_CALL.co_filename:  # type: ignore[union-attr]
+        return
+    encoder, *arguments = map(frame.f_locals.get, ("self", "src", "mask", "src_key_padding_mask"))
+    padding = _padding_to_nest_by(*arguments)  # type: ignore[arg-type]
+    if padding is not None and _has_left_nested_path(encoder, output) and padding.any():  # type: ignore[arg-type]
+        _refuse(encoder)  # type: ignore[arg-type]
+
+
+def _is_finite_where(is_padded: Tensor, src: Tensor, *_: object, **__: object) -> bool:
+    return bool(src[is_padded].isfinite().all())
+
+
+def _refuse(encoder: nn.TransformerEncoder) -> NoReturn:
+    raise UnsupportedError(
         f"{type(encoder).__name__} is sharded, so it cannot drop padded places by means of nested "
-        "tensors, and its result may differ from one process's. Build it with "
-        "enable_nested_tensor=False, which gives the same values in both.",
-        stacklevel=3,
+        "tensors, and here its result would differ from one process's. Build it with "
+        "enable_nested_tensor=False, which gives the same values in both."
     )
 
 
 def _is_by_place(norm: nn.Module | None) -> bool:
     """Whether the norm is known to treat each place alone, and may be called a second time."""
+    if norm is not None and internals.has_forward_hooks(norm):  # they have seen other values
+        return False
     if type(norm) is nn.LayerNorm or type(norm) is nn.RMSNorm:
         return len(norm.normalized_shape) == 1
     return norm is None or type(norm) is nn.Identity
 
 
-def _has_left_nested_path(encoder: nn.TransformerEncoder) -> bool:
+def _has_left_nested_path(encoder: nn.TransformerEncoder, activation: Tensor) -> bool:
     """Whether only sharding keeps the encoder from nesting a suitable batch."""
     if not getattr(encoder, "use_nested_tensor", False) or encoder.layers[0].training:
+        return False
+    # Torch does not nest under a mode, such as that of a default device. That of init() is ours.
+    if not building.now.ranks and torch.overrides.has_torch_function((activation,)):
         return False
     weights = list(encoder.layers[0].parameters())
     return (

@@ -64,6 +64,8 @@ class Joining:
     is_telling = False
     # Whether a mean counts the ranks that have joined too.
     divides_by_all = True
+    _thread: threading.Thread | None
+    _error: BaseException | None
 
     def __init__(self, channel: Channel, optimizers: Callable[[], Iterable[Optimizer]]) -> None:
         self._channel, self._optimizers = channel, optimizers
@@ -139,8 +141,7 @@ class Joining:
         return last
 
     def _begin_anew(self) -> None:
-        self._thread: threading.Thread | None = None
-        self._error: BaseException | None = None
+        self._thread = self._error = None
         # How many ranks train on, their share, and the last of them, whose buffers DDP takes.
         self.active, self._share, self.last_active = (
             self._channel.size,

@@ -113,7 +113,7 @@ class _Step:
         ):
             return None
         names, stores = [], []
-        for name, value in ((None, parameter), (None, gradient), *own.items()):
+        for name, value in (("", parameter), ("", gradient), *own.items()):
             if isinstance(value, Sharded):
                 other, its = value._store, value._window
                 # Each must be all of a storage, of which this rank has the same elements.
@@ -125,7 +125,7 @@ class _Step:
                     return None
                 names.append(name)
                 stores.append(other)
-            elif name is None or not isinstance(value, Tensor) or value.dim():
+            elif not name or not isinstance(value, Tensor) or value.dim():
                 return None
             elif not self._is_fused and value.is_cpu:  # the count of steps
                 change += int(value)

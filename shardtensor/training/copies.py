@@ -198,7 +198,7 @@ def marked(tensor: Tensor) -> Any:
         or not (type(tensor) is Tensor or internals.is_plain(tensor))
     ):
         return None
-    return found[0](tensor.storage_offset() * tensor.itemsize)
+    return found[0](int(tensor.storage_offset()) * tensor.itemsize)
 
 
 def shards_of(tensor: Tensor) -> Sharded | None:

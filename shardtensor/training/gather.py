@@ -136,7 +136,7 @@ class Gathered:
         self._finishes: list[Finish] = []
         self._own = [] if is_alone else [s for s in layout.remote if s.private is not None]
         device = layout.accelerator
-        self._stream = device and torch.accelerator.current_stream(device)
+        self._stream = None if device is None else torch.accelerator.current_stream(device)
         with internals.outside_user_modes():
             for section in layout.sections:
                 if is_alone:

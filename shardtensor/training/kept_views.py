@@ -11,7 +11,8 @@ import ctypes
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
@@ -55,7 +56,8 @@ class _Kept:
         digest.watchers = (*others, _Watcher(own))
 
 
-class _Watcher(NamedTuple):
+@dataclass(frozen=True)
+class _Watcher:
     method: "weakref.WeakMethod[Callable[[], None]]"
 
     def __call__(self) -> None:
@@ -74,7 +76,8 @@ class KeptViews:
 
     def release(self, copy: WholeCopy, call: "CallEnd") -> list[Tensor]:
         """The unit is being resharded. Returns the bases of the views that have let go."""
-        views = {id(v): v for reference in copy.views if isinstance(v := reference(), Followed)}
+        alive = (reference() for reference in copy.views)
+        views: dict[int, Tensor] = {id(v): v for v in alive if isinstance(v, Followed)}
         bases = [base for view in views.values() if (base := internals.base_of(view)) is not view]
         views.update({id(base): base for base in bases if not isinstance(base, Unsharded)})
         released = []

@@ -55,8 +55,9 @@ def is_beside_training(unit: Unit, channel: Channel) -> bool:
 
 def show_to_this_thread(unit: Unit) -> list[Callable[[], None]]:
     """Returns what to call when the forward ends."""
-    plan, tables, undo = unit.planned(), {}, []  # type: ignore[var-annotated]
-    gathered = _values(unit, plan)
+    gathered = _values(unit, plan := unit.planned())
+    tables: dict[nn.Module, dict[str, Any]] = {}
+    undo: list[Callable[[], None]] = []
     with internals.outside_user_modes():
         for parameter in plan.parameters:
             whole = _plain(parameter, gathered)

@@ -63,7 +63,7 @@ class UnitPlan:
         """The `exact` slots keep their dtype. `known` has the unsharded parameters so far."""
         self.parameters = _find_parameters(slots, known)
         first = self.parameters[0].store if self.parameters else None
-        self.sharding: Sharding | None = first and first.sharding
+        self.sharding: Sharding | None = None if first is None else first.sharding
         self.offload = offload if first is not None and first.device.type == "cpu" else None
         self.on_store: dict[Storage, list[int]] = {}
         for at, parameter in enumerate(self.parameters):
@@ -117,7 +117,9 @@ class UnitPlan:
         if offload is not None:
             offload.adopt(store)
         if not unit.is_removed:
-            store.membership = Membership(weakref.ref(unit), dtype, offload and offload.device)
+            store.membership = Membership(
+                weakref.ref(unit), dtype, offload.device if offload else None
+            )
         return dtype if dtype is not None and store.dtype.is_floating_point else store.dtype
 
     def _views(self, section: Section) -> Views:

@@ -144,7 +144,7 @@ class RoundedParameter(UnshardedParameter):
     is_rounded = True
 
 
-class ReshardedParameter(StandIn, _Lasting):
+class ReshardedParameter(StandIn, _Lasting):  # type: ignore[misc]
     """The same object between calls, for code that has kept it. See [Note: stand-ins]."""
 
     __slots__ = ()

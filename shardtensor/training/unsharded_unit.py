@@ -126,8 +126,8 @@ class UnshardedUnit:
         for owner in plan.recurrent:
             internals.refresh_weight_list(owner)
         while self._sources:
-            parameter, store, values = self._sources.pop()
-            if parameter._store is store:
+            target, store, values = self._sources.pop()
+            if target._store is store:
                 former_alias.watch(store, values)
         if with_arrays:
             raise UnsupportedError(

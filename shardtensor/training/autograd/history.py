@@ -67,7 +67,7 @@ class History:
             self._replace(plan, call)
             self._plan = lambda: None
             if pairs := [pair for pair in call.anchors if _still_fits(*pair)]:
-                link_unit(*zip(*pairs, strict=True))
+                link_unit([now for now, _ in pairs], [anchor for _, anchor in pairs])
 
     def follow_plan(self, plan: UnitPlan) -> None:
         if list(map(_is_trained, plan.sharded)) != list(map(_is_trained, plan.unsharded)):

@@ -137,8 +137,9 @@ class Reduce:
                     wholes.append(held.take(store, plan.dtype, plan.device))
                 if join is not None:
                     join.weigh_earlier([s.own_buffer for s in stores if s.own_buffer is not None])
-                for whole in wholes if home is not None else ():
-                    whole.record_stream(home)
+                if home is not None:
+                    for whole in wholes:
+                        whole.record_stream(home)
                 download = offload.download if offload else None
                 averagings.append(
                     transfer.Averaging(plan, stores, wholes, "backward", self._purpose, download)
@@ -202,11 +203,11 @@ class Reduce:
             return store
         if sharded._window != parameter.window or not gradients.can_accept(sharded):
             return _scratch(parameter)
-        store = gradients.gradient_of(sharded)._store
-        if store.pending_work is gradients.refuse_incomplete:
+        own = gradients.gradient_of(sharded)._store
+        if own.pending_work is gradients.refuse_incomplete:
             return _scratch(parameter)
-        self._taking_part[parameter.number] = store
-        return store
+        self._taking_part[parameter.number] = own
+        return own
 
 
 def _plan_reduction(
