@@ -7,6 +7,7 @@ tiny, so what is left is the cost of issuing a step.
 import argparse
 import cProfile
 import functools
+import itertools
 import pstats
 import statistics
 import time
@@ -49,9 +50,9 @@ def fsdp2() -> nn.Module:
 METHODS = {"shardtensor": ours, "FSDP2": fsdp2}
 
 
-def make_step(name: str) -> Callable[[], None]:
+def make_step(name: str, implementation: str = "fused") -> Callable[[], None]:
     model, inputs = METHODS[name](), torch.ones(4, WIDTH)
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), **{implementation: True})
 
     def step() -> None:
         model(inputs).sum().backward()
@@ -64,11 +65,11 @@ def make_step(name: str) -> Callable[[], None]:
     return step
 
 
-def measure(ranks: int, steps: int) -> harness.Figures:
+def measure(ranks: int, implementation: str, steps: int) -> harness.Figures:
     """Both in one process, a step of each in turn, so that they meet the same noise."""
     warnings.simplefilter("ignore")
     internals.start_fake_process_group(ranks)
-    contenders = {name: make_step(name) for name in METHODS}
+    contenders = {name: make_step(name, implementation) for name in METHODS}
     times: dict[str, list[float]] = {name: [] for name in METHODS}
     for _ in range(steps):
         for name, step in contenders.items():
@@ -91,23 +92,31 @@ def main() -> None:
     options = parser.parse_args()
     results = harness.in_turns(
         {
-            ranks: functools.partial(harness.run, measure, 1, ranks, options.steps, group=False)
-            for ranks in options.ranks
+            case: functools.partial(harness.run, measure, 1, *case, options.steps, group=False)
+            for case in itertools.product(options.ranks, ("fused", "foreach"))
         },
         options.repeats,
     )
     harness.print_table(
-        ("Ranks (simulated)", "CPU ms", "FSDP2 ms", "÷ FSDP2", "Python calls", "FSDP2 calls"),
+        (
+            "Ranks (simulated)",
+            "AdamW",
+            "CPU ms",
+            "FSDP2 ms",
+            "÷ FSDP2",
+            "Python calls",
+            "FSDP2 calls",
+        ),
         (
             (
-                ranks,
+                *case,
                 f["shardtensor ms"],
                 f["FSDP2 ms"],
                 f["shardtensor ms"] / f["FSDP2 ms"],
                 int(f["shardtensor calls"]),
                 int(f["FSDP2 calls"]),
             )
-            for ranks, f in results.items()
+            for case, f in results.items()
         ),
     )
 

@@ -91,6 +91,42 @@ def test_swapping_keeps_hooks():
     assert (first.shape, calls) == ((2,), ["new", "old", "after"])
 
 
+def test_reference_counts_tell_a_kept_tensor_and_a_shared_memory():
+    tensor = torch.ones(2)
+    counts, identity = internals.reference_counts(tensor), internals.memory_id(tensor)
+    for share in (lambda t: [t], torch.detach, torch.t):
+        other = share(tensor)
+        assert internals.reference_counts(tensor) != counts
+        del other
+    assert internals.memory_id(tensor[1:]) == identity != internals.memory_id(tensor.clone())
+    assert internals.tensors_on(tensor.untyped_storage()) == internals.use_count(tensor) == 1
+
+
+def test_a_node_that_runs_early_and_writes_that_are_not_counted():
+    order, leaf = [], torch.ones(1, requires_grad=True)
+    first, second = leaf * 2, leaf * 3
+    internals.run_early(first.grad_fn)
+    first.register_hook(lambda _: order.append(1)), second.register_hook(lambda _: order.append(2))
+    with internals.keeping_write_count(second), torch.no_grad():
+        second.add_(1)
+    with internals.below_autograd(), torch.no_grad():
+        second.add_(1)
+    (first + second).backward()
+    assert order == [1, 2] and not internals.write_count(second) and internals.requires_grad(leaf)
+
+
+def test_hooks_and_modes_are_found_and_removed():
+    module, tables = nn.Identity(), nn.modules.module
+    assert not internals.has_forward_hooks(module)
+    module.register_forward_hook(lambda *_: None)
+    handle = tables.register_module_forward_hook(lambda *_: None, with_kwargs=True)
+    internals.remove_global_forward_hook(handle)
+    assert internals.has_forward_hooks(module)
+    assert handle.id not in tables._global_forward_hooks_with_kwargs
+    with FlopCounterMode(display=False), internals.outside_dispatch_modes():
+        assert internals.dispatch_mode() is None
+
+
 def test_counts():
     tensor = torch.ones(2)
     assert (internals.references_in_torch(tensor), internals.tensors_on_memory_of(tensor)) == (0, 1)

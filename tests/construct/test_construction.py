@@ -345,12 +345,14 @@ def test_views_that_a_module_holds_go_on_following_their_parameter(adopt, others
 
 
 @on_ranks(2)
-def test_an_alias_that_cannot_follow_is_warned_of():
+def test_an_alias_that_keeps_whole_memory_is_warned_of_and_follows():
     first, second, third = (nn.Linear(4, 4) for _ in range(3))
     _row, flat = first.weight.data[0], torch.zeros(20)
     second.weight.grad, second.bias.grad = flat[:16].view(4, 4), flat[16:]
-    with pytest.warns(match="the memory of weight .* will not follow"):
+    with pytest.warns(match="the memory of weight .* keeps all that memory"):
         shardtensor.shard(first)
+    first.weight.data.fill_(3)
+    assert _row.tolist() == [3] * 4
     with pytest.warns(match="the memory of the gradient of weight"):
         shardtensor.shard(second)
     third(torch.ones(4)).sum().backward()

@@ -1,7 +1,6 @@
 """`nn.TransformerEncoder` on padded batches, where torch chooses a path by the weights' type."""
 
 import contextlib
-import warnings
 
 import pytest
 import torch
@@ -110,28 +109,38 @@ class Looping(nn.TransformerEncoder):
 
 
 @on_ranks(2)
-def test_a_subclass_with_its_own_forward_is_warned_and_left_alone():
+def test_a_forward_that_never_nests_is_left_alone_and_one_that_no_hook_sees_is_refused():
     model, dense = build_twins(lambda: encoder(Looping).eval())
+    x, padding = padded_batch(0)
     with torch.no_grad():
-        with pytest.warns(UserWarning, match="Looping.*enable_nested_tensor=False"):
-            assert_close(model(*padded_batch(0)), dense(*padded_batch(0)))
-        model, _ = build_twins(lambda: encoder(Looping, enable_nested_tensor=False).eval())
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")
-            model(*padded_batch(0))
+        assert_close(model(x, padding), dense(x, padding))
+        nn.TransformerEncoder.forward(model, x)
+        with pytest.raises(
+            shardtensor.UnsupportedError, match="Looping.*enable_nested_tensor=False"
+        ):
+            nn.TransformerEncoder.forward(model, x, src_key_padding_mask=padding)
+        with pytest.raises(shardtensor.UnsupportedError, match="enable_nested_tensor=False"):
+            spoiled = x.masked_fill(padding[..., None], torch.nan)
+            shardtensor.shard(encoder().eval())(spoiled, src_key_padding_mask=padding)
 
 
 @on_ranks(2)
-def test_what_zeros_cannot_make_up_for_is_warned_of():
+def test_what_zeros_cannot_make_up_for_is_refused():
+    hooked = nn.LayerNorm(8)
+    hooked.register_forward_hook(lambda *_: None)
     x, padding = padded_batch(0)
     for options, mask in [
         ({"norm": nn.BatchNorm1d(5)}, padding),
         ({"norm": nn.LayerNorm([5, 8])}, padding),
         ({"mask_check": False}, padding.flip(1)),
         ({}, padding.float()),
+        ({"norm": hooked}, padding),
     ]:
         model = shardtensor.shard(encoder(**options))
         model.layers.eval()
-        with torch.no_grad(), pytest.warns(UserWarning, match="enable_nested_tensor=False"):
+        with (
+            torch.no_grad(),
+            pytest.raises(shardtensor.UnsupportedError, match="nested_tensor=False"),
+        ):
             model(x, src_key_padding_mask=mask)
         assert getattr(model.norm, "num_batches_tracked", 1) == 1

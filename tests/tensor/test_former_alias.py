@@ -1,12 +1,13 @@
-"""After `p.data = x`, a write to `p` does not leave a plain `x` behind in silence."""
+"""After `p.data = x`, a write to `p` or to a plain `x` reaches the other, or raises."""
 
 import itertools
 import warnings
 
 import pytest
 import torch
-from ranks import on_ranks
+from ranks import on_every_device, on_ranks
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.utils import vector_to_parameters
 from twins import assert_same_state, build_twins, mlp
 
@@ -38,28 +39,52 @@ def scale_gathered(layer):
 
 
 @on_ranks(2)
-def test_the_first_write_warns_of_a_buffer_that_is_left_behind():
+def test_a_buffer_that_was_assigned_follows_the_parameter():
     takes = lambda table: table, lambda table: table.data, torch.t
     for size, take, write in itertools.product(SIZES, takes, (scale, step, scale_gathered)):
-        with shardtensor.init():
-            layer = tied_to_buffer(size, take)
-        with pytest.warns(UserWarning, match="is being written to") as caught:
-            write(layer)
-            write(layer)
-        assert [warning.filename for warning in caught] == [__file__]
+        model, dense = build_twins(lambda size=size, take=take: tied_to_buffer(size, take))
+        for twin in (model, dense):
+            write(twin)
+            twin.table[0].add_(1)
+        assert_same_state(model, dense)
 
 
 @on_ranks(2)
-def test_a_flat_vector_is_left_behind_too():
+def test_a_flat_vector_raises_once_it_cannot_follow():
     model, _ = build_twins(mlp)
     vector = torch.zeros(sum(parameter.numel() for parameter in model.parameters()))
     vector_to_parameters(vector, model.parameters())
-    with pytest.warns(UserWarning, match="still exists"):
-        scale(model[0])
+    assert not vector.any()
+    scale(model[0])
+    with pytest.raises(shardtensor.UnsupportedError, match=r"0\.weight.*vector\.clone"):
+        vector.sum()
+
+
+@pytest.mark.parametrize("is_dropped", [False, True])
+@on_every_device(2)
+def test_an_uncounted_write_to_the_source_raises_at_the_next_read(is_dropped):
+    (model, _), other = build_twins(lambda: nn.Linear(4, 4)), torch.ones(4, 4)
+    model.weight.data = other.data
+    assert model.weight.sum() == 16
+    other.data.mul_(3)
+    memory = StorageWeakRef(other.untyped_storage())
+    if is_dropped:
+        del other
+    with pytest.raises(shardtensor.UnsupportedError, match="written to since"):
+        model.weight.sum()
+    assert memory.expired() == is_dropped
 
 
 @on_ranks(2)
-def test_there_is_no_warning_for_a_source_that_is_gone_or_for_a_read():
+def test_a_source_that_is_dropped_is_freed_at_once():
+    (model, _), source = build_twins(lambda: nn.Linear(4, 4)), torch.ones(4, 4)
+    model.weight.data, memory = source.t(), StorageWeakRef(source.untyped_storage())
+    del source
+    assert memory.expired()
+
+
+@on_ranks(2)
+def test_a_source_that_is_gone_or_only_read_changes_nothing():
     def build(size):
         layer = nn.Linear(size, size)
         layer.weight.data = torch.randn(size, size)
@@ -101,36 +126,22 @@ def test_two_parameters_that_were_given_one_tensor_are_not_untied_in_silence():
         return nn.Sequential(first, second)
 
     for size, is_made, lazy in itertools.product(SIZES, (False, True), (False, True)):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            model, _ = build_twins(lambda s=size, m=is_made: build(s, m), lazy=lazy)
-            if is_made:  # the first may stay whole, and a lazy second can tell only once filled
-                model(torch.ones(size))
-            scale(model[1])
-        is_tied = torch.equal(model[0].weight.full_tensor(), model[1].weight.full_tensor().t())
-        assert is_tied or "given to another" in str(caught[0].message), (size, is_made, lazy)
+        model, dense = build_twins(lambda s=size, m=is_made: build(s, m), lazy=lazy)
+        scale(model[1]), scale(dense[1])
+        try:
+            assert_same_state(model, dense)  # the first may have stayed whole
+        except shardtensor.UnsupportedError as error:
+            assert "0.weight was given the memory of another tensor" in str(error)
 
 
 @on_ranks(2)
 def test_an_assignment_inside_gathered_is_watched():
     (model, _), table = build_twins(lambda: nn.Linear(4, 4)), torch.ones(4, 4)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        with shardtensor.gathered(model):
-            model.weight.data = table
-    with pytest.warns(UserWarning, match="still exists"):
-        scale(model)
-
-
-@on_ranks(2)
-def test_a_line_warns_once():
-    model, _ = build_twins(mlp)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("default")
-        for _ in range(3):
-            model[0].weight.data = table = torch.ones(model[0].weight.shape)
-            scale(model[0])
-    assert len(caught) == 1 and table.all()
+    with shardtensor.gathered(model):
+        model.weight.data = table
+    scale(model)
+    table.add_(1)
+    assert table.tolist() == model.weight.tolist() == [[3] * 4] * 4
 
 
 @on_ranks(2)

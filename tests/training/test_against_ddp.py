@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from twins import Adjoint, Project, assert_close, build_twins
 
 import shardtensor
+from shardtensor.training.autograd.no_sync import accumulating
 
 WIDTH = 5
 PARTS = [
@@ -27,6 +28,7 @@ PARTS = [
     *("tensor hook", "kept feature", "tie", "clamp", "assign", "neighbour", "sum of a weight"),
     *("forces", "slope of a weight", "function", "adjoint", "decay", "decay inside"),
 ]
+CHANGES = ["freeze", "cast", "move", "replace", "hook", "keep a gradient", "gather"]
 CLOSE = {"atol": 2e-4, "rtol": 2e-3, "check_dtype": False, "check_device": False}
 SAVED_TENSOR_HOOKS = {
     "none": contextlib.nullcontext,
@@ -52,6 +54,9 @@ class Program:
     after_forward: str
     models: int
     reader: str
+    # What is done to the model after each of the first two steps.
+    changes: tuple[frozenset[str], ...]
+    is_uneven: bool
     seed: int
 
 
@@ -65,13 +70,15 @@ programs = st.builds(
     st.sampled_from([0, 0, 1000, 1 << 20]),
     st.booleans(),
     st.sampled_from(["none", "wider", "narrower"]),
-    st.sampled_from(["none", "plain", "no_sync"]),
+    st.sampled_from(["none", "plain", "no_sync", "sharded no_sync"]),
     st.integers(1, 3),
     st.booleans(),
     st.sampled_from(list(SAVED_TENSOR_HOOKS)),
     st.sampled_from(["nothing", "slopes", "penalty"]),
     st.integers(1, 2),
     st.sampled_from(["none", "none", "first", "last", "all but the first"]),
+    st.tuples(*[st.frozensets(st.sampled_from(CHANGES), max_size=3)] * 2),
+    st.booleans(),
     st.integers(0, 1000),
 )
 
@@ -125,8 +132,9 @@ class Block(nn.Module):
         return self.norm(self.inner(x).tanh()) * self.gain
 
     def forward(self, x, takes_branch):
-        parts = self.parts
-        if "decay inside" in parts and self.program.paths == "same" and not self.program.recomputes:
+        parts, program = self.parts, self.program
+        is_alike = program.paths == "same" and not program.is_uneven
+        if "decay inside" in parts and is_alike and not program.recomputes:
             with torch.no_grad():
                 self.average.mul_(1 - 1e-9)
         is_checkpointed = "inner checkpoint" in parts
@@ -225,16 +233,15 @@ def step(program, models, calls, no_sync, number):
     reads = {}
     for micro in range(1 if program.accumulation == "none" else 2):
         torch.manual_seed(hash((program.seed, dist.get_rank(), number, micro)) % 2**31)
-        is_held = program.accumulation == "no_sync" and not micro
+        is_held = program.accumulation.endswith("no_sync") and not micro
         x = torch.randn(2 + dist.get_rank(), WIDTH, device=models[0].blocks[0].mean.device)
         x = x.double().requires_grad_()
         with no_sync() if is_held else contextlib.nullcontext():
             with SAVED_TENSOR_HOOKS[program.saved_tensor_hooks]():
                 loss = 0
                 for at, call in enumerate(calls):
-                    paths = [
-                        path_for(program, number, micro, at, n) for n in range(program.forwards)
-                    ]
+                    count = program.forwards + program.is_uneven * (dist.get_rank() + number) % 2
+                    paths = [path_for(program, number, micro, at, n) for n in range(count)]
                     loss = loss + call(x + loss / 8, paths)
             if program.after_forward == "slopes":
                 weights = [models[0].stem.weight, models[0].blocks[0].side.weight]
@@ -244,7 +251,7 @@ def step(program, models, calls, no_sync, number):
             elif program.after_forward == "penalty":
                 loss = loss + torch.autograd.grad(loss, x, create_graph=True)[0].square().mean()
             loss.backward()
-        if is_held:
+        if is_held and program.accumulation == "no_sync":
             own = gradients_of(models).items()
             reads |= {("held", name): None if g is None else g.clone() for name, g in own}
     return reads | gradients_of(models)
@@ -268,6 +275,32 @@ def read_alone(program, models, dense):
         torch.testing.assert_close(*seen, **CLOSE)
 
 
+def change(program, changes, model, is_dense):
+    """Between a step and its `zero_grad`. Returns the gradient that it keeps, if any."""
+    first, last = model.blocks[0], model.blocks[-1]
+    if "freeze" in changes:
+        for parameter in (model.stem.bias, last.inner.weight):
+            parameter.requires_grad_(not parameter.requires_grad)
+    for layer in (model.stem, last.inner) if "cast" in changes else ():
+        dtype = layer.weight.dtype
+        layer.float().double()
+        if is_dense or program.policy == "none":  # or else the policy hides the new dtype
+            layer.to(dtype)
+    for layer in (model.head, first.inner) if "move" in changes else ():
+        place = layer.weight.device
+        for parameter in layer.cpu().to(place).parameters():
+            parameter.data = parameter.data.clone()
+    if "replace" in changes:
+        first.inner.bias = nn.Parameter(first.inner.bias.detach() * 0.5)
+    if "hook" in changes:
+        first.side.bias.register_hook(lambda gradient: gradient * 2)
+        last.register_forward_pre_hook(lambda _, args: (args[0] * 0.9, args[1]))
+    if "gather" in changes and not is_dense:
+        with shardtensor.gathered(last):
+            pass
+    return [model.head.weight.grad[1]] if "keep a gradient" in changes else []
+
+
 def train(program, device):
     # DDP computes in float64. A policy widens float32 shards to that, or narrows float64 ones.
     build = lambda: nn.ModuleList(Model(program) for _ in range(program.models))  # noqa: E731
@@ -275,9 +308,10 @@ def train(program, device):
     for twin in twins[program.policy == "wider" :]:
         for block in (block for model in twin.double() for block in model.blocks):
             block.mean = block.mean.float()
-    has_buffers = program.forwards == 1  # DDP sees one forward where we see several
-    options = {"find_unused_parameters": True, "broadcast_buffers": has_buffers}
-    ddps = [nn.parallel.DistributedDataParallel(Several(model), **options) for model in dense]
+    # DDP sees one forward where we see several.
+    has_buffers = program.forwards == 1 and not program.is_uneven
+    options = {"find_unused_parameters": True, "broadcast_buffers": has_buffers, "init_sync": False}
+    ddps, kept = None, [[], []]
     dtype = {"wider": torch.float64, "narrower": torch.float32}.get(program.policy)
     for model in models:
         shardtensor.wrap(
@@ -290,9 +324,12 @@ def train(program, device):
             offload=CPUOffloadPolicy() if program.offloads else None,
         )
     fired = [[add_hooks(model) for model in twin] for twin in twins]
-    optimizers = [torch.optim.SGD(twin.parameters(), 0.05, 0.5) for twin in twins]
-    no_sync = functools.partial(shardtensor.no_sync, models[0])
-    for number in range(3):
+    keeps_whole = program.accumulation == "no_sync"
+    no_sync = functools.partial(accumulating, models[0], keeps_whole=keeps_whole)
+    for number, changes in enumerate([*program.changes, frozenset()]):
+        if ddps is None:
+            ddps = [nn.parallel.DistributedDataParallel(Several(m), **options) for m in dense]
+            optimizers = [torch.optim.SGD(twin.parameters(), 0.05, 0.5) for twin in twins]
         want = step(program, dense, ddps, ddps[0].no_sync, number)
         got = step(program, models, list(map(Several, models)), no_sync, number)
         for name in want:
@@ -305,9 +342,16 @@ def train(program, device):
             nn.utils.clip_grad_norm_(dense.parameters(), 0.5),
             **CLOSE,
         )
-        for optimizer in optimizers:
+        if changes & {"freeze", "cast", "move", "replace"}:  # which DDP cannot follow
+            for ddp in ddps:
+                ddp._remove_autograd_hooks()
+            ddps = None
+        for twin, optimizer, own in zip(twins, optimizers, kept, strict=True):
             optimizer.step()
-            optimizer.zero_grad(set_to_none=not program.keeps_zeros)
+            own += change(program, changes, twin[0], twin is dense)
+            twin.zero_grad(set_to_none=not program.keeps_zeros)
+    for pair in zip(*kept, strict=True):
+        assert_close(*pair, **CLOSE)
     for (name, got), want in zip(
         models.state_dict().items(), dense.state_dict().values(), strict=True
     ):

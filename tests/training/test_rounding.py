@@ -8,7 +8,14 @@ import torch
 from ranks import on_every_device, on_ranks
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
-from twins import assert_close, assert_same_bits, assert_same_state, batch, build_twins
+from twins import (
+    assert_close,
+    assert_same_bits,
+    assert_same_state,
+    batch,
+    build_twins,
+    generator_states,
+)
 
 import shardtensor
 
@@ -53,6 +60,11 @@ EXACT = {
         k.data.copy_(kept),
     ),
     "initialised": lambda k, q: nn.init.constant_(k, 0.1234567),
+    "a changed operand": lambda k, q: (
+        t := k * (m := torch.ones(5, 5)),
+        m.data.zero_(),
+        k.copy_(t),
+    ),
     "large": lambda k, q: k.mul_(-1.5),
 }
 
@@ -71,7 +83,8 @@ def test_small_writes_reach_the_shards_and_forward(name, units):
 
 
 ROUNDED = {
-    "a changed operand": lambda k, q: (t := k * (m := torch.ones(5, 5)), m.zero_(), k.copy_(t)),
+    "noise": lambda k, q: k.copy_(nn.functional.dropout1d(k)),
+    "a changed result": lambda k, q: (t := k * 2, t.data.t().zero_(), k.copy_(t)),
     "by a kernel": lambda k, q: nn.functional.embedding(torch.tensor([0]), k, max_norm=0.01),
 }
 
@@ -83,6 +96,19 @@ def test_a_write_of_rounded_values_raises_and_changes_nothing(name):
     with pytest.raises(shardtensor.UnsupportedError, match=r"key\.weight"):
         model(batch(0))
     assert_same_state(model, dense)
+
+
+@pytest.mark.parametrize("draw", [nn.functional.gumbel_softmax, nn.functional.dropout])
+@on_every_device(2)
+def test_a_buffer_gets_the_noise_that_forward_has_used(draw):
+    def record(key, _):
+        sample = draw(key) * 2
+        return sample.tolist(), generator_states(), torch.empty(5, 5).copy_(sample).tolist()
+
+    model, _ = twins(record)
+    model(batch(0))
+    used, states, recorded = model.result
+    assert used == recorded and all(map(torch.equal, states, generator_states()))
 
 
 @on_ranks(2)

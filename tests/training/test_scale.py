@@ -4,7 +4,9 @@ import collections
 import cProfile
 import pstats
 import random
+import sys
 import tracemalloc
+from pathlib import Path
 
 import pytest
 import ranks
@@ -101,6 +103,21 @@ def test_a_rank_of_4096_does_what_a_rank_of_8_does(clip):
             "c10d.allreduce_coalesced_": 1,
         }
     )
+
+
+def count_calls_beside_fsdp2(implementation):
+    dist.destroy_process_group()
+    internals.start_fake_process_group(8)
+    sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
+    import scale
+
+    return [calls_in(scale.make_step(name, implementation)) for name in ("shardtensor", "FSDP2")]
+
+
+@pytest.mark.parametrize(("implementation", "share"), [("fused", 0.9), ("foreach", 1.0)])
+def test_a_steady_step_makes_fewer_python_calls_than_fsdp2s(implementation, share):
+    ((status, calls),) = ranks.run_doomed(1, count_calls_beside_fsdp2, implementation)
+    assert status == "ok" and calls[0] < share * calls[1], calls
 
 
 def calls_to_wrap(count):

@@ -181,11 +181,10 @@ def test_a_sum_of_a_parameter_inside_forward_meets_ranks_on_other_paths():
 @on_every_device(2)
 def test_disagreements_are_caught_before_a_result_reaches_the_user():
     (model, dense), (other, _), rank = twins(), twins(), dist.get_rank()
-    with pytest.raises(shardtensor.MismatchError, match="forward of Routed"):
-        (model, other)[rank](batch(0))
-    with pytest.raises(shardtensor.MismatchError, match=r"(?s)rank 0.*backward.*rank 1.*forward"):
-        loss = model(batch(0))
-        model(batch(0)) if rank else loss.backward()
+    with pytest.raises(shardtensor.MismatchError, match=r"(?s)rank 0.*step.*rank 1.*forward"):
+        model(batch(0)).backward()
+        model(batch(0)) if rank else torch.optim.SGD(model.parameters(), 0).step()
+    model.zero_grad()
     with pytest.raises(shardtensor.MismatchError, match=r"(?s)finish forward.*gather.*head\.bias"):
         model(batch(0), [0], lambda _, x: x + other.head.bias.full_tensor() if rank else x)
     other.blocks[1].bias.requires_grad_(bool(rank))

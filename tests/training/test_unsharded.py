@@ -266,13 +266,12 @@ def test_forward_sees_a_write_through_a_reference_from_outside():
 
 
 @on_every_device(2)
-def test_a_write_to_data_that_was_kept_from_forward_raises():
-    model, kept = twins(lambda *_: None)[0], []
-    with model[1].register_forward_pre_hook(lambda m, _: kept.append(m.bias.data)):
-        model(batch(0))
-    kept[0].zero_()
-    with pytest.raises(shardtensor.UnsupportedError, match="written to since"):
-        model[1].bias.full_tensor()
+def test_a_write_to_data_that_was_kept_from_forward_lands():
+    model, dense = twins(lambda m, x: setattr(m, "kept", m.bias.data))
+    for twin in (model, dense):
+        twin(batch(0))
+        twin[1].kept.zero_()
+    assert_same_state(model, dense)
 
 
 @on_every_device(2)
@@ -397,12 +396,43 @@ def test_an_uncounted_write_lands_beside_a_counted_one():
 
 
 @on_every_device(2)
-def test_a_view_from_an_earlier_forward_cannot_be_written_to():
-    views = []
-    model, _ = twins(lambda m, x: views.append(m.bias.detach()))
-    model(batch(0))
-    views[0].zero_()
-    with pytest.raises(shardtensor.UnsupportedError, match=r"0\.bias"):
+def test_a_view_that_forward_has_returned_follows_a_step_and_cannot_be_written_to():
+    model, dense = build_twins(lambda: Does(lambda m, x: m.bias[:2]))
+    with torch.no_grad():
+        views = shardtensor.wrap(model)(batch(0)), dense(batch(0))
+        assert type(views[0]) is torch.Tensor
+        model.bias.add_(1), dense.bias.add_(1)
+        assert_same_bits(*(view + 0 for view in views))
+        model(batch(0)).zero_()
+    with pytest.raises(shardtensor.UnsupportedError, match="A view of bias"):
+        model(batch(0))
+
+
+VIEWS = {
+    "detached": lambda w: w.detach(),
+    "of the data": lambda w: w.data.t()[1:],
+    "recorded": lambda w: w[1],
+}
+
+
+@pytest.mark.parametrize("name", VIEWS)
+@on_every_device(2)
+def test_a_view_that_forward_keeps_follows_the_weight_and_holds_no_memory(name):
+    model, dense = twins(lambda m, x: setattr(m, "seen", VIEWS[name](m.weight)))
+    for _ in range(2):
+        backward_twins(model, dense, lambda m, rank: loss(m, rank) + m[0].seen.square().sum())
+        for twin in (model, dense):
+            torch.optim.SGD(twin.parameters(), 0.5).step()
+            twin.zero_grad()
+        assert_close(model[1].seen, dense[1].seen)
+        assert model[1].seen.untyped_storage().nbytes() == 0
+    assert_same_state(model, dense, assert_close)
+
+
+@on_ranks(2)
+def test_a_numpy_array_that_forward_keeps_is_refused():
+    model, _ = twins(lambda m, x: setattr(m, "seen", m.bias.detach().numpy()))
+    with pytest.raises(shardtensor.UnsupportedError, match=r"numpy array of 0\.bias"):
         model(batch(0))
 
 

@@ -147,6 +147,7 @@ def _try_forward(
     itinerary = current.schedule.peek(unit.key, unit.forward_guess)
     if (turn := current.begin(itinerary, **options)) is not None and turn.is_unanimous:
         current.schedule.keep(unit.key, itinerary)
+        current.schedule.last_forward = unit.key
     return current, turn
 
 

@@ -46,6 +46,8 @@ class Schedule:
         # What the forwards since the last backward suggest for the next one.
         self._expected: dict[tuple[Key, ...], None] = {}
         self._last_guess: tuple[Key, ...] = ()
+        # The number of the outermost unit that has run last.
+        self.last_forward = 0
         # This rank's own: for each model since its last backward, if it last ran under `no_sync()`.
         self.is_unsynced: dict[int, bool] = {}
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from shardtensor.comm.agreement import ALONE, Difference, agree
 from shardtensor.comm.channel import Channel
 from shardtensor.comm.tree import Merge, first_given
+from shardtensor.training.schedule.registry import Schedule
 
 
 class Kind(enum.IntEnum):
@@ -51,11 +52,13 @@ def meet(
     differences: Callable[[], list[Difference]] | None = None,
 ) -> Turn | None:
     """A rank that `is_read`ing meets only those with its need, and gets None if it is alone."""
-    own = int(need.kind), need.number
+    own, last = (int(need.kind), need.number), Schedule.of(channel).last_forward
 
     def merge_needs(low: Any, high: Any) -> Any:
         is_alike = low[1] and high[1] and low[0] == high[0]
-        return min(low[0], high[0]), is_alike, merge(low[2], high[2]) if is_alike else None
+        # A model that is called again comes first, so that all ranks run the next one together.
+        first = min(low[0], high[0], key=lambda need: (need[0], need[1] != last, need[1]))
+        return first, is_alike, merge(low[2], high[2]) if is_alike else None
 
     said = agree(
         channel,
