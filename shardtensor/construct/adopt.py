@@ -13,6 +13,7 @@ from torch.nn import Module, Parameter
 from shardtensor import internals, layout
 from shardtensor.comm.sharding import Sharding
 from shardtensor.layout import Window
+from shardtensor.tensor import former_alias
 from shardtensor.tensor.assign import turn_sharded
 from shardtensor.tensor.base import Unsharded, behind
 from shardtensor.tensor.gradients import is_ranks_own
@@ -114,4 +115,5 @@ def keep_whole(group: list[Parameter], sharding: Sharding, identity: int) -> Non
         store.expose()
         kept_whole.add(store)
         for parameter in group:
+            former_alias.note_cut(store, parameter)
             turn_sharded(parameter, store, Window.of(parameter))

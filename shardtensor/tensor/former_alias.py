@@ -23,7 +23,8 @@ from shardtensor.tensor import stand_in
 from shardtensor.tensor.base import FromShards, Sharded, former_placeholders, sharded
 from shardtensor.tensor.storage import Role, Storage, is_whole_memory
 
-# For each source's memory, and each offset in it: the storages that were cut from there.
+# For each source's memory, and each offset in it: the storages that were cut from there, and
+# whether by an assignment.
 _cut_from: "weakref.WeakKeyDictionary[Any, dict[int, Any]]" = weakref.WeakKeyDictionary()
 
 
@@ -120,7 +121,7 @@ def watch(store: Storage, source: Tensor, *, has_same_values: bool = True) -> No
             return
         else:
             leave_behind = _watch_plain(store, source, has_same_values)
-    reference, siblings = weakref.ref(store), note_cut(store, source)
+    reference = weakref.ref(store)
 
     def at_write() -> None:
         if (written := reference()) is not None:
@@ -129,20 +130,20 @@ def watch(store: Storage, source: Tensor, *, has_same_values: bool = True) -> No
             leave_behind(written)
 
     store.digest.watchers += (at_write,)
-    tied = [s for s in siblings if s is not store and s.role is Role.PARAMETER]
-    for other in tied if has_same_values else ():
-        for first, second in ((store, other), (other, store)):
-            first.digest.watchers += (functools.partial(_outdate, weakref.ref(second)),)
+    if has_same_values:
+        note_cut(store, source, is_assigned=True)
 
 
-def note_cut(store: Storage, source: Tensor) -> "weakref.WeakSet[Storage]":
-    """Count `store` among the storages that were cut from `source`, and return them."""
+def note_cut(store: Storage, source: Tensor, *, is_assigned: bool = False) -> None:
+    """Parameters that are cut from one place, and one of them by `.data =`, were to be tied."""
     with internals.without_torch_functions():
         key = source._store if isinstance(source, Sharded) else source.untyped_storage()
         offset = int(source.storage_offset())
-    stores = _cut_from.setdefault(key, {}).setdefault(offset, weakref.WeakSet())
-    stores.add(store)
-    return stores
+    siblings = _cut_from.setdefault(key, {}).setdefault(offset, weakref.WeakKeyDictionary())
+    siblings[store] = is_assigned
+    for other in [s for s in siblings if s is not store and (is_assigned or siblings[s])]:
+        for first, second in ((store, other), (other, store)):
+            first.digest.watchers += (functools.partial(_outdate, weakref.ref(second)),)
 
 
 def _watch_plain(store: Storage, source: Tensor, compares: bool) -> Callable[[Storage], None]:
@@ -204,7 +205,7 @@ def _count_writes(plain: Tensor) -> Callable[[], bool]:
 
 
 def _outdate(reference: "weakref.ref[Storage]") -> None:
-    if (store := reference()) is not None:
+    if (store := reference()) is not None and store.role is Role.PARAMETER:
         store.source_has_changed = lambda: True
 
 

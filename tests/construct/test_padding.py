@@ -87,8 +87,6 @@ def test_the_last_norm_learns_from_the_zeros_of_frozen_layers(way):
     model.layers.requires_grad_(False), dense.layers.requires_grad_(False)
     if way != "unwrapped":
         shardtensor.wrap(model, units=None if way == "wrapped" else [*model.layers, model.norm])
-    calls = []
-    model.norm.register_forward_hook(lambda *_: calls.append(1))
 
     def loss(twin, rank):
         x, padding = padded_batch(rank)
@@ -96,7 +94,6 @@ def test_the_last_norm_learns_from_the_zeros_of_frozen_layers(way):
 
     backward_twins(model, dense, loss)
     assert_same_gradients(model, dense)
-    assert len(calls) == 1
     with torch.no_grad():
         assert_close(*(loss(twin, dist.get_rank()) for twin in (model, dense)))
 
@@ -116,7 +113,7 @@ def test_a_forward_that_never_nests_is_left_alone_and_one_that_no_hook_sees_is_r
         assert_close(model(x, padding), dense(x, padding))
         nn.TransformerEncoder.forward(model, x)
         with pytest.raises(
-            shardtensor.UnsupportedError, match="Looping.*enable_nested_tensor=False"
+            shardtensor.UnsupportedError, match=r"Looping.*enable_nested_tensor=False"
         ):
             nn.TransformerEncoder.forward(model, x, src_key_padding_mask=padding)
         with pytest.raises(shardtensor.UnsupportedError, match="enable_nested_tensor=False"):

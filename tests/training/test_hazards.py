@@ -1,6 +1,7 @@
 """Kernels that reuse memory, other threads and other streams change nothing of training."""
 
 import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -19,9 +20,9 @@ from twins import (
 )
 
 import shardtensor
-from shardtensor.training.autograd.link import LARGEST_ALWAYS_COPIED
+from shardtensor.training.autograd import link
 
-both_sizes = pytest.mark.parametrize("size", [5, LARGEST_ALWAYS_COPIED + 1])
+both_sizes = pytest.mark.parametrize("size", [5, link.LARGEST_ALWAYS_COPIED + 1])
 
 
 class Overwriting(torch.autograd.Function):
@@ -79,6 +80,8 @@ class TwoWeights(nn.Module):
 @on_every_device(2)
 def test_a_gradient_is_taken_before_a_kernel_reuses_its_memory(name, size):
     model, dense = build_twins(lambda: TwoWeights(size, KERNELS[name]))
+    if name != "overwrites":  # torch itself would keep an alias of the workspace as `.grad`
+        dense.run = in_workspace(torch.clone)
     ddp, x = nn.parallel.DistributedDataParallel(dense), batch(dist.get_rank(), width=size)[0]
     for net in (shardtensor.wrap(model), ddp) * 2:
         net(x).backward()
@@ -87,15 +90,15 @@ def test_a_gradient_is_taken_before_a_kernel_reuses_its_memory(name, size):
 
 @on_ranks(2)
 def test_a_large_gradient_that_nobody_else_has_is_not_copied():
-    model, addresses = shardtensor.wrap(build_twins(lambda: nn.Linear(256, 256))[0]), []
+    model, seen, real = build_twins(lambda: nn.Linear(256, 256))[0], [], link._copy_if_shared
 
-    def note(module, _):
-        node = torch.Tensor.grad_fn.__get__(module.weight)
-        node.register_hook(lambda *sides: addresses.extend(s[0].data_ptr() for s in sides))
+    def spy(gradient, counts):
+        seen.append((result := real(gradient, counts)) is gradient)
+        return result
 
-    model.register_forward_pre_hook(note)
-    model(batch(0, width=256)).sum().backward()
-    assert addresses[0] == addresses[1]
+    with mock.patch.object(link, "_copy_if_shared", spy):
+        shardtensor.wrap(model)(batch(0, width=256)).sum().backward()
+    assert seen == [True]
 
 
 class Pausing(nn.Module):
@@ -150,7 +153,7 @@ def test_a_write_in_another_threads_forward_is_refused():
     errors = []
 
     def evaluate():
-        with torch.no_grad(), pytest.raises(shardtensor.UnsupportedError, match="head.bias"):
+        with torch.no_grad(), pytest.raises(shardtensor.UnsupportedError, match=r"head\.bias"):
             model(batch(0), lambda: model.head.bias.zero_())
         errors.append(None)
 

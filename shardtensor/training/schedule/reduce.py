@@ -198,7 +198,10 @@ class Reduce:
         if (gradient := internals.get_grad(sharded)) is None:
             self._lacked.add(parameter.number)
         elif (
-            store is not None and store.pending_work and getattr(gradient, "_store", None) is store
+            store
+            and store.pending_work
+            and isinstance(gradient, Sharded)
+            and gradient._store is store
         ):
             return store
         if sharded._window != parameter.window or not gradients.can_accept(sharded):
