@@ -37,12 +37,12 @@ class Plan:
         self.spans = [c.span(channel.index) for c in cuts]
         self.uses_sends = channel.size == 1 or transport.prefers_sends(channel, device)
         present = [i for i, c in enumerate(cuts) if c.numel]
-        padded = [] if self.uses_sends else [i for i in present if _is_worth_padding(cuts[i])]
+        padded = [i for i in present if _is_worth_padding(cuts[i])] if channel.size > 1 else []
         small = [i for i in padded if cuts[i].numel <= SMALL_NUMEL and not cuts[i].skip]
         # The kernels that pack them lack the 8-bit floats, among others.
         self.packed = small if len(small) > 1 and dtype.itemsize > 1 else []
-        self.direct = sorted(set(padded) - set(self.packed))
-        self.by_owner = sorted(set(present) - set(padded))
+        self.direct = [] if self.uses_sends else sorted(set(padded) - set(self.packed))
+        self.by_owner = sorted(set(present) - {*self.direct, *self.packed})
         self.unpacked = [*self.direct, *self.by_owner]
 
         self.offsets, self.numel = [0] * len(cuts), 0
@@ -93,18 +93,17 @@ class Plan:
         elif self.packed:
             own_values = torch.cat([parts[i] for i in self.packed]).to(self.dtype)
             slots[-1].index_copy_(0, self._own_columns, own_values)
-        if wholes:
+        tensors = [buffer.narrow(0, self.offsets[i], self.cuts[i].numel) for i in self.by_owner]
+        if self.uses_sends and channel.size > 1 and (wholes or tensors):
+            parcels = self._rows(wholes) + self._parcels(tensors)
+            mine = [tensor for owner, tensor in parcels if owner == channel.index]
+            sends = [(peer, tensor) for peer in self._peers() for tensor in mine]
+            receives = [parcel for parcel in parcels if parcel[0] != channel.index]
+            finishes.append(transport.swap(channel, self.device, sends, receives, purpose))
+        if not self.uses_sends and wholes:
             finishes.append(transport.all_gather(channel, wholes, slots, purpose))
-        if self.by_owner and channel.size > 1:
-            tensors = [buffer.narrow(0, self.offsets[i], self.cuts[i].numel) for i in self.by_owner]
-            parcels = self._parcels(tensors)
-            if self.uses_sends:
-                mine = [tensor for owner, tensor in parcels if owner == channel.index]
-                sends = [(peer, tensor) for peer in self._peers() for tensor in mine]
-                receives = [parcel for parcel in parcels if parcel[0] != channel.index]
-                finishes.append(transport.swap(channel, self.device, sends, receives, purpose))
-            else:
-                finishes.append(transport.broadcast(channel, parcels, purpose))
+        if not self.uses_sends and tensors:
+            finishes.append(transport.broadcast(channel, self._parcels(tensors), purpose))
 
         def finish() -> None:
             for arrive in finishes:
@@ -132,12 +131,15 @@ class Plan:
             inputs.append(
                 values.new_zeros(channel.size * self._width).index_copy_(0, places, values)
             )
-        sums = [whole.new_empty(whole.numel() // channel.size) for whole in inputs]
-        if inputs:
+        sums: list[Tensor] = []
+        by_owner = [wholes[i] for i in self.by_owner]
+        if self.uses_sends and (inputs or by_owner):
+            finishes.append(self._sum_by_sends(inputs, by_owner, sums, purpose))
+        if not self.uses_sends and inputs:
+            sums += [whole.new_empty(whole.numel() // channel.size) for whole in inputs]
             finishes.append(transport.reduce_scatter(channel, sums, inputs, purpose))
-        if self.by_owner:
-            add_up = self._sum_by_sends if self.uses_sends else self._sum_by_owner
-            finishes.append(add_up([wholes[i] for i in self.by_owner], sums, purpose))
+        if not self.uses_sends and by_owner:
+            finishes.append(self._sum_by_owner(by_owner, sums, purpose))
 
         def finish() -> list[Tensor]:
             while finishes:
@@ -178,6 +180,10 @@ class Plan:
     def _own_runs(self, starts: Iterable[int]) -> Tensor:
         return _runs(tuple(zip(starts, self._own_lengths, strict=False)), self.device)
 
+    def _rows(self, tables: Sequence[Tensor]) -> list[tuple[int, Tensor]]:
+        """Each row of the table of small tensors, if there is one, with its owner."""
+        return [parcel for table in tables for parcel in enumerate(table.chunk(self.channel.size))]
+
     def _parcels(self, tensors: Sequence[Tensor]) -> list[tuple[int, Tensor]]:
         """Each part of the tensors that go by owner, with its owner."""
         return [
@@ -203,15 +209,19 @@ class Plan:
 
         return finish
 
-    def _sum_by_sends(self, wholes: list[Tensor], sums: list[Tensor], purpose: Purpose) -> Finish:
+    def _sum_by_sends(
+        self, tables: list[Tensor], wholes: list[Tensor], sums: list[Tensor], purpose: Purpose
+    ) -> Finish:
         channel, peers = self.channel, self._peers()
         if not peers:
             copies = [whole.to(self.dtype, copy=True) for whole in wholes]
             return lambda: sums.extend(copies)
         wholes = [whole.to(self.dtype) for whole in wholes]
-        own = [t[slice(*self.spans[i])] for i, t in zip(self.by_owner, wholes, strict=True)]
+        rows = self._rows(tables)
+        own = [row for owner, row in rows if owner == channel.index]
+        own += [t[slice(*self.spans[i])] for i, t in zip(self.by_owner, wholes, strict=True)]
         terms = [[torch.empty_like(part) for part in own] for _ in peers]
-        sends = [parcel for parcel in self._parcels(wholes) if parcel[0] != channel.index]
+        sends = [parcel for parcel in rows + self._parcels(wholes) if parcel[0] != channel.index]
         receives = [(peer, term) for peer, row in zip(peers, terms, strict=True) for term in row]
         arrive = transport.swap(channel, self.device, sends, receives, purpose)
 

@@ -135,8 +135,9 @@ class Unit:
 
     @functools.cached_property
     def own_modules(self) -> frozenset[int]:
-        """The `id`s of the modules that hold its parameters."""
-        return frozenset(id(slot.owner) for slot in self.slots if UNIT not in vars(slot.owner))
+        """The `id`s of the modules inside its own, apart from those of other units."""
+        inside = () if self.module is None else internals.submodules(self.module)
+        return frozenset(id(module) for module in inside if UNIT not in vars(module))
 
     @property
     def state(self) -> State:
