@@ -361,6 +361,11 @@ def in_backward() -> bool:
     return backward_id() != -1
 
 
+def is_backward_for_chosen_inputs() -> bool:
+    """Whether the running one is `autograd.grad`, or `backward(inputs=...)`."""
+    return not torch.autograd._is_checkpoint_valid()
+
+
 def in_custom_forward() -> bool:
     """Whether an `autograd.Function` is running its forward, which turns forward-mode AD off."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())

@@ -115,6 +115,15 @@ def test_a_node_that_runs_early_and_writes_that_are_not_counted():
     assert order == [1, 2] and not internals.write_count(second) and internals.requires_grad(leaf)
 
 
+def test_a_backward_for_chosen_inputs_is_told_apart():
+    leaf, seen = torch.ones(1, requires_grad=True), []
+    (result := leaf + 1).register_hook(
+        lambda _: seen.append(internals.is_backward_for_chosen_inputs())
+    )
+    torch.autograd.grad(result, leaf), result.backward()
+    assert seen == [True, False]
+
+
 def test_hooks_and_modes_are_found_and_removed():
     module, tables = nn.Identity(), nn.modules.module
     assert not internals.has_forward_hooks(module)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import weakref
 import zlib
 from collections.abc import Callable
 from types import CodeType
@@ -52,6 +53,12 @@ class Digest:
             for watcher in watchers:
                 watcher()
 
+    def watch_weakly(self, method: Callable[[], None]) -> None:
+        """For as long as its object lives. A frozen weight never fires these, so this tidies up."""
+        own = _WeakWatcher(method)
+        others = (w for w in self.watchers if not isinstance(w, _WeakWatcher) or w.is_beside(own))
+        self.watchers = (*others, own)
+
     def add(self, change: int, write: tuple[object, tuple[CodeType, int]]) -> None:
         """Count a write, given with its operator and the user's position."""
         self.count_write()
@@ -82,6 +89,18 @@ class Digest:
             return "no write"
         op, site = self._last_write[0], Site(*self._last_write[1])
         return f"digest {self.value & 0xFFFFFF:06x}; last {op}\n    at {site}"
+
+
+class _WeakWatcher:
+    def __init__(self, method: Callable[[], None]) -> None:
+        self._method = weakref.WeakMethod(method)
+
+    def __call__(self) -> None:
+        if (method := self._method()) is not None:
+            method()
+
+    def is_beside(self, other: "_WeakWatcher") -> bool:
+        return self._method() is not None and self._method != other._method
 
 
 class _FirstValues:

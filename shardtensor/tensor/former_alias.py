@@ -10,7 +10,7 @@ differ. At the first write to `p`, each plain tensor on that memory becomes a st
 import functools
 import gc
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NoReturn
 
 import torch
@@ -40,6 +40,9 @@ class _Memory:
         # The tensors on it that are known, and how many there were when all were last looked for.
         self.tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._searched_at = 0
+        # If it is gathered memory: the tensors on it that are ours, and what lies in it.
+        self.own: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self.copies: weakref.WeakKeyDictionary[Storage, _Copy] = weakref.WeakKeyDictionary()
 
     @staticmethod
     def of(plain: torch.UntypedStorage) -> "_Memory":
@@ -48,6 +51,9 @@ class _Memory:
     def users(self) -> int:
         return 0 if (plain := self._reference()) is None else internals.tensors_on(plain)
 
+    def expect_new_tensors(self) -> None:
+        self._searched_at = 0
+
     def let_go_if_unused(self, dying: int = 0) -> None:
         if self.users() <= dying:
             for comparison in list(self.comparisons):
@@ -55,15 +61,22 @@ class _Memory:
 
     def leave_behind(self, store: Storage, place: Window) -> None:
         """`store` is being written to. `place` is where all of it lies in this memory."""
-        own = int(not store.is_materialized)  # deferred contents hold their source
+        if not self.users():
+            return
+        own = len(self.own) + (not store.is_materialized)  # deferred contents hold their source
         if self.users() > len(self.tensors) + own and self.users() != self._searched_at:
             _Memory._find_all_tensors()
         with internals.without_torch_functions():
             for tensor in list(self.tensors.values()):
                 is_still_here = tensor.untyped_storage() is self._reference()
                 if is_still_here and (window := Window.of(tensor)).overlaps(place):
-                    is_trained = tensor.requires_grad
-                    shards = functools.partial(_shards, store, window.within(place), is_trained)
+                    within, is_trained = window.within(place), tensor.requires_grad
+                    if within is not None:  # a policy gathers in another dtype
+                        bits = within.conj, within.neg
+                        within = Window(
+                            within.shape, within.stride, within.offset, store.dtype, *bits
+                        )
+                    shards = functools.partial(_shards, store, within, is_trained)
                     stand_in.make_stand_in(tensor, shards)
 
     @staticmethod
@@ -72,10 +85,22 @@ class _Memory:
         with internals.without_torch_functions():
             for tensor in gc.get_objects():
                 is_plain = issubclass(type(tensor), Tensor) and _is_scripts_own(tensor)
-                if is_plain and (found := _Memory.all.get(tensor.untyped_storage())) is not None:
+                found = _Memory.all.get(tensor.untyped_storage()) if is_plain else None
+                if found is not None and id(tensor) not in found.own:
                     found.tensors[id(tensor)] = tensor
         for found in list(_Memory.all.values()):
             found._searched_at = found.users()
+
+
+class _Copy:
+    """A storage's values in gathered memory. It lives as long as that memory does."""
+
+    def __init__(self, memory: _Memory, store: Storage, place: Window) -> None:
+        self._memory, self._store, self._place = weakref.ref(memory), weakref.ref(store), place
+
+    def at_write(self) -> None:
+        if (found := self._memory()) is not None and (store := self._store()) is not None:
+            found.leave_behind(store, self._place)
 
 
 class _Comparison:
@@ -132,6 +157,17 @@ def watch(store: Storage, source: Tensor, *, has_same_values: bool = True) -> No
     store.digest.watchers += (at_write,)
     if has_same_values:
         note_cut(store, source, is_assigned=True)
+
+
+def watch_gathered(own: Sequence[Tensor], offsets: Mapping[Storage, int]) -> None:
+    """Someone has kept a view of a buffer unseen, as compiled code can. `own` are ours on it."""
+    found = _Memory.of(own[0].untyped_storage())
+    found.own.update({id(tensor): tensor for tensor in own})
+    found.expect_new_tensors()
+    for store, start in offsets.items():
+        place = Window.flat(start, start + store.numel, own[0].dtype)
+        found.copies[store] = copy = _Copy(found, store, place)
+        store.digest.watch_weakly(copy.at_write)
 
 
 def note_cut(store: Storage, source: Tensor, *, is_assigned: bool = False) -> None:

@@ -299,6 +299,8 @@ class Storage:
         self.catch_up()
 
     def read_write_checks(self, can_wait: bool) -> None:
+        if self.queue is not None and self.queue.channel.is_bystander():
+            return  # they are the training thread's
         while self.write_checks and (can_wait or self.write_checks[0][0].has_arrived):
             flags, own = self.write_checks[0]
             with internals.outside_user_modes():

@@ -173,7 +173,7 @@ class WholeCopy:
 def refuse_rounded_write(store: Storage, dtype: torch.dtype) -> NoReturn:
     raise UnsupportedError(
         f"{store.name} was written to in its {dtype} copy, and keeping that would round its "
-        f"{store.dtype} values. Write to it with torch's operators."
+        f"{store.dtype} values. Write to it with torch's operators, outside compiled code."
     )
 
 

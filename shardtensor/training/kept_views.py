@@ -11,7 +11,6 @@ import ctypes
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -50,22 +49,7 @@ class _Kept:
             stand_in.make_stand_in(view, self.shards)
 
     def stand_in_after_a_write(self) -> None:
-        digest, own = self.store.digest, weakref.WeakMethod(self.stand_in)
-        # A frozen weight is never written to, so its list is tidied here.
-        others = (w for w in digest.watchers if not isinstance(w, _Watcher) or w.is_beside(own))
-        digest.watchers = (*others, _Watcher(own))
-
-
-@dataclass(frozen=True)
-class _Watcher:
-    method: "weakref.WeakMethod[Callable[[], None]]"
-
-    def __call__(self) -> None:
-        if (method := self.method()) is not None:
-            method()
-
-    def is_beside(self, other: object) -> bool:
-        return self.method() is not None and self.method != other
+        self.store.digest.watch_weakly(self.stand_in)
 
 
 class KeptViews:

@@ -21,7 +21,7 @@ from shardtensor.comm import process
 from shardtensor.tensor.base import Sharded, Unsharded, plain_class, user_attributes
 from shardtensor.tensor.sharded_tensor import ShardedTensor
 from shardtensor.tensor.stand_in import StandIn
-from shardtensor.training import membership
+from shardtensor.training import copies, membership
 from shardtensor.training.copies import WholeCopy
 from shardtensor.training.watched import Watched, watch_view
 
@@ -98,6 +98,8 @@ class UnshardedParameter(Watched, _Lasting):
 
     @property
     def data(self) -> Tensor:
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(getattr)(self, "data")
         with internals.outside_user_modes():
             (whole := self.holder.copy_for(self)).expose()
             alias = internals.get_plain_data(self)
@@ -108,7 +110,10 @@ class UnshardedParameter(Watched, _Lasting):
 
     @data.setter
     def data(self, values: Tensor) -> None:
-        self.holder.assign(self, values)
+        if torch.compiler.is_dynamo_compiling():
+            torch.compiler.disable(_assign_from_graph)(self, values)
+        else:
+            self.holder.assign(self, values)
 
     def requires_grad_(self, requires_grad: bool = True) -> "UnshardedParameter":
         self.sharded.requires_grad_(requires_grad)
@@ -152,6 +157,13 @@ class ReshardedParameter(StandIn, _Lasting):  # type: ignore[misc]
 
     def shards(self, func: object = None) -> Any:
         return self.sharded
+
+
+def _assign_from_graph(parameter: UnshardedParameter, values: Tensor) -> None:
+    """Compiled code has computed `values` unwatched, and so perhaps from rounded weights."""
+    if parameter.is_rounded:
+        copies.refuse_rounded_write(parameter.sharded._store, parameter.dtype)
+    parameter.holder.assign(parameter, values)
 
 
 def make_for(parameter: Sharded) -> UnshardedParameter:

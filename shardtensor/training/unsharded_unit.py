@@ -17,7 +17,7 @@ from shardtensor.tensor.assign import give_values
 from shardtensor.tensor.base import Sharded, Unsharded
 from shardtensor.tensor.stand_in import StandIn
 from shardtensor.tensor.storage import Storage
-from shardtensor.training import copies, membership, rounding
+from shardtensor.training import copies, membership, pool, rounding
 from shardtensor.training.autograd.backward import Backward
 from shardtensor.training.autograd.link import link
 from shardtensor.training.copies import User, WholeCopy
@@ -121,6 +121,9 @@ class UnshardedUnit:
             copies.unmark(buffer)
         self.copies, self._assigned, self._last_alias = {}, {}, None
         self._take_memory(bases)
+        for section, buffer in self.gathered.buffers.items():
+            if section.is_copy and internals.tensors_on_memory_of(buffer) > 1:
+                _watch_other_users(section, buffer)
         for_each(setattr, plan.unsharded, repeat("__class__"), plan.resharded_classes)
         for_each(setattr, plan.unsharded, repeat("holder"), repeat(None))
         for owner in plan.recurrent:
@@ -246,6 +249,11 @@ class UnshardedUnit:
         if self.users and store.pending_work is not None:
             with internals.outside_user_modes():
                 self.copy_of(store).keep_writes()
+
+
+def _watch_other_users(section: Section, buffer: Tensor) -> None:
+    if internals.tensors_on_memory_of(buffer) > len(own := pool.with_pooled(buffer)):
+        former_alias.watch_gathered(own, section.offsets)
 
 
 def refuse_late_write(plan: UnitPlan, before: list[int], now: list[int]) -> None:

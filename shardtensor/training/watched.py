@@ -82,6 +82,10 @@ class Watched(FromShards):
             result = saving.run(call, (args, kwargs), {})
         else:
             result = call(args, kwargs)
+        # The other class has not known which of the operands are rounded.
+        for tensor in tensors_in((result,)) if is_mixed and is_rounded and not facts.writes else ():
+            if not any(tensor is operand for operand in tensors_in(args, kwargs)):
+                _forget_recipe(tensor)
         # Most calls are a layer's, whose result is an activation.
         if not facts.reads_values or (
             is_rounded and not (func in _LAYERS and args and type(args[0]) is Tensor)

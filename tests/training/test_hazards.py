@@ -147,6 +147,18 @@ def test_a_thread_that_evaluates_has_weights_of_its_own():
 
 
 @on_ranks(2)
+def test_another_thread_leaves_the_checks_of_kept_units_alone():
+    model = shardtensor.wrap(build_twins(mlp)[0], keep_gathered="1MB")
+    with torch.no_grad():
+        model(batch(0)), model(batch(0))
+    checks = model[0].weight._store.write_checks
+    (thread := threading.Thread(target=torch.no_grad()(model), args=(batch(0),))).start()
+    thread.join()
+    dist.barrier()
+    assert checks and model[0].weight._store.write_checks is checks
+
+
+@on_ranks(2)
 def test_a_write_in_another_threads_forward_is_refused():
     model, dense = build_twins(Pausing)
     shardtensor.wrap(model)(batch(0))

@@ -59,6 +59,8 @@ EXACT = {
         setattr(k, "data", k.sign()),
         k.data.copy_(kept),
     ),
+    "stacked": lambda k, q: k.copy_(torch.stack([k, q]).mean(0)),
+    "stacked and mixed": lambda k, q: k.copy_(torch.cat([k, q])[2:7] * 0.999),
     "initialised": lambda k, q: nn.init.constant_(k, 0.1234567),
     "a changed operand": lambda k, q: (
         t := k * (m := torch.ones(5, 5)),

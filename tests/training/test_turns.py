@@ -62,6 +62,19 @@ def test_a_head_in_the_outermost_unit_is_not_gathered_again_for_the_loss():
     loss.backward()
 
 
+@on_ranks(2)
+def test_each_call_has_a_gradient_penalty():
+    def loss(twin, rank):
+        inputs = [batch(rank, step).requires_grad_() for step in range(1 + rank)]
+        slopes = (torch.autograd.grad(twin(x).sum(), x, create_graph=True)[0] for x in inputs)
+        return sum(slope.square().sum() for slope in slopes)
+
+    model, dense = build_twins(mlp)
+    for _ in range(2):
+        backward_twins(shardtensor.wrap(model), dense, loss)
+        assert_same_gradients(model, dense)
+
+
 def pair(**options):
     dense = mlp()
     ours = shardtensor.DistributedDataParallel(copy.deepcopy(dense), **options)

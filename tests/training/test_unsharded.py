@@ -429,6 +429,37 @@ def test_a_view_that_forward_keeps_follows_the_weight_and_holds_no_memory(name):
     assert_same_state(model, dense, assert_close)
 
 
+def keep_expanded(module, x):
+    module.seen = module.weight.detach()[0].expand(5, 5)
+
+
+def keep_once(module, x):
+    if not hasattr(module, "seen"):
+        module.seen = module.weight.detach().t()
+    return x @ module.seen + x @ module.weight
+
+
+def decay(module, x):
+    module.seen = module.bias
+    module.bias.data = module.bias.data * 0.5
+
+
+@pytest.mark.parametrize("kept", [0, "1MB"])
+@pytest.mark.parametrize("action", [keep_expanded, keep_once, decay], ids=lambda f: f.__name__)
+@on_ranks(2)
+def test_views_and_writes_that_no_torch_function_sees(action, kept):
+    torch.compiler.reset()
+    model, dense = twins(action, keep_gathered=kept)
+    for layer in model if action is not keep_expanded else ():
+        layer.forward = torch.compile(layer.forward, backend="aot_eager")
+    for _ in range(3):
+        for twin in (model, dense):
+            loss(twin, 0).backward()
+            torch.optim.SGD(twin.parameters(), 0.5).step()
+        assert_close(model[1].seen, dense[1].seen)
+    assert_same_state(model, dense, assert_close)
+
+
 @on_ranks(2)
 def test_a_numpy_array_that_forward_keeps_is_refused():
     model, _ = twins(lambda m, x: setattr(m, "seen", m.bias.detach().numpy()))

@@ -26,7 +26,7 @@ from shardtensor.training.schedule.itinerary import MEETING, Itinerary, Key
 from shardtensor.training.schedule.registry import Schedule, ScheduledUnit
 from shardtensor.training.schedule.reports import Report, Status, first_two, same
 from shardtensor.training.schedule.streams import PassStreams
-from shardtensor.training.schedule.turns import Kind, Need, Turn
+from shardtensor.training.schedule.turns import Need, Turn
 
 _MOST_BACKWARDS_TOLD_APART = 4
 # Takes the place of an entry that has been struck off the list.
@@ -89,7 +89,7 @@ class Pass:
         self, channel: Channel, need: Need, name: str, is_alive: Callable[[], bool]
     ) -> None:
         self.channel, self.name, self.is_alive, self._need = channel, name, is_alive, need
-        self.is_backward = need.kind in (Kind.BACKWARD, Kind.UNSYNCED_BACKWARD)
+        self.is_backward = need.kind in turns.BACKWARDS.values()
         self.schedule, self.streams = Schedule.of(channel), PassStreams()
         # Called before the last meeting.
         self.before_end: list[Callable[[], None]] = []

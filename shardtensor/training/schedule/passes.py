@@ -131,7 +131,7 @@ def _serve(channel: Channel, need: Need) -> None:
     """Take part in what other ranks need, with no batch. See [Note: turns]."""
     if need.kind == Kind.STORAGE and isinstance(store := channel.shelf.owner(need.number), Storage):
         _gather(store, "another rank's forward")
-    elif need.kind in (Kind.BACKWARD, Kind.UNSYNCED_BACKWARD):
+    elif need.kind in turns.BACKWARDS.values():
         _try_backward(channel, need, lambda: True)[0].end()
     elif need.kind != Kind.STORAGE and (unit := registry.units.get(need.number)) is not None:
         _try_forward(channel, need, unit, lambda: True, facts=SERVING)[0].end()
@@ -183,8 +183,10 @@ def _begin_backward(channel: Channel) -> Pass:
             current.end()
 
     schedule, backward = Schedule.of(channel), Backward.current()
-    need = Need(Kind.UNSYNCED_BACKWARD if any(schedule.is_unsynced.values()) else Kind.BACKWARD)
-    schedule.is_unsynced = {}
+    is_partial = internals.is_backward_for_chosen_inputs()
+    need = Need(turns.BACKWARDS[any(schedule.is_unsynced.values()), is_partial])
+    if not is_partial:
+        schedule.is_unsynced = {}
     if (tell := joined.teller(channel.ranks)) is not None:
         tell(_serve_joined, channel.ranks, int(need.kind))
     current, _ = _in_turn(channel, need, lambda: _try_backward(channel, need, backward.is_running))

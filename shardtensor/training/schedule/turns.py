@@ -22,10 +22,22 @@ class Kind(enum.IntEnum):
 
     STORAGE = 0
     UNSYNCED_FORWARD = 1
-    UNSYNCED_BACKWARD = 2
-    FORWARD = 3
-    BACKWARD = 4
-    NOTHING = 5
+    # A backward for chosen inputs, as of `autograd.grad` for a penalty.
+    UNSYNCED_PARTIAL_BACKWARD = 2
+    UNSYNCED_BACKWARD = 3
+    FORWARD = 4
+    PARTIAL_BACKWARD = 5
+    BACKWARD = 6
+    NOTHING = 7
+
+
+# By whether the forward has run under `no_sync()`, and whether it is for chosen inputs.
+BACKWARDS = {
+    (True, True): Kind.UNSYNCED_PARTIAL_BACKWARD,
+    (True, False): Kind.UNSYNCED_BACKWARD,
+    (False, True): Kind.PARTIAL_BACKWARD,
+    (False, False): Kind.BACKWARD,
+}
 
 
 class Need(NamedTuple):
