@@ -411,6 +411,13 @@ def gradient_hooks(leaf: Tensor) -> dict[int, Any]:
     return leaf._backward_hooks or {}
 
 
+def add_tensor_hook(node: Any, hook: Callable[[Tensor], Any]) -> None:
+    """`register_hook` for a node's first result. Unlike a node's, it runs for `autograd.grad`."""
+    holder = torch.empty(0, device="cpu")
+    holder._backward_hooks = {0: hook}
+    node._register_hook_dict(holder)
+
+
 def post_accumulate_hooks(leaf: Tensor) -> dict[int, Any]:
     """The very dictionary that autograd calls. Call this with torch functions off."""
     return leaf._post_accumulate_grad_hooks or {}

@@ -115,6 +115,12 @@ def test_a_node_that_runs_early_and_writes_that_are_not_counted():
     assert order == [1, 2] and not internals.write_count(second) and internals.requires_grad(leaf)
 
 
+def test_a_tensor_hook_can_be_added_through_its_node():
+    middle = torch.ones(1, requires_grad=True) + 1
+    internals.add_tensor_hook(middle.grad_fn, lambda gradient: gradient * 3)
+    assert torch.autograd.grad(middle * 2, middle)[0] == 6
+
+
 def test_a_backward_for_chosen_inputs_is_told_apart():
     leaf, seen = torch.ones(1, requires_grad=True), []
     (result := leaf + 1).register_hook(

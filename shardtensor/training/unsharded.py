@@ -65,7 +65,8 @@ class UnshardedParameter(Watched, _Lasting):
 
     @property
     def grad_fn(self) -> Any:  # type: ignore[override]
-        return internals.get_grad_fn(self) if torch.compiler.is_compiling() else None
+        is_compiler = torch.compiler.is_compiling() and not torch.compiler.is_dynamo_compiling()
+        return internals.get_grad_fn(self) if is_compiler else None
 
     @property
     def is_leaf(self) -> bool:  # type: ignore[override]
@@ -206,6 +207,8 @@ def _is_remade(new: Any, held: Any) -> bool:
 
 
 def _on_assignment(module: nn.Module, name: str, parameter: Any) -> Any:
+    if torch.compiler.is_dynamo_compiling():
+        return torch.compiler.disable(_on_assignment)(module, name, parameter)
     held = module._parameters.get(name)
     if isinstance(held, Sharded) and held is not parameter:
         held._store.drop_plan()

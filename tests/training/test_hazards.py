@@ -9,6 +9,7 @@ import torch.distributed as dist
 from ranks import on_accelerators, on_every_device, on_ranks
 from torch import nn
 from twins import (
+    Adjoint,
     assert_close,
     assert_same_bits,
     assert_same_gradients,
@@ -207,3 +208,18 @@ def test_two_towers_on_two_streams(device, kept):
             torch.optim.SGD(twin.parameters(), 0.5).step()
             twin.zero_grad()
     assert_same_state(model, dense, assert_close)
+
+
+@on_ranks(2)
+def test_a_weights_hook_runs_when_a_custom_function_differentiates_what_it_has_saved():
+    class Solver(nn.Sequential):
+        def forward(self, x):
+            return Adjoint.apply(self[0], x, *self[0].parameters())
+
+    model, dense = build_twins(lambda: nn.Sequential(*(Solver(nn.Linear(5, 5)) for _ in "ab")))
+    shardtensor.wrap(model)
+    for _ in range(3):
+        backward_twins(model, dense, lambda twin, rank: twin(batch(rank)).sum())
+        assert_same_gradients(model, dense)
+        for twin in (model, dense):
+            twin[0][0].bias.register_hook(lambda gradient: gradient * 2)

@@ -33,6 +33,7 @@ Intake = Callable[[list[Tensor | None]], None]
 
 # A smaller gradient is quicker to copy than it is to find out that nobody else has its memory.
 LARGEST_ALWAYS_COPIED = 1 << 15
+_LENT = "shardtensor has lent the leaf's hooks"
 # For each device, a storage that has been linked there.
 _devices = process.owned(weakref.WeakValueDictionary[torch.device, Storage]())
 
@@ -92,6 +93,28 @@ def differentiate(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         is_weight = result is not None and isinstance(tensor, Sharded | Unsharded)
         found.append(result.to(tensor.device, _dtype_in_use(tensor)) if is_weight else result)
     return tuple(found)
+
+
+def lend_hooks(weight: Unsharded) -> None:
+    """A custom function is unpacking `weight`, and may ask `autograd.grad` for its gradient.
+
+    That stops short of the leaf, whose hooks torch would have run. Call this with functions off.
+    """
+    node, is_custom = internals.get_grad_fn(weight), torch.autograd.function.BackwardCFunction
+    if node and isinstance(internals.running_node(), is_custom) and _LENT not in node.metadata:
+        node.metadata[_LENT] = True
+        facts = weakref.ref(weight.sharded), node.next_functions[0][0]
+        internals.add_tensor_hook(node, functools.partial(_run_lent_hooks, *facts))
+
+
+def _run_lent_hooks(leaf: Callable[[], Any], link_node: Any, gradient: Any) -> Tensor | None:
+    if gradient is None or internals.will_accumulate(link_node):
+        return None
+    with internals.without_torch_functions():
+        hooks = list(internals.gradient_hooks(leaf()).values())
+    for hook in hooks:
+        gradient = gradient if (changed := hook(gradient)) is None else changed
+    return gradient
 
 
 def _dtype_in_use(weight: Tensor) -> torch.dtype:

@@ -22,6 +22,7 @@ from shardtensor.layout import Window
 from shardtensor.tensor.base import Sharded, Unsharded
 from shardtensor.training import copies
 from shardtensor.training.autograd.backward import Backward
+from shardtensor.training.autograd.link import lend_hooks
 from shardtensor.training.copies import Holder, SavingCall, WholeCopy
 
 _TO_COPY = torch.ops.aten._to_copy.default
@@ -164,9 +165,14 @@ class Weight:
                 self.store, self._place, self._dtype, self._device
             )
         dtype = self._dtype if self._dtype is not self.store.dtype else parameter._store.dtype
-        return self._call.values_for_backward(
+        values = self._call.values_for_backward(
             parameter._store, parameter._window, dtype, self._device
         )
+        if len(internals.gradient_hooks(parameter)) > 1:  # one of them is ours
+            for plain in self._counted:
+                if isinstance(plain, Unsharded) and plain.sharded is parameter:
+                    lend_hooks(plain)
+        return values
 
 
 class _Cast:
