@@ -323,6 +323,18 @@ def outside_transforms() -> contextlib.AbstractContextManager[Any]:
     return temporarily_clear_interpreter_stack() if in_transform() else contextlib.nullcontext()
 
 
+@contextlib.contextmanager
+def unseen() -> Iterator[None]:
+    """Run outside every transform, dispatch mode and TorchScript trace."""
+    trace = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        with outside_transforms(), outside_dispatch_modes():
+            yield
+    finally:
+        torch._C._set_tracing_state(trace)  # type: ignore[attr-defined]
+
+
 def write_count(tensor: Tensor) -> int:
     """Autograd's count of the in-place writes to `tensor` and its views."""
     with without_torch_functions():
@@ -574,6 +586,27 @@ def compile_without_cuda_graphs() -> bool:
         return False
     backend.config, output.compiler_fn = {**backend.config, "triton.cudagraphs": False}, backend
     return True
+
+
+def add_joint_graph_pass(change: Callable[[Any, Sequence[Any]], None]) -> Callable[[], None]:
+    """Have the compiler call `change` with each graph of forward and backward, and its real inputs.
+
+    Returns what undoes that. The compiler's cache does not know of such passes, so it gets a tag.
+    """
+    from torch._functorch import config
+
+    earlier: Any = config.joint_custom_pass
+    tag = torch.compiler.config.cache_key_tag
+
+    def run(graph: Any, inputs: Any) -> Any:
+        change(graph, [] if _tracer() is None else _tracer().output.example_inputs())
+        return graph if earlier is None else earlier(graph, inputs)
+
+    def put(joint_pass: Any, cache_tag: str) -> None:
+        config.joint_custom_pass, torch.compiler.config.cache_key_tag = joint_pass, cache_tag
+
+    put(run, f"{tag} shardtensor")
+    return lambda: put(earlier, tag)
 
 
 def allow_foreach(cls: Any) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,8 @@ from shardtensor.cli.models import DTYPES
 from shardtensor.errors import CheckpointError, UsageError
 from shardtensor.training.budget import parse_size
 
+_PRECISIONS = "bfloat16", "float16"
+_PRECISION_HELP = "gather and compute in this, and reduce in float32"
 _MODEL_HELP = (
     "a Hugging Face model id or model type, a folder or config.json, or module:function or "
     "file.py:function; no weights are downloaded"
@@ -63,6 +66,18 @@ def _parser() -> argparse.ArgumentParser:
         "--whole-gradients",
         action="store_true",
         help="under no_sync(), keep each rank's own gradients, whole, as DDP does",
+    )
+    runner.add_argument(
+        "--build-whole",
+        action="store_true",
+        help="let each rank build all of the model, and leave its copies whole",
+    )
+    runner.add_argument("--precision", choices=_PRECISIONS, help=_PRECISION_HELP)
+    runner.add_argument(
+        "--shard-group",
+        type=_positive,
+        metavar="N",
+        help="shard within groups of N ranks, and replicate across them (HSDP)",
     )
     runner.add_argument(
         "command_line", nargs=argparse.REMAINDER, metavar="SCRIPT ...", help="with its arguments"
@@ -148,10 +163,12 @@ def _add_plan_options(planner: argparse.ArgumentParser) -> None:
         "--tokens", type=_positive, metavar="N", help="in a sequence (default: up to 2048)"
     )
     step.add_argument(
-        "--precision",
-        choices=("bfloat16", "float16"),
-        help="gather and compute in this, and reduce in float32",
+        "--input-shape",
+        type=_shape,
+        metavar="SHAPE",
+        help="of one sample of a vision or speech model, such as 3x224x224",
     )
+    step.add_argument("--precision", choices=_PRECISIONS, help=_PRECISION_HELP)
     step.add_argument(
         "--lora", type=_positive, metavar="RANK", help="train only adapters on the linear layers"
     )
@@ -186,6 +203,13 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    sizes = re.split(r"[x,\s]+", text.lower().strip(" ()[]"))
+    if not all(size.isdecimal() and int(size) for size in sizes):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a shape such as 3x224x224")
+    return tuple(map(int, sizes))
 
 
 def _size(text: str) -> int:

@@ -83,6 +83,8 @@ def plan_report(report: Report) -> None:
         _memory_at_rest(console, report)
     else:
         _memory_at_peak(console, report)
+    if quantisation := report["quantization"]:
+        _quantisation(console, quantisation)
     _gathers(console, report)
     if fit := report.get("fit"):
         limit = format_bytes(fit["limit_bytes"])
@@ -100,10 +102,24 @@ def plan_report(report: Report) -> None:
         )
 
 
+def _quantisation(console: Console, facts: Report) -> None:
+    if facts["bits"] is None:
+        console.print(
+            f"Its config asks for {facts['method']}, whose weights cannot be sharded. This is the "
+            "plan for the dequantised model."
+        )
+    elif size := facts["not_quantised_bytes"]:
+        console.print(
+            f"Only linear layers are quantised. {format_bytes(size)} of the model's weights are "
+            f"not, and are counted in full. The largest is {facts['largest_not_quantised']}."
+        )
+
+
 def _memory_at_peak(console: Console, report: Report) -> None:
     step = report["step"]
+    sample = " x ".join(map(str, step["input_shape"] or [f"{step['tokens']} tokens"]))
     facts = [
-        f"{step['batch']} x {step['tokens']} tokens on each rank",
+        f"{step['batch']} x {sample} on each rank",
         f"{report['dtype']} shards",
         *[f"{step['precision']} compute"] * bool(step["precision"]),
         *[f"{step['bits']}-bit weights"] * bool(step["bits"]),

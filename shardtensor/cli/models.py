@@ -6,7 +6,9 @@ import difflib
 import importlib
 import importlib.util
 import json
+import math
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -19,6 +21,14 @@ from torch import nn
 from shardtensor.errors import UsageError
 
 DTYPES = ("float32", "bfloat16", "float16", "float64")
+
+_LARGEST_CONFIG_BYTES = 16 << 20
+# By the end of a setting's name.
+_LIMITS = {
+    r"(layers?|blocks|depths?)$": 1_000,
+    r"(experts|heads?|labels)$": 100_000,
+    r"(size|dim|embd|width|d_model|d_ff|channels|positions|position_embeddings)$": 1 << 25,
+}
 
 Builder = Callable[[], nn.Module]
 
@@ -124,6 +134,7 @@ def _from_config(name: str, trust_remote_code: bool) -> Builder:
         with explaining(f"{name} is not a file, a folder or a model id that can be reached"):
             settings, _ = transformers.PreTrainedConfig.get_config_dict(name)
         _check_is_known(name, settings, trust_remote_code)
+        _check_sizes(name, settings)
         with explaining(f"the configuration of {name} is not valid"):
             config = transformers.AutoConfig.from_pretrained(
                 name, trust_remote_code=trust_remote_code
@@ -148,8 +159,10 @@ def _blame_activation(error: Exception, settings: dict[str, Any], where: str) ->
     """Raise if `error` is about an activation in `settings`. Transformers gives only its name."""
     from transformers.activations import ACT2FN
 
-    for key, value in _texts_in(settings):
-        is_named = value in error.args or (value and f" {value}" in str(error))
+    for key, value in _leaves_of(settings):
+        is_named = (
+            isinstance(value, str) and value and (value in error.args or f" {value}" in str(error))
+        )
         if is_named and "act" in key.rpartition(".")[2] and value not in ACT2FN:
             closest = difflib.get_close_matches(value.lower(), ACT2FN, n=1, cutoff=0)[0]
             raise ModelError(
@@ -158,24 +171,27 @@ def _blame_activation(error: Exception, settings: dict[str, Any], where: str) ->
             ) from error
 
 
-def _texts_in(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    """Each string in nested settings, with its dotted key."""
-    if isinstance(value, str):
-        yield key, value
-    elif isinstance(value, dict):
+def _leaves_of(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value in nested settings, with its dotted key."""
+    if isinstance(value, dict):
         for name, inner in value.items():
-            yield from _texts_in(inner, f"{key}.{name}" if key else str(name))
+            yield from _leaves_of(inner, f"{key}.{name}" if key else str(name))
     elif isinstance(value, list | tuple):
         for inner in value:
-            yield from _texts_in(inner, key)
+            yield from _leaves_of(inner, key)
+    else:
+        yield key, value
 
 
 def _read_config(file: Path, trust_remote_code: bool) -> Any:
     import transformers
 
     with explaining(f"{file} is not a JSON file"):
+        if file.stat().st_size > _LARGEST_CONFIG_BYTES:
+            raise ModelError(f"{file} is over 16 MiB, so it is not a model's config.json.")
         settings = json.loads(file.read_bytes())  # any UTF encoding, with or without a mark
     _check_is_known(str(file), settings, trust_remote_code)
+    _check_sizes(str(file), settings)
     with explaining(f"{file} is not a valid configuration"):
         if "auto_map" in settings and trust_remote_code:
             return transformers.AutoConfig.from_pretrained(file.parent, trust_remote_code=True)
@@ -201,6 +217,14 @@ def _check_is_known(name: str, settings: Any, trust_remote_code: bool) -> None:
         raise ModelError(
             f"transformers does not know the model type {kind!r} of {name}, so {remedy}."
         )
+
+
+def _check_sizes(name: str, settings: dict[str, Any]) -> None:
+    """A slip of the finger would otherwise build for hours."""
+    for key, value in _leaves_of(settings):
+        limits = (most for words, most in _LIMITS.items() if re.search(words, key))
+        if isinstance(value, int | float) and value > (most := next(limits, math.inf)):
+            raise ModelError(f"{name} gives {key} as {value:,}, so lower that to at most {most:,}.")
 
 
 def _constructor(config: Any, trust_remote_code: bool) -> Callable[[Any], nn.Module]:

@@ -15,7 +15,7 @@ from torch import nn
 import shardtensor
 from shardtensor import internals
 from shardtensor.cli import display, step
-from shardtensor.cli.adapting import adapt
+from shardtensor.cli.adapting import Quantisation, adapt, not_quantised
 from shardtensor.cli.compare import gathers_in
 from shardtensor.cli.display import Report
 from shardtensor.cli.models import Builder, ModelError, explaining, find_builder, output_to_stderr
@@ -26,6 +26,7 @@ from shardtensor.training.summary import bytes_on_rank
 # Beyond this, what is sharded is a small part of any step that did not fit before.
 _MANY_RANKS = 1024
 _MOST_RANKS = 1 << 16
+_USUAL_LORA_RANK = 16
 
 
 def run(options: argparse.Namespace) -> int:
@@ -63,14 +64,16 @@ def _plan(
             ):
                 model = build()
                 elements = sum(p.numel() for p in model.parameters() if not nn.parameter.is_lazy(p))
+                wanted, how = _quantisation(model, wanted)
                 if wanted.lora:
-                    adapt(model, wanted.lora, wanted.bits)
+                    adapt(model, wanted.lora, how)
             report = {
                 "model": options.model,
                 "ranks": ranks,
                 "dtype": options.dtype,
                 "elements": elements,
                 **_at_rest(model),
+                "quantization": how and _describe_quantisation(model, how),
                 "gathers": gathers_in(record.events),
             }
             try:
@@ -82,6 +85,26 @@ def _plan(
                 return {**report, "step": None, "step_error": str(error)}
     finally:
         dist.destroy_process_group()
+
+
+def _quantisation(model: nn.Module, wanted: step.Step) -> tuple[step.Step, Quantisation | None]:
+    """`--bits` comes before the config. Quantised weights are frozen, so they get an adapter."""
+    how = Quantisation.of(model)
+    if wanted.bits and (how is None or how.bits != wanted.bits):
+        how = Quantisation("bitsandbytes", wanted.bits)
+    if how is not None and how.bits:
+        wanted = dataclasses.replace(wanted, bits=how.bits, lora=wanted.lora or _USUAL_LORA_RANK)
+    return wanted, how
+
+
+def _describe_quantisation(model: nn.Module, how: Quantisation) -> Report:
+    sizes = not_quantised(model) if how.bits else {}
+    return {
+        "method": how.method,
+        "bits": how.bits,
+        "not_quantised_bytes": sum(sizes.values()),
+        "largest_not_quantised": max(sizes, key=sizes.__getitem__, default=None),
+    }
 
 
 def _at_rest(model: nn.Module) -> Report:

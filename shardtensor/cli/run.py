@@ -2,16 +2,10 @@
 
 import argparse
 import os
-import runpy
 import sys
 
-import torch
-
-from shardtensor.comm import leaving, world
-from shardtensor.comm.trace import format_bytes
+from shardtensor.cli import children, rank
 from shardtensor.errors import UsageError
-from shardtensor.interop import ddp
-from shardtensor.tensor.base import Sharded
 
 
 def check(options: argparse.Namespace) -> None:
@@ -22,57 +16,21 @@ def check(options: argparse.Namespace) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    command = options.command_line
-    made: list[None] = []
-
-    def report(model: ddp.DistributedDataParallel) -> None:
-        made.append(None)
-        if world.rank() == 0:
-            print(f"shardtensor: {_describe(model.module)}", file=sys.stderr, flush=True)
-
-    ddp.DistributedDataParallel._on_made.append(report)
-    ddp.DistributedDataParallel._defaults["keep_gathered"] = options.keep_gathered
-    ddp.DistributedDataParallel._defaults["whole_gradients"] = options.whole_gradients
-    if options.offload:
-        from torch.distributed.fsdp import CPUOffloadPolicy
-
-        ddp.DistributedDataParallel._defaults["offload"] = CPUOffloadPolicy()
-    for namespace in (torch.nn.parallel, torch.nn.parallel.distributed):
-        vars(namespace)["DistributedDataParallel"] = ddp.DistributedDataParallel
-    sys.argv = [command[0], *options.from_launcher, *command[1:]]
-    sys.path[0] = os.getcwd() if options.is_module else os.path.dirname(os.path.abspath(command[0]))
-    try:
-        if options.is_module:
-            runpy.run_module(command[0], run_name="__main__", alter_sys=True)
-        else:
-            runpy.run_path(command[0], run_name="__main__")
-    except SystemExit as end:
-        if end.code:
-            leaving.has_failed = True
-            raise
-    if not made:
-        _warn(command[0])
-    return 0
-
-
-def _describe(module: torch.nn.Module) -> str:
-    parameters = list(module.parameters())
-    stores = {p._store for p in parameters if isinstance(p, Sharded)}
-    plain = sum(p.nbytes for p in parameters if not isinstance(p, Sharded))
-    whole = plain + sum(store.numel * store.dtype.itemsize for store in stores)
-    own = plain + sum((store.stop - store.start) * store.dtype.itemsize for store in stores)
-    ranks = max((store.sharding.shards for store in stores), default=1)
-    return (
-        f"sharded {type(module).__name__} over {ranks} rank{'s' * (ranks > 1)}. Rank 0 holds "
-        f"{format_bytes(own)} of its {format_bytes(whole)} of parameters."
+    script, *arguments = options.command_line
+    job = rank.Job(
+        script if options.is_module else os.path.abspath(script),
+        options.is_module,
+        options.build_whole,
+        {name: getattr(options, name) for name in rank.DEFAULTS},
     )
-
-
-def _warn(script: str) -> None:
-    if os.getenv("RANK", "0") == "0":
+    sys.argv = [script, *options.from_launcher, *arguments]
+    job.tell_children()
+    with children.Watch(script) as watch:
+        _, made = job.start("__main__", watch.require_all_reached)
+    if not (made or watch.has_seen_ranks) and os.getenv("RANK", "0") == "0":
         print(
             f"shardtensor: warning: {script} has made no DistributedDataParallel in this process, "
-            "so nothing was sharded. Start it with `torchrun ... -m shardtensor run`. In processes "
-            "that the script starts itself, use shardtensor.DistributedDataParallel.",
+            "so nothing was sharded. Start it with `torchrun ... -m shardtensor run`.",
             file=sys.stderr,
         )
+    return 0

@@ -41,6 +41,8 @@ LEFT_OUT = (
     "autocast, and other models of the job",
 )
 
+_SIGNALS = "pixel_values", "input_features", "input_values"
+_LIMITS_OF_LENGTH = "position_embeddings", "target_positions"
 _DEFAULT_TOKENS = 2048
 # The kind of memory that each of these functions handles.
 _HANDLERS: dict[Any, str] = {
@@ -59,6 +61,7 @@ class Step:
 
     batch: int = 1
     tokens: int | None = None
+    input_shape: tuple[int, ...] | None = None
     precision: str | None = None
     recompute: bool = False
     accumulate: bool = False
@@ -69,7 +72,10 @@ class Step:
     keep_gathered: int = 0
 
     def for_model(self, model: Any) -> "Step":
-        longest = getattr(getattr(model, "config", None), "max_position_embeddings", None)
+        config = getattr(model, "config", None)
+        config = config.get_text_config(decoder=True) if hasattr(config, "text_config") else config
+        limits = (getattr(config, f"max_{name}", None) for name in _LIMITS_OF_LENGTH)
+        longest = next(filter(None, limits), None)
         tokens = self.tokens or min(longest or _DEFAULT_TOKENS, _DEFAULT_TOKENS)
         return dataclasses.replace(self, tokens=tokens)
 
@@ -162,10 +168,24 @@ def _vocabulary(model: Any) -> int | None:
     return None if table is None else table.weight.shape[0]
 
 
+def _tokens_beside_a_signal(model: Any, tokens: Tensor, names: Any) -> dict[str, Any]:
+    """For the decoder of a speech model, or the text tower beside an image's."""
+    if "decoder_input_ids" not in names:
+        return {"input_ids": tokens} if "input_ids" in names else {}
+    has_head = "labels" in names and model.get_output_embeddings() is not None
+    return {"labels" if has_head else "decoder_input_ids": tokens, "use_cache": False}
+
+
 def _loss(model: Any, step: Step) -> Tensor:
     tokens = torch.ones(step.batch, step.tokens or 0, dtype=torch.long)
     names = inspect.signature(model.forward).parameters
-    if hasattr(model, "example_inputs"):
+    if step.input_shape:
+        dtype = next(p.dtype for p in model.parameters() if p.is_floating_point())
+        inputs: Any = (sample := torch.ones(step.batch, *step.input_shape, dtype=dtype),)
+        if hasattr(model, "main_input_name"):
+            name = next((name for name in _SIGNALS if name in names), model.main_input_name)
+            inputs = {name: sample} | _tokens_beside_a_signal(model, tokens, names)
+    elif hasattr(model, "example_inputs"):
         inputs = model.example_inputs(step.batch, step.tokens)
     elif getattr(model, "main_input_name", None) == "input_ids":
         inputs = {"input_ids": tokens, **({"use_cache": False} if "use_cache" in names else {})}
@@ -177,8 +197,9 @@ def _loss(model: Any, step: Step) -> Tensor:
         inputs = (tokens,)
     else:
         raise ModelError(
-            f"{type(model).__name__} does not take tokens, so give it a method "
-            "example_inputs(batch, tokens) that returns the arguments of its forward."
+            f"{type(model).__name__} does not take tokens, so pass the shape of one sample, as in "
+            "--input-shape 3x224x224, or give it a method example_inputs(batch, tokens) that "
+            "returns the arguments of its forward."
         )
     output = model(**inputs) if isinstance(inputs, Mapping) else model(*inputs)
     if isinstance(output, Mapping) and output.get("loss") is not None:

@@ -1,6 +1,8 @@
 """Where the user's code is, for messages, and whether a call is still running."""
 
 import contextlib
+import inspect
+import itertools
 import linecache
 import os
 import sys
@@ -14,6 +16,7 @@ import torch
 from shardtensor import internals
 
 _TORCH, _OURS = (os.path.dirname(module.__file__ or "") + os.sep for module in (torch, internals))
+_ADD_PARAM_GROUP = inspect.unwrap(torch.optim.Optimizer.add_param_group).__code__
 _STANDARD_LIBRARY = os.path.dirname(contextlib.__file__)
 
 
@@ -148,9 +151,15 @@ def class_being_made(*, by_torch: bool) -> type | None:
     if maker is None:
         return None
     is_torchs = maker.f_code is torch.nn.Parameter.__new__.__code__
-    is_making = is_torchs if by_torch else "_make_subclass" in maker.f_code.co_names
+    is_making = is_torchs == by_torch and "_make_subclass" in maker.f_code.co_names
     made = maker.f_locals.get("cls") if is_making else None
     return made if isinstance(made, type) and issubclass(made, torch.nn.Parameter) else None
+
+
+def optimizer_being_made() -> torch.optim.Optimizer | None:
+    """The one whose `add_param_group` has called the torch function that the caller handles."""
+    nearest = itertools.islice(_outwards(sys._getframe(2)), _MOST_FRAMES)
+    return next((f.f_locals["self"] for f in nearest if f.f_code is _ADD_PARAM_GROUP), None)
 
 
 def find_caller(functions: Container[str]) -> str | None:

@@ -15,7 +15,7 @@ from shardtensor.comm.sharding import Sharding
 from shardtensor.layout import Window
 from shardtensor.tensor import former_alias
 from shardtensor.tensor.assign import turn_sharded
-from shardtensor.tensor.base import Unsharded, behind
+from shardtensor.tensor.base import Sharded, Unsharded, behind
 from shardtensor.tensor.gradients import is_ranks_own
 from shardtensor.tensor.plain import is_placeholder, tensors_on, turn_plain
 from shardtensor.tensor.sharded_tensor import ShardedTensor
@@ -27,9 +27,9 @@ T = TypeVar("T", bound=Tensor)
 kept_whole: "weakref.WeakSet[Storage]" = weakref.WeakSet()
 
 
-def require_plain(tensors: Iterable[Any]) -> None:
+def require_plain(tensors: Iterable[Any], *, despite_graphs: bool = False) -> None:
     for tensor in filter(is_placeholder, tensors):
-        turn_plain(tensor._store)
+        turn_plain(tensor._store, despite_graphs=despite_graphs)
 
 
 def can_adopt(parameter: Tensor | None) -> bool:
@@ -73,7 +73,7 @@ def by_memory(tensors: Iterable[T]) -> list[list[T]]:
     groups = defaultdict(list)
     with internals.without_torch_functions():
         for t in tensors:
-            groups[t._store if isinstance(t, ShardedTensor) else t.untyped_storage()].append(t)
+            groups[t._store if isinstance(t, Sharded) else t.untyped_storage()].append(t)
     return list(groups.values())
 
 

@@ -12,6 +12,7 @@ from shardtensor import internals
 from shardtensor.construct.adopt import by_memory, has_other_users, split_ties
 from shardtensor.errors import UnsupportedError
 from shardtensor.layout import Window
+from shardtensor.tensor.deferred_storage import is_deferred
 from shardtensor.tensor.gradients import is_ranks_own
 
 
@@ -81,7 +82,7 @@ def _within(alias: Tensor, ties: list[list[Any]], names: dict[int, str]) -> Alia
 
 
 def warn_of_others(found: Sorted, names: dict[int, str]) -> None:
-    parameters = [parameter for tied in found.to_cut for parameter in tied]
+    parameters = [p for tied in found.to_cut for p in tied if not is_deferred(p)]
     views = [alias.tensor for alias in found.to_follow]
     trained = [parameter for parameter in parameters if parameter.grad is not None]
     names = names | {id(p.grad): f"the gradient of {names[id(p)]}" for p in trained}

@@ -12,7 +12,7 @@ from torch.nn.modules import module as hooks
 
 from shardtensor.comm.groups import local_device
 from shardtensor.comm.sharding import Mesh, resolve
-from shardtensor.construct import conventions, quantised
+from shardtensor.construct import conventions, quantised, whole_tensors
 from shardtensor.construct.arguments import require_floating
 from shardtensor.construct.filling import counting_early_fills, fill
 from shardtensor.construct.placeholders import PlaceholderMode
@@ -92,6 +92,7 @@ def _build(
         for model in session.roots():
             quantised.refuse_other_methods(model)
             conventions.announce(model)
+        whole_tensors.report_weights_on_layers(list(session.roots()))
         stores = (s for s in session.stores if not s.lazy and s.sharding.index is not None)
         fill(sorted(stores, key=lambda store: store.digest.serial))
 

@@ -26,6 +26,7 @@ from shardtensor.tensor.base import (
     placeholders,
     sharded,
 )
+from shardtensor.tensor.deferred_storage import LARGE_BYTES
 from shardtensor.tensor.functions import facts_of
 from shardtensor.tensor.operands import tensors_in
 from shardtensor.tensor.plain import is_placeholder, turn_plain
@@ -33,9 +34,6 @@ from shardtensor.tensor.rng_sync import use_device
 from shardtensor.tensor.storage import Role, Storage
 
 Function = Callable[..., Any]
-
-# Below this, filling a tensor is quicker than putting it off.
-_LARGE_BYTES = 256 << 10
 
 _FILLS: dict[str, Function] = {
     "empty": lambda tensor: tensor,
@@ -114,7 +112,7 @@ def _make(func: Function, args: Args, kwargs: Kwargs) -> Tensor | None:
     else:
         return None
     model = (torch.empty_like if is_like else torch.empty)(*args, **{**options, "device": "meta"})
-    if type(model) is not Tensor or model.nbytes < _LARGE_BYTES or scope.is_computing():
+    if type(model) is not Tensor or model.nbytes < LARGE_BYTES or scope.is_computing():
         return None
     named = options.get("device") or (tensors[0].device if is_like else None)
     device = torch.empty(0, device=named).device

@@ -56,14 +56,6 @@ def part_of(whole: Tensor, *, like: Tensor) -> Tensor:
     return result
 
 
-def shard_state(optimizer: torch.optim.Optimizer) -> None:
-    """Lay whole state out like its parameters, after another library has loaded it."""
-    for parameter, state in optimizer.state.items():
-        for key, whole in state.items() if is_distributed(parameter) else ():
-            if type(whole) is Tensor and whole.dim() and whole.shape == parameter.shape:
-                state[key] = part_of(whole, like=parameter)
-
-
 def local_boxes(name: str, tensor: DTensor) -> list[tuple[Box, Box]]:
     """Each box in the whole tensor, with its place in the local one."""
     for placement in tensor.placements:

@@ -1,7 +1,6 @@
 """What one `init()` block knows of the modules and parameters that are made inside it."""
 
 import functools
-import gc
 import itertools
 import weakref
 from collections.abc import Iterator
@@ -14,7 +13,7 @@ from shardtensor import internals
 from shardtensor.comm.agreement import agree, first_difference
 from shardtensor.comm.sharding import Sharding
 from shardtensor.comm.trace import format_shape
-from shardtensor.construct import adopt, quantised, shard
+from shardtensor.construct import adopt, live_objects, quantised, shard
 from shardtensor.errors import MismatchError
 from shardtensor.internals import Args, Kwargs
 from shardtensor.tensor import digest
@@ -142,13 +141,8 @@ class Session:
         """Only the garbage collector knows of one that has not been attached to another module."""
         order = {key: position for position, key in enumerate(self._unpickled)}
         owners = []
-        for module in [o for o in gc.get_objects() if issubclass(type(o), nn.Module)]:
-            is_made = "_modules" in vars(module)
-            if (
-                places := [order[id(p)] for p in module.parameters() if id(p) in order]
-                if is_made
-                else ()
-            ):
+        for module in live_objects.modules():
+            if places := [order[id(p)] for p in module.parameters() if id(p) in order]:
                 owners.append((min(places), -len(list(module.modules())), module))
         for *_, module in sorted(owners, key=lambda owner: owner[:2]):
             self._register_unpickled(module)

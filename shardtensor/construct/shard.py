@@ -1,5 +1,6 @@
 """`shard()`: placing what exists already."""
 
+import enum
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -12,19 +13,29 @@ from shardtensor.comm import trace, tree
 from shardtensor.comm.agreement import agree, first_difference
 from shardtensor.comm.groups import local_device
 from shardtensor.comm.sharding import Mesh, Sharding, resolve
-from shardtensor.construct import adopt, aliases, conventions, refusals
+from shardtensor.construct import adopt, aliases, conventions, deferral, refusals
 from shardtensor.construct.quantised import prepare_all
+from shardtensor.deferred import evaluate
 from shardtensor.errors import MismatchError, UnsupportedError, UsageError
 from shardtensor.layout import Window
 from shardtensor.tensor import digest, former_alias, gradients, private, quantised, queue, transfer
 from shardtensor.tensor.assign import cut, turn_sharded
 from shardtensor.tensor.base import behind, sharded
+from shardtensor.tensor.deferred_storage import is_deferred, make_plain, summary_of
 from shardtensor.tensor.operands import span_of
 from shardtensor.tensor.sharded_tensor import ShardedTensor
 from shardtensor.tensor.storage import Role, Storage
 
 T = TypeVar("T", nn.Module, Tensor)
 Named = list[tuple[str, Any]]
+
+
+class IfDifferent(enum.Enum):
+    """What becomes of a parameter of which the ranks have different values."""
+
+    TAKE_FIRST = "all get the first rank's"
+    KEEP = "each rank has its own, as a private copy"
+    REFUSE = "MismatchError"
 
 
 def shard(
@@ -45,14 +56,16 @@ def place(
     placements: Sequence[Placement] | None = None,
     *,
     syncs_buffers: bool = True,
-    must_be_equal: bool = False,
+    if_different: IfDifferent = IfDifferent.TAKE_FIRST,
 ) -> T:
-    """`shard()`, which may leave each rank its own buffers, or refuse parameters that differ."""
+    """`shard()`, which may leave each rank its own buffers or parameters."""
     if isinstance(module_or_tensor, nn.Module):
         refusals.require_eager(module_or_tensor)
         prepare_all(module_or_tensor)
     named = _named_tensors(module_or_tensor)
-    adopt.require_plain(tensor for _, tensor in named)
+    if not isinstance(module_or_tensor, nn.Module | nn.Parameter):
+        make_plain([module_or_tensor])
+    deferral.prepare_to_cut([tensor for _, tensor in named])
     placed = [(name, t) for name, t in named if isinstance(t, ShardedTensor)]
     plain = [(name, t) for name, t in named if not isinstance(t, ShardedTensor)]
     for name, tensor in plain:
@@ -67,12 +80,14 @@ def place(
             _move(tensor, sharding)
 
     if isinstance(module_or_tensor, nn.Module):
-        if must_be_equal:
+        if if_different is IfDifferent.REFUSE:
             _require_equal(plain, sharding)
-        held = aliases.held_by(module_or_tensor, [tensor for _, tensor in plain])
-        adopt_parameters(plain, sharding, held)
+        held = aliases.held_by(module_or_tensor, [t for _, t in plain if not is_deferred(t)])
+        adopt_parameters(plain, sharding, held, keeps_own=if_different is IfDifferent.KEEP)
         if plain and not placed and syncs_buffers:
             sync_buffers(module_or_tensor, sharding)
+        for _, tensor in placed:  # whoever shards a copy of a DDP model wants it averaged
+            vars(tensor).pop("_is_copy", None)
         name_parameters(module_or_tensor)
         conventions.announce(module_or_tensor)
     elif isinstance(module_or_tensor, nn.Parameter):
@@ -98,7 +113,9 @@ def name_parameters(module: nn.Module) -> None:
             parameter._store.label = name
 
 
-def adopt_parameters(named: Named, sharding: Sharding, held: Named) -> None:
+def adopt_parameters(
+    named: Named, sharding: Sharding, held: Named, *, keeps_own: bool = False
+) -> None:
     """Turn plain parameters into sharded ones in place, one at a time.
 
     As inside `init()`, the `held` aliases that lie within a parameter become its views.
@@ -108,10 +125,14 @@ def adopt_parameters(named: Named, sharding: Sharding, held: Named) -> None:
     found = aliases.sort([tensor for _, tensor in named], [alias for _, alias in held], names)
     aliases.warn_of_others(found, names)
     firsts = [(names[id(tied[0])], tied[0].data) for tied in found.to_cut]
-    for tied, part in zip(found.to_cut, cut_first_ranks(firsts, sharding), strict=True):
+    parts = cut_first_ranks(firsts, sharding, keeps_own=keeps_own)
+    for tied, part in zip(found.to_cut, parts, strict=True):
+        part._store.role = Role.PARAMETER
+        if is_deferred(tied[0]):
+            deferral.give_shards(tied[0], part._store)
+            continue
         for parameter in tied:
             former = turn_sharded(parameter, part._store, part._window)
-        part._store.role = Role.PARAMETER
         if not former.is_meta:
             former_alias.watch(part._store, former, has_same_values=False)
     for alias, parameter, window in found.to_follow:
@@ -162,8 +183,13 @@ def _move(tensor: ShardedTensor, sharding: Sharding) -> None:
             transfer.redistribute(store, target, cuts, "shard()")
 
 
-def cut_first_ranks(named: Named, sharding: Sharding, *, pack: bool = False) -> Any:
-    """Yield this rank's part of each of the first rank's tensors. Equal ones are not sent."""
+def cut_first_ranks(
+    named: Named, sharding: Sharding, *, pack: bool = False, keeps_own: bool = False
+) -> Any:
+    """Yield this rank's part of each of the first rank's tensors. Equal ones are not sent.
+
+    With `keeps_own`, nothing is: one that differs by rank becomes each rank's private copy.
+    """
     facts = _compare(named, sharding)
     for (name, _), (_, device_type, _) in zip(named, facts, strict=True):
         if device_type == "meta":
@@ -177,6 +203,11 @@ def cut_first_ranks(named: Named, sharding: Sharding, *, pack: bool = False) -> 
         device = local_device(device_type) if plain.is_meta else plain.device
         if is_same:
             part = cut(plain, sharding, device, identity, pack=pack)
+            if is_deferred(plain):
+                part._store.materialize()
+        elif keeps_own:
+            part = sharded(Storage.for_window(window, sharding, device, identity), window)
+            private.begin_with(part._store, _flat(plain, window).clone())
         else:
             window = layout.compact(window, window.dtype) if pack else window
             part = sharded(Storage.for_window(window, sharding, device, identity), window)
@@ -188,8 +219,12 @@ def cut_first_ranks(named: Named, sharding: Sharding, *, pack: bool = False) -> 
 
 
 def _require_equal(named: Named, sharding: Sharding) -> None:
-    for (name, _), (_, _, is_same) in zip(named, _compare(named, sharding), strict=True):
-        if not is_same and sharding.index is not None:
+    for (name, tensor), (*_, is_same) in zip(named, _compare(named, sharding), strict=True):
+        if is_same or sharding.index is None:
+            continue
+        # Different writes may have led to the same values.
+        values = _flat(tensor, layout.at_start(Window.of(tensor)))
+        if not _compare([(name, values)], sharding)[0][-1]:
             raise MismatchError(
                 f"The ranks have different values of {name}. With init_sync=False, DDP would "
                 "train them apart, but a sharded parameter has one value. Leave init_sync out, or "
@@ -197,16 +232,21 @@ def _require_equal(named: Named, sharding: Sharding) -> None:
             )
 
 
+def _flat(tensor: Any, window: Window) -> Tensor:
+    """A plain or deferred tensor's values, as a storage for `window` holds them."""
+    with internals.outside_user_modes():
+        if is_deferred(tensor):
+            return evaluate.whole(tensor._store.contents)
+        return (
+            gradients.flatten(tensor.detach(), window) if window.dense else span_of(tensor.detach())
+        )
+
+
 def _scatter(plain: Tensor, window: Window, store: Storage, name: str) -> None:
     sharding = store.sharding
     with internals.outside_user_modes():
         is_first = sharding.rank == sharding.first_rank
-        if not is_first:
-            whole = store.allocate(store.numel)
-        elif window.dense:
-            whole = gradients.flatten(plain.detach(), window)
-        else:
-            whole = span_of(plain.detach())
+        whole = _flat(plain, window) if is_first else store.allocate(store.numel)
         trace.record("scatter", "shard()", name, window.nbytes)
         transfer.broadcast(sharding.channel(), sharding.first_rank, whole.to(store.device), name)
         store.local.copy_(whole[store.start : store.stop])
@@ -217,7 +257,7 @@ def _compare(named: Named, sharding: Sharding) -> list[tuple[Window, str, bool]]
     own = []
     with internals.outside_user_modes():
         for name, tensor in named:
-            values = digest.of_values(tensor) if len(sharding.ranks) > 1 else 0
+            values = summary_of(tensor) if len(sharding.ranks) > 1 else 0
             window = layout.at_start(Window.of(tensor))
             text = f"{name} ({trace.format_shape(tensor.shape)}, {tensor.dtype})"
             own.append((text, window, tensor.device.type, values))

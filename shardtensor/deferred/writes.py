@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from shardtensor import rng
+from shardtensor.deferred.host_values import HostValues
 from shardtensor.deferred.settings import Settings
 from shardtensor.internals import Args, Kwargs, Op
 from shardtensor.layout import Window
@@ -118,7 +119,7 @@ class Copy(NamedTuple):
     """From a source of the window's shape, with a cast. A concatenation is one for each part."""
 
     window: Window
-    source: Tensor | View
+    source: Tensor | HostValues | View
     settings: Settings | None = None
 
 
@@ -150,3 +151,16 @@ def views_in(write: Write) -> list[View]:
     if isinstance(write, Elementwise):
         return [a for a in (*write.args, *write.kwargs.values()) if isinstance(a, View)]
     return [write.source] if isinstance(write, Copy) and isinstance(write.source, View) else []
+
+
+def host_values_in(contents: Contents) -> list[HostValues]:
+    """All that these contents are computed from, in an order that follows from the writes."""
+    found, pending, seen = [], [contents], {contents}
+    for write in (write for current in pending for write in current.writes):
+        if isinstance(write, Copy) and isinstance(write.source, HostValues):
+            found.append(write.source)
+        for view in views_in(write):
+            if view.contents not in seen:
+                seen.add(view.contents)
+                pending.append(view.contents)
+    return found

@@ -1,9 +1,7 @@
 """`DistributedDataParallel`: torch's class, with the parameters sharded."""
 
 import contextlib
-import gc
 import inspect
-import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, NoReturn
 
@@ -11,27 +9,25 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
-from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shardtensor import internals
-from shardtensor.comm import joined, process, world
+from shardtensor.comm import joined, world
 from shardtensor.comm.agreement import agree
 from shardtensor.comm.channel import channel_of
+from shardtensor.construct import optimizer_state
 from shardtensor.construct.arguments import require_module
-from shardtensor.construct.placements import shard_state
-from shardtensor.construct.shard import place, sync_buffers
+from shardtensor.construct.shard import sync_buffers
 from shardtensor.errors import UnsupportedError, UsageError
+from shardtensor.interop import ddp_sharding
 from shardtensor.interop.join import Joining
-from shardtensor.tensor.base import Sharded
-from shardtensor.tensor.gradients import RANKS_OWN
+from shardtensor.training import ddp_copies
 from shardtensor.training import units as planning
 from shardtensor.training.autograd.no_sync import accumulating, average_next_backward, no_sync
 from shardtensor.training.buffers import Buffers
 from shardtensor.training.plain_parameters import ddp_models
 from shardtensor.training.schedule import registry
 from shardtensor.training.unit import UNIT, Unit
-from shardtensor.training.wrap import offload_of, wrap
+from shardtensor.training.wrap import offload_of
 
 # `shardtensor run` puts our class in this one's place.
 TorchsClass: Any = nn.parallel.DistributedDataParallel
@@ -64,9 +60,6 @@ _UNUSED = {
     "logger": None,
     "use_side_stream_for_tensor_copies": False,
 }
-_FOLLOWED = "_shardtensor_is_followed"
-# Optimizers that do not tell when they load their state. It is looked at before each forward.
-_without_hooks = process.owned(weakref.WeakSet[Optimizer]())
 
 
 class DistributedDataParallel(TorchsClass):
@@ -77,12 +70,14 @@ class DistributedDataParallel(TorchsClass):
 
     Under `no_sync()`, each micro-batch is averaged into the shards, and `.grad` cannot be read
     until the last. With `whole_gradients=True`, each rank keeps its own gradients there, whole.
+
+    With `shard_group=N`, each N consecutive ranks share one copy of the model (HSDP).
     """
 
     whole_gradients = False
 
-    # For `shardtensor run`: its options for `wrap()`, and what is called with each new instance.
-    _defaults: ClassVar[dict[str, Any]] = {}
+    # What `shardtensor run` wants called before each new instance, and with it.
+    _before_made: ClassVar[list[Callable[[], None]]] = []
     _on_made: ClassVar[list[Callable[[Any], None]]] = []
 
     def __init__(
@@ -96,6 +91,7 @@ class DistributedDataParallel(TorchsClass):
         keep_gathered: int | str | None = None,
         offload: Any = None,
         whole_gradients: bool | None = None,
+        shard_group: int | None = None,
         **kwargs: Any,
     ) -> None:
         nn.Module.__init__(self)
@@ -105,32 +101,27 @@ class DistributedDataParallel(TorchsClass):
         bound.apply_defaults()
         given = bound.arguments
         _check_arguments(module, given)
-        mesh = given["device_mesh"] or given["process_group"]
+        for check in self._before_made:
+            check()
         self.parameters_to_ignore = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
         named = (*module.named_parameters(), *module.named_buffers())
         ignored = [t for name, t in named if name in self.parameters_to_ignore]
         ignored += [] if ignored_params is None else list(ignored_params)
-        for tensor in ignored:
-            if not isinstance(tensor, Sharded):
-                vars(tensor)[RANKS_OWN] = True
-        place(module, mesh, syncs_buffers=False, must_be_equal=not given["init_sync"])
-        if UNIT not in vars(module):
-            keep_gathered = (
-                self._defaults.get("keep_gathered") if keep_gathered is None else keep_gathered
-            )
-            offload = offload or self._defaults.get("offload")
-        settings = units, precision, reshard_after_forward, ignored or None, keep_gathered, offload
-        if UNIT not in vars(module) or any(setting is not None for setting in settings):
-            wrap(
-                module,
-                units=units,
-                precision=precision,
-                reshard_after_forward=reshard_after_forward is not False,
-                ignored_params=ignored,
-                broadcast_buffers=False,
-                keep_gathered=keep_gathered or 0,
-                offload=offload,
-            )
+        settings = {
+            "units": units,
+            "precision": precision,
+            "reshard_after_forward": reshard_after_forward,
+            "keep_gathered": keep_gathered,
+            "offload": offload,
+        }
+        mesh = given["device_mesh"] or given["process_group"]
+        ddp_sharding.shard_with_copies(
+            module,
+            ddp_sharding.grouped(module, mesh, shard_group),
+            {name: value for name, value in settings.items() if value is not None},
+            ignored,
+            takes_first_ranks=given["init_sync"],
+        )
         # As under DDP, only a call of this object broadcasts buffers, and not one of `module`.
         vars(module)[UNIT].stop_broadcasting()
         # `forward_sync_buffers`, unlike the older `broadcast_buffers`, has no say in the start.
@@ -143,17 +134,12 @@ class DistributedDataParallel(TorchsClass):
 
         self.module = module
         self.whole_gradients = bool(
-            self._defaults.get("whole_gradients") if whole_gradients is None else whole_gradients
+            ddp_sharding.Defaults.whole_gradients if whole_gradients is None else whole_gradients
         )
         if not isinstance(self, ForTrainers):
             ddp_models.add(self)
         self._keep_arguments(given)
         self.require_backward_grad_sync = self.require_forward_param_sync = True
-        self._has_run = False
-        for parameter in module.parameters():
-            if isinstance(parameter, Sharded):
-                parameter._store.is_under_ddp = True
-        _follow_optimizers()
         for callback in self._on_made:
             callback(self)
 
@@ -221,11 +207,7 @@ class DistributedDataParallel(TorchsClass):
 
     @torch.compiler.disable
     def _around_forward(self) -> contextlib.ExitStack:
-        if not self._has_run:  # before the activations need the memory
-            self._has_run = True
-            _follow_optimizers()
-        for optimizer in sorted(_without_hooks, key=_order) if _without_hooks else ():
-            shard_state(optimizer)
+        optimizer_state.look_at_those_without_hooks()
         Join.notify_join_context(self)
         stack, unit = contextlib.ExitStack(), vars(self.module).get(UNIT)
         if unit is not None:
@@ -242,7 +224,10 @@ class DistributedDataParallel(TorchsClass):
 
     def _tell_joined_ranks(self, unit: Unit) -> None:
         if (channel := unit.channel) is not None:
-            joining, defers = Joining.of(channel, _optimizers), not self.require_backward_grad_sync
+            joining, defers = (
+                Joining.of(channel, optimizer_state.all_optimizers),
+                not self.require_backward_grad_sync,
+            )
             joining.units.update([unit, *unit.inner])
             joining.tell(_serve_forward, unit.key, unit.syncs_buffers, defers)
             unit.buffer_source = joining.last_active
@@ -258,7 +243,7 @@ class DistributedDataParallel(TorchsClass):
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
         if (channel := vars(self.module)[UNIT].channel) is not None:
-            joining = Joining.of(channel, _optimizers)
+            joining = Joining.of(channel, optimizer_state.all_optimizers)
             joining.divides_by_all = kwargs.get("divide_by_initial_world_size", True)
         return _JoinHook(self)
 
@@ -303,6 +288,7 @@ class DistributedDataParallel(TorchsClass):
     def __setstate__(self, state: dict[str, Any]) -> None:
         nn.Module.__setstate__(self, {**state, "process_group": dist.group.WORLD})
         ddp_models.add(self)
+        ddp_copies.mark(self.module, is_copy=False)
 
 
 class ForTrainers(DistributedDataParallel):
@@ -354,13 +340,15 @@ class _JoinHook(JoinHook):
 
     def main_hook(self) -> None:
         if (channel := self._unit.channel) is not None:
-            Joining.of(channel, _optimizers).follow(self._model.device)
+            Joining.of(channel, optimizer_state.all_optimizers).follow(self._model.device)
 
     def post_hook(self, is_last_joiner: bool) -> None:
         model, unit = self._model, self._unit
         if (channel := unit.channel) is None:
             return
-        last = Joining.of(channel, _optimizers).end(model.device, is_last=is_last_joiner)
+        last = Joining.of(channel, optimizer_state.all_optimizers).end(
+            model.device, is_last=is_last_joiner
+        )
         unit.buffer_source, unit.syncs_buffers = last, model.forward_sync_buffers
         Buffers(model.module, unit).broadcast(channel, is_agreed=False)
         own = is_last_joiner and model.require_forward_param_sync
@@ -374,7 +362,7 @@ def _serve_forward(key: int, syncs_buffers: bool, defers: bool) -> None:
 
     unit: Any = registry.units[key]
     unit.syncs_buffers = syncs_buffers
-    unit.buffer_source = Joining.of(unit.channel, _optimizers).last_active
+    unit.buffer_source = Joining.of(unit.channel, optimizer_state.all_optimizers).last_active
     with torch.enable_grad(), no_sync(unit.module) if defers else contextlib.nullcontext():
         hooks.serve_forward(unit)
 
@@ -396,42 +384,3 @@ def _check_arguments(module: nn.Module, given: dict[str, Any]) -> None:
                 f"{name} is stepped by _apply_optimizer_in_backward, which needs DDP's buckets. "
                 "Step it in a hook from register_post_accumulate_grad_hook."
             )
-
-
-def _follow_optimizers() -> None:
-    """Torch keeps no list of optimizers, and tells no global hook when one loads its state."""
-    _follow_at_first_step()
-    for found in _optimizers():
-        _follow(found)
-
-
-def _optimizers() -> list[Optimizer]:
-    found = (o for o in gc.get_objects() if issubclass(type(o), Optimizer) and "state" in vars(o))
-    return sorted(found, key=_order)
-
-
-def _order(optimizer: Optimizer) -> tuple[str, int]:
-    """The same on all ranks, so that they shard the optimizers' states in one order."""
-    parameters = (p for group in getattr(optimizer, "param_groups", ()) for p in group["params"])
-    lineages = (p._store.digest.lineage for p in parameters if isinstance(p, Sharded))
-    return type(optimizer).__qualname__, next(lineages, 0)
-
-
-@process.changes_torch
-def _follow_at_first_step() -> list[process.Undo]:
-    return [register_optimizer_step_pre_hook(lambda optimizer, *_: _follow(optimizer)).remove]
-
-
-def _follow(optimizer: Optimizer) -> None:
-    """Shard the state that is whole, now and whenever more is loaded."""
-    if torch.compiler.is_compiling() or _FOLLOWED in vars(optimizer):
-        return
-    parameters = (p for group in optimizer.param_groups for p in group["params"])
-    if any(isinstance(parameter, Sharded) for parameter in parameters):
-        vars(optimizer)[_FOLLOWED] = True
-        shard_state(optimizer)
-        # One that is around another, as Lookahead is, need not have called `Optimizer.__init__`.
-        if internals.takes_hooks(optimizer):
-            optimizer.register_load_state_dict_post_hook(shard_state)
-        else:
-            _without_hooks.add(optimizer)

@@ -222,11 +222,8 @@ def turn_sharded(tensor: Tensor, store: Storage, window: Window) -> Tensor:
     with internals.outside_user_modes():
         former = sharded(store, window)
         former.requires_grad = tensor.requires_grad
-        cls, is_parameter, gradient = (
-            sharded_class(type(tensor)),
-            isinstance(tensor, Parameter),
-            tensor.grad,
-        )
+        cls = type(former) if type(tensor) in (Tensor, Parameter) else sharded_class(type(tensor))
+        is_parameter, gradient = isinstance(tensor, Parameter), tensor.grad
         with internals.keeping_hooks(tensor):
             try:
                 internals.swap_implementations(tensor, former)
@@ -241,7 +238,8 @@ def turn_sharded(tensor: Tensor, store: Storage, window: Window) -> Tensor:
             vars(former).clear()
             assert isinstance(tensor, Sharded)
             bind(tensor, store, window)
-            engine.current.watch(tensor)
+            if store.family is None:
+                engine.current.watch(tensor)
         if (
             gradient is not None
             and gradient.shape == tensor.shape

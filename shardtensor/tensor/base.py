@@ -31,6 +31,7 @@ OWN_ATTRIBUTES = (
     "_store",
     "_window",
     "_is_param",
+    "_is_copy",
     "_leaf",
     "_is_for_writing",
     "_saved_memory",
@@ -41,8 +42,9 @@ OWN_ATTRIBUTES = (
 class Sharded(Tensor):
     """The base of `ShardedTensor`, whose methods need the rules, as the rules need a class."""
 
-    # `ShardedTensor`, of which every instance is one.
+    # `ShardedTensor` and `DeferredTensor`. Every instance is one of the two.
     _public_class: ClassVar[Any]
+    _deferred_class: ClassVar[Any]
     _store: Storage
     _window: Window
     _is_param: bool
@@ -50,6 +52,8 @@ class Sharded(Tensor):
     _leaf: Any = None
     # A `private.Replaced`, if this rank alone has assigned to its `.data`.
     _replaced: Any = None
+    # Whether it is a parameter of a copy of a DDP model. See [Note: copies of a DDP model].
+    _is_copy = False
 
     # The most common questions skip `__torch_function__`.
 
@@ -107,14 +111,15 @@ def behind(parameter: Any) -> Any:
 
 def sharded(store: Storage, window: Window) -> Any:
     """A new `ShardedTensor` for `window` on `store`."""
-    scope.install_hooks()
+    if (cls := Sharded._public_class if store.family is None else None) is not None:
+        scope.install_hooks()
     if (anchor := store.anchor) is None:
         nbytes = store.numel * store.dtype.itemsize
         anchor = store.anchor = internals.make_anchor(nbytes, store.device)
         if store.first is not None and (first := store.first()) is not None:
             internals.share_storage(first, anchor)
     place = window.shape, window.stride, window.offset, window.dtype
-    tensor = internals.make_wrapper(Sharded._public_class, *place, store.device, anchor)
+    tensor = internals.make_wrapper(cls or Sharded._deferred_class, *place, store.device, anchor)
     bind(tensor, store, window)
     if window.conj or window.neg:
         internals.set_lazy_bits(tensor, window.conj, window.neg)
@@ -183,9 +188,9 @@ def sharded_class(plain: type) -> Any:
 
 
 def plain_class(tensor: Sharded) -> type[Tensor]:
-    if type(tensor) is Sharded._public_class:
+    if (base := type(tensor).__bases__[-1]) is Sharded:
         return Parameter if tensor._is_param else Tensor
-    return type(tensor).__bases__[-1]
+    return base
 
 
 def user_attributes(tensor: Tensor) -> dict[str, Any]:

@@ -58,6 +58,8 @@ def deep_copy(tensor: Sharded, memo: dict[int, Any]) -> Tensor:
         result = Parameter(result, tensor.requires_grad)
         cls: Any = type(tensor) if isinstance(result, Sharded) else plain_class(tensor)
         result.__class__ = cls
+        if store.is_under_ddp and isinstance(result, Sharded):
+            result._is_copy = True
     else:
         result.requires_grad_(tensor.requires_grad)
         result.grad = copy.deepcopy(tensor.grad, memo)

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from shardtensor.internals import Args, Kwargs
 from shardtensor.tensor.base import Sharded
@@ -34,6 +35,9 @@ class Engine(Protocol):
 
     def watch(self, tensor: Sharded) -> None:
         """Average this tensor's gradients from now on, if it is a leaf that requires them."""
+
+    def follow(self, optimizer: Optimizer) -> None:
+        """Keep the state of this optimizer sharded, from now on."""
 
     def generating(self, store: Storage) -> AbstractContextManager[None]:
         """Around `generate`, of a model with this storage. See [Note: generating]."""

@@ -1,5 +1,6 @@
 """Turning a placeholder into the plain tensor that it stands for. See [Note: placeholders]."""
 
+import collections
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
@@ -14,6 +15,7 @@ from shardtensor.tensor.base import (
     Sharded,
     placeholders,
     plain_class,
+    unbind,
 )
 from shardtensor.tensor.storage import Role, Storage
 
@@ -41,31 +43,41 @@ def tensors_on(store: Storage) -> Mapping[int, Sharded]:
     return placeholders.get(store, {})
 
 
-def turn_plain(store: Storage) -> None:
+def turn_plain(store: Storage, *, despite_graphs: bool = False) -> None:
     """Fill a placeholder, and make each tensor on it plain. All go on sharing its memory."""
     with internals.outside_user_modes():
-        memory = store.local.data  # with no write counted yet
-        for tensor in list(tensors_on(store).values()):
-            if tensor.requires_grad and not (tensor.is_leaf and _is_unused(tensor)):
-                continue  # a graph refers to it as it is
-            with torch.inference_mode(tensor.is_inference()):
-                former: Any = layout.lay(tensor._window, memory).detach()
-            former.requires_grad, cls = tensor.requires_grad, plain_class(tensor)
-            with internals.keeping_hooks(tensor):
-                internals.swap_implementations(tensor, former)
-                tensor.__class__, former.__class__ = cls, Sharded._public_class  # type: ignore[assignment]
-            # Views keep the former implementation alive as their base.
-            vars(former).update(
-                {n: vars(tensor).pop(n) for n in OWN_ATTRIBUTES if n in vars(tensor)}
-            )
-    placeholders.pop(store, None)
+        memory, tensors = store.local.data, list(tensors_on(store).values())  # no write is counted
+        views = collections.Counter(id(t._base) for t in tensors if t.is_leaf)
+        for tensor in [t for t in tensors if despite_graphs or not _is_in_graph(t, views[id(t)])]:
+            unbind(tensor)
+            swap_with_plain(tensor, layout.lay(tensor._window, memory))
+    if not tensors_on(store):
+        placeholders.pop(store, None)
     former_alias.note_turned_plain(store, memory.untyped_storage())
 
 
+def swap_with_plain(tensor: Sharded, values: Tensor) -> None:
+    """Make the very object `tensor` plain. Call this `outside_user_modes`."""
+    with torch.inference_mode(tensor.is_inference()):
+        former: Any = values.detach()
+    former.requires_grad, cls = tensor.requires_grad, plain_class(tensor)
+    former.grad = tensor.grad if tensor.is_leaf and type(tensor.grad) is Tensor else None
+    with internals.keeping_hooks(tensor):
+        internals.swap_implementations(tensor, former)
+        tensor.__class__, former.__class__ = cls, Sharded._public_class  # type: ignore[assignment]
+    # Views keep the former implementation alive as their base.
+    vars(former).update({n: vars(tensor).pop(n) for n in OWN_ATTRIBUTES if n in vars(tensor)})
+
+
 def turn_all_plain() -> None:
-    for store in filter(tensors_on, list(placeholders)):
-        turn_plain(store)
+    """Apart from deferred parameters, which outlast an `init()`."""
+    for store in list(placeholders):
+        if store.family is None and tensors_on(store):
+            turn_plain(store)
 
 
-def _is_unused(leaf: Tensor) -> bool:
-    return leaf.grad is None and not internals.references_in_torch(leaf)
+def _is_in_graph(tensor: Sharded, views: int) -> bool:
+    """Whether autograd refers to it as it is. Its `views` do too, but they turn plain with it."""
+    if not (tensor.requires_grad and tensor.is_leaf):
+        return tensor.requires_grad
+    return isinstance(tensor.grad, Sharded) or internals.references_in_torch(tensor) > views

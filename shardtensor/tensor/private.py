@@ -132,6 +132,12 @@ class Copies:
         return found
 
 
+def begin_with(store: Storage, values: Tensor) -> None:
+    """Each rank gives a new storage its own values. It gets shards once they are equal."""
+    store.queue.copies.add(store, values, None)
+    store.private.last_write = describe_write("its constructor", callsite.user_position())
+
+
 def share(store: Storage, checksum: int, part: Tensor | None = None) -> None:
     """All ranks have the same values, by default in their private copies, and keep their parts."""
     if part is None:

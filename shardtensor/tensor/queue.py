@@ -319,6 +319,7 @@ class Queue:
             if job.queued is not None:
                 current = torch.accelerator.current_stream(job.queued.stream.device)
                 current.wait_event(job.queued.event)
+            held = private.Copy.total
             for store in job.written:
                 if store.private is None:
                     checksum = None if store.number is None else digest.of_values(wholes[store])
@@ -331,7 +332,7 @@ class Queue:
                 listed = values if isinstance(values, list) else [values]
                 for result, value in zip(job.results, listed, strict=False):
                     lay(result).copy_(value)
-        if private.Copy.total > LARGE_BYTES:
+        if private.Copy.total > max(held, LARGE_BYTES):
             trace.note_private_copies(callsite.Site(*job.position))
 
     def _drop_restored(self, job: Job) -> None:

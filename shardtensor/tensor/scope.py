@@ -158,9 +158,13 @@ def install_hooks() -> list[process.Undo]:
         optimizer_hooks.register_optimizer_step_pre_hook(_enter_step),
         optimizer_hooks.register_optimizer_step_post_hook(_leave_step),
     ]
-    # It says that global hooks also run for the compiled wrapper, which ours do not mind.
-    warnings.filterwarnings("ignore", r"Using `torch\.compile\(module\)` when there are global")
+    silence_warning_of_global_hooks()
     return [handle.remove for handle in handles]
+
+
+def silence_warning_of_global_hooks() -> None:
+    """It says that they also run for the compiled wrapper, which ours do not mind."""
+    warnings.filterwarnings("ignore", r"Using `torch\.compile\(module\)` when there are global")
 
 
 def _enter_module(module: torch.nn.Module, args: object) -> None:

@@ -33,6 +33,8 @@ from shardtensor.tensor.base import (
     sharded_class,
     sharded_dim,
 )
+from shardtensor.tensor.deferred_storage import make_plain
+from shardtensor.tensor.deferred_tensor import DeferredTensor
 from shardtensor.tensor.plain import needs_memory
 from shardtensor.tensor.storage import Role, Storage
 
@@ -44,6 +46,7 @@ if TYPE_CHECKING:
 _next_address = 0x40F0 << 48
 _addresses: "weakref.WeakKeyDictionary[Storage, int]" = weakref.WeakKeyDictionary()
 _DETACH = torch.ops.aten.detach.default
+_GO_FIRST = FromShards, DeferredTensor
 
 
 class ShardedTensor(Sharded):
@@ -74,7 +77,7 @@ class ShardedTensor(Sharded):
             return args[0]._window.dtype.is_complex
         if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(cls.__torch_function__)(func, types, args, kwargs)
-        if len(types) > 1 and any(issubclass(kind, FromShards) for kind in types):
+        if len(types) > 1 and any(issubclass(kind, _GO_FIRST) for kind in types):
             return NotImplemented
         with internals.without_subclass_functions():
             return torch_function.call(func, args, kwargs or {})
@@ -101,6 +104,7 @@ class ShardedTensor(Sharded):
         # Torch's own setter would copy the metadata and drop the values.
         if not isinstance(source, Tensor):
             raise TypeError(f"Variable data has to be a tensor, but got {type(source).__name__}")
+        make_plain([source])
         assign.set_data(self, source)
 
     @property

@@ -93,6 +93,10 @@ class Storage:
     private: Any = None
     # Whether it is a weight of the DDP class, or has been made from one.
     is_under_ddp = False
+    # For a deferred parameter's: an object that it shares with all that is copied from it.
+    family: object = None
+    # Whether its memory, on the host, is pinned.
+    is_pinned = False
     # On an accelerator, it marks the end of the kernels that have given it its first values.
     _filled: Any = None
     # Names the parameter that owns this storage, or that it was computed from.
@@ -167,7 +171,8 @@ class Storage:
         storage.label, storage.lazy = self.label, self.lazy and not self.is_materialized
         storage.is_under_ddp = self.is_under_ddp
         if self.is_unplaced:
-            storage.role = self.role
+            storage.role, storage.family = self.role, self.family
+            storage.lazy |= self.family is not None
         return storage
 
     def another(self, identity: int) -> "Storage":
@@ -359,7 +364,8 @@ class Storage:
     ) -> Tensor:
         """New memory on this storage's device. Pass `populate` if all of it will be written."""
         with internals.outside_user_modes():
-            buffer = torch.empty(numel, dtype=dtype or self.dtype, device=self.device)
+            place: Any = {"device": self.device, "pin_memory": self.is_pinned}
+            buffer = torch.empty(numel, dtype=dtype or self.dtype, **place)
             return pages.populate(buffer) if populate else buffer
 
     # Windows

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from shardtensor import internals
+from shardtensor.comm import callsite
 from shardtensor.internals import Args, Kwargs
 from shardtensor.tensor import building, engine, scope
 from shardtensor.tensor.base import Sharded
@@ -121,6 +122,13 @@ def _set_requires_grad(func: Function, tensor: Sharded, *args: Any, **kwargs: An
     return result
 
 
+def _is_leaf(func: Function, tensor: Sharded) -> bool:
+    """An optimizer asks this of each parameter that it is given, and calls no hook."""
+    if (optimizer := callsite.optimizer_being_made()) is not None:
+        engine.current.follow(optimizer)
+    return func(tensor)
+
+
 def _differentiate(func: Function, *args: Any, **kwargs: Any) -> Any:
     return engine.current.differentiate(func, args, kwargs)
 
@@ -140,6 +148,7 @@ DIFFERENTIATING: dict[Any, Function] = {
 _SPECIAL: dict[Any, Function] = {
     **DIFFERENTIATING,
     Tensor.requires_grad.__set__: _set_requires_grad,  # type: ignore[attr-defined]
+    Tensor.is_leaf.__get__: _is_leaf,  # type: ignore[attr-defined]
     Tensor.requires_grad_: _set_requires_grad,
     Tensor.tensor_split: _split_at,
     torch.tensor_split: _split_at,

@@ -23,6 +23,7 @@ from shardtensor.tensor.base import Sharded, Unsharded
 from shardtensor.tensor.storage import Storage
 from shardtensor.training.autograd.backward import Backward
 from shardtensor.training.autograd.saved import Saving
+from shardtensor.training.autograd.weight_functions import Watch
 from shardtensor.training.budget import Lease
 from shardtensor.training.copies import Place, WholeCopy
 from shardtensor.training.kept_views import CallEnd
@@ -232,7 +233,7 @@ class Call:
                 visit.end()
 
     def _enter_for_backward(self, unit: Unit, visit: Visit) -> None:
-        plan = unit.plan()
+        plan, Watch.current = unit.plan(), None
         may_begin = bool(self.channel or plan.layout.remote)
         if (
             during := passes.running(self.channel or unit.channel, may_begin=may_begin)

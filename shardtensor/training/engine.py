@@ -5,6 +5,7 @@ from torch import Tensor
 
 from shardtensor import internals
 from shardtensor.comm import recording
+from shardtensor.construct import optimizer_state
 from shardtensor.internals import Args, Kwargs
 from shardtensor.tensor import private, remote, scope
 from shardtensor.tensor.assign import give_values
@@ -24,6 +25,7 @@ from shardtensor.training.schedule import generation
 
 class Engine:
     differentiate = staticmethod(link.differentiate)
+    follow = staticmethod(optimizer_state.follow)
     generating = staticmethod(generation.generating)
 
     def watch(self, tensor: Sharded) -> None:

@@ -15,7 +15,7 @@ from shardtensor.comm import callsite, leaving, recording, signals
 from shardtensor.errors import UnsupportedError
 from shardtensor.internals import Args, Kwargs
 from shardtensor.tensor import remote, scope
-from shardtensor.training import containers, other_threads
+from shardtensor.training import containers, ddp_copies, other_threads
 from shardtensor.training.autograd import no_sync
 from shardtensor.training.buffers import Buffers
 from shardtensor.training.call import Call, recover
@@ -50,7 +50,8 @@ class _Forward(scope.Scope):
 def enter(module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
     unit: Unit = vars(module)[UNIT]
     recover()
-    if unit.is_entrance and (internals.in_backward() or any(_running_forwards())):
+    is_outermost = not (internals.in_backward() or any(_running_forwards()))
+    if unit.is_entrance and not is_outermost:
         return None
     if internals.in_transform():
         raise UnsupportedError(
@@ -59,6 +60,9 @@ def enter(module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] 
         )
     recording.refuse(unit.name, may_trace=lambda: _is_plain(unit))
     scope.leave(module)
+    if is_outermost and torch.is_grad_enabled() and ddp_copies.is_about_to_train(unit):
+        ddp_copies.make_whole(module)
+        return None
     forward = _Forward(unit, module, callsite.module_call())
     channel, during = unit.channel, None
     if channel is not None and other_threads.is_beside_training(unit, channel):

@@ -4,13 +4,11 @@ import io
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from shardtensor import internals
 from shardtensor.comm import world
@@ -18,16 +16,15 @@ from shardtensor.comm.trace import format_bytes, format_shape
 from shardtensor.comm.transport import Traffic
 from shardtensor.construct.adopt import kept_whole
 from shardtensor.construct.arguments import require_module
+from shardtensor.construct.whole_tensors import Findings
 from shardtensor.layout import count_below
 from shardtensor.tensor import quantised
-from shardtensor.tensor.gradients import is_ranks_own
 from shardtensor.tensor.sharded_tensor import ShardedTensor
 from shardtensor.tensor.storage import Role
 from shardtensor.training.unit import UNIT, Unit
 
 # A larger world shows its first and last ranks.
 _MOST_COLUMNS = 8
-_MOST_NAMED = 3
 
 
 def summary(module: nn.Module) -> str:
@@ -62,8 +59,8 @@ def summary(module: nn.Module) -> str:
 
 
 def _overview(module: nn.Module, named: list[tuple[str, Tensor]]) -> list[str]:
-    found = (vars(submodule).get(UNIT) for submodule in module.modules())
-    units = [unit for unit in found if unit is not None and unit.plan().parameters]
+    units = [vars(submodule).get(UNIT) for submodule in module.modules()]
+    units = [unit for unit in units if unit is not None and unit.plan().parameters]
     if not units:
         return []
     largest, rank = max(units, key=_gathered_bytes), world.rank()
@@ -71,37 +68,22 @@ def _overview(module: nn.Module, named: list[tuple[str, Tensor]]) -> list[str]:
     gradients = [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
     held = _held_bytes(tensors), _held_bytes(gradients)
     kept = [u.plan().layout.nbytes for u in units if u.memory.is_chosen and u.memory.gathered]
-    whole: dict[str, list[str]] = {}
-    for name, tensor in named:
-        if reason := _why_whole(tensor):
-            whole.setdefault(reason, []).append(name)
-    buffers = {
-        n: b for n, b in module.named_buffers() if not isinstance(b, ShardedTensor | DTensor)
-    }
-    if dense := {name: b for name, b in buffers.items() if _has_plain_memory(b)}:
-        whole[f"they are buffers, of {format_bytes(_held_bytes(dense.values()))}"] = [*dense]
-    if others := [name for name in buffers if name not in dense]:
-        whole["they are buffers, of a size that is not counted"] = others
+    found = Findings()
+    found.add_model(module)
+    whole = found.lines(found.names)
+    found.add_process()
+    whole = found.lines(found.names) if found.is_much(found.names) else whole
     return [
         f"Units: {len(units)}. The largest is {largest.name}, with "
         f"{format_bytes(_gathered_bytes(largest))} when gathered.",
         f"Rank {rank} holds {format_bytes(held[0])} of parameters and {format_bytes(held[1])} of "
         f"gradients{' in host memory' * any(unit.offload for unit in units)}, and "
         f"{format_bytes(sum(kept))} in {len(kept)} kept units.",
-        *(
-            f"Whole on each rank, since {reason}: {', '.join(names[:_MOST_NAMED])}"
-            + f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
-            for reason, names in whole.items()
-        ),
-        *["Nothing has stayed whole."] * (not whole),
+        *(whole or ["Nothing has stayed whole."]),
         f"It sent {format_bytes(Traffic.last_step)} in the last step, and "
         f"{format_bytes(Traffic.since_step)} since, for all its models.",
         "",
     ]
-
-
-def _has_plain_memory(tensor: Tensor) -> bool:
-    return type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_meta
 
 
 def _gathered_bytes(unit: Unit) -> int:
@@ -121,19 +103,6 @@ def _held_bytes(tensors: Iterable[Tensor]) -> int:
         else:
             sizes[id(tensor)] = tensor.nbytes
     return sum(sizes.values())
-
-
-def _why_whole(tensor: Tensor) -> str | None:
-    if not isinstance(tensor, ShardedTensor):
-        return "ignored_params names them" if is_ranks_own(tensor) else "they came after wrap()"
-    store = tensor._store
-    if store in kept_whole:
-        return "a plain tensor shares their memory"
-    if store.whole is not None:
-        return "they are inside gathered()"
-    if store.sharding.shard_dim is None:
-        return "they are placed as Replicate()" if tensor.dim() else "they are scalars"
-    return None
 
 
 def bytes_on_rank(tensor: Tensor, rank: int) -> int:

@@ -30,6 +30,7 @@ from shardtensor.tensor.functions import facts_of
 from shardtensor.tensor.operands import replace, tensors_in
 from shardtensor.training import copies, rounding
 from shardtensor.training.autograd.saved import Saving
+from shardtensor.training.autograd.weight_functions import Watch
 from shardtensor.training.copies import WholeCopy
 from shardtensor.training.rounding import RECIPE, Recipe
 
@@ -82,6 +83,8 @@ class Watched(FromShards):
             result = saving.run(call, (args, kwargs), {})
         else:
             result = call(args, kwargs)
+        if Watch.current is not None and func not in _LAYERS:
+            Watch.current.note_result(result, func, tensors_in(args, kwargs))
         # The other class has not known which of the operands are rounded.
         for tensor in tensors_in((result,)) if is_mixed and is_rounded and not facts.writes else ():
             if not any(tensor is operand for operand in tensors_in(args, kwargs)):

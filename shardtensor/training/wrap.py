@@ -7,29 +7,29 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from torch import Tensor, nn
 
 from shardtensor.comm import recording
+from shardtensor.construct import optimizer_state, whole_tensors
 from shardtensor.construct.arguments import require_module
 from shardtensor.construct.shard import place
 from shardtensor.errors import UsageError
 from shardtensor.layout import Window
 from shardtensor.tensor import digest, gradients, quantised
 from shardtensor.tensor.base import sharded
+from shardtensor.tensor.deferred_storage import make_plain
 from shardtensor.tensor.sharded_tensor import ShardedTensor
 from shardtensor.training import call, rounding, unsharded
 from shardtensor.training import units as planning
+from shardtensor.training.autograd import weight_functions
 from shardtensor.training.budget import SharedBudget, checked_size
 from shardtensor.training.offload import Offload
 from shardtensor.training.pool import Pool
 from shardtensor.training.precision import Precision, kept_in_float32
-from shardtensor.training.schedule import registry
 from shardtensor.training.unit import UNIT, Settings, Unit
+from shardtensor.training.unwrapping import BEFORE_SCRIPT, outermost_wrapped, remove_units
 
 if TYPE_CHECKING:
     from torch.distributed.fsdp import MixedPrecisionPolicy, OffloadPolicy
 
 M = TypeVar("M", bound=nn.Module)
-
-# What `torch.jit.script` calls first on each module.
-_BEFORE_SCRIPT = "__prepare_scriptable__"
 
 
 def wrap(
@@ -77,24 +77,39 @@ def wrap(
         checked_size(keep_gathered),
         Offload.of(offload, module),
     )
-    root = _outermost_wrapped(module)
+    root = outermost_wrapped(module)
     scopes = {m: s for m in root.modules() if (s := _settings_of(m))}
     earlier = scopes.get(module)
     scopes[module] = settings
     _mark_ignored(scopes.values(), earlier.ignored if earlier else ())
+    was_sharded = all(isinstance(p, ShardedTensor) for p in module.parameters())
     place(module, syncs_buffers=broadcast_buffers)
-    _remove_units(root)
+    remove_units(root)
     if settings.offload is not None:
         _offload(module, settings.offload)
     _add_units(root, scopes)
+    if not was_sharded:
+        optimizer_state.follow_all()
+    whole_tensors.report_after_next_step()
+    weight_functions.watch_next_step()
     return module
+
+
+def wrap_copy(module: nn.Module, precision: Any, offload: Any) -> None:
+    """For one that has just been sharded, and may differ by rank. Nothing is sent."""
+    policy = None if precision is None else Precision.of(precision)
+    chosen, offload = planning.choose(module, None), Offload.of(offload, module)
+    settings = Settings(chosen, precision=policy, broadcast_buffers=False, offload=offload)
+    if offload is not None:
+        _offload(module, offload)
+    _add_units(module, {module: settings})
 
 
 def unwrap(module: M) -> M:
     """Undo `wrap()`. The parameters stay sharded."""
     require_module(module, "unwrap")
     call.recover()
-    _remove_units(module)
+    remove_units(module)
     return module
 
 
@@ -106,15 +121,6 @@ def offload_of(module: nn.Module) -> Offload | None:
 
 def _settings_of(module: nn.Module) -> Settings | None:
     return vars(module)[UNIT].settings if UNIT in vars(module) else None
-
-
-def _outermost_wrapped(module: nn.Module) -> nn.Module:
-    units: list[Any] = list(registry.units.values())
-    roots = (u.module for u in units if u.settings and vars(u.module).get(UNIT) is u)
-    for root in roots:
-        if root is not module and any(inner is module for inner in root.modules()):
-            module = root
-    return module
 
 
 def _checked_ignored(module: nn.Module, ignored: Any) -> list[Tensor]:
@@ -133,6 +139,7 @@ def _mark_ignored(scopes: Iterable[Settings], earlier: Iterable[Tensor]) -> None
     for tensor in earlier:
         vars(tensor).pop(gradients.RANKS_OWN, None)
     for tensor in (t for scope in scopes for t in scope.ignored):
+        make_plain([tensor])
         if not isinstance(tensor, ShardedTensor):
             vars(tensor)[gradients.RANKS_OWN] = True
 
@@ -156,13 +163,6 @@ def _offload(module: nn.Module, offload: Offload) -> None:
             plain.data = plain.data.to(offload.device)
 
 
-def _remove_units(module: nn.Module) -> None:
-    for submodule in module.modules():
-        if (unit := vars(submodule).pop(UNIT, None)) is not None:
-            unit.remove()
-            vars(submodule).pop(_BEFORE_SCRIPT, None)
-
-
 class _Inherited(NamedTuple):
     """What a wrapped module takes from the one around it, unless it has its own."""
 
@@ -174,8 +174,9 @@ class _Inherited(NamedTuple):
 
 def _add_units(root: nn.Module, scopes: dict[nn.Module, Settings]) -> None:
     # This imports torch's compiler, which building a model has no need of.
-    from shardtensor.training import hooks
+    from shardtensor.training import compiled, hooks
 
+    compiled.recompute_casts_of_weights()
     unsharded.follow_assignments()
     chosen = [module for owner, scope in scopes.items() for module in (owner, *scope.chosen)]
     named = {
@@ -231,7 +232,7 @@ def _add_units(root: nn.Module, scopes: dict[nn.Module, Settings]) -> None:
             budget=budget,
             offload=offload,
         )
-        vars(module)[_BEFORE_SCRIPT] = recording.refuse_script
+        vars(module)[BEFORE_SCRIPT] = recording.refuse_script
         unit.handles = [
             module.register_forward_pre_hook(hooks.enter, prepend=True, with_kwargs=True),
             module.register_forward_hook(hooks.leave, always_call=True),

@@ -176,3 +176,40 @@ def test_the_plan_for_device_and_host_is_within_a_tenth(options, tmp_path, capsy
 def test_bits_need_an_adapter(capsys):
     assert main(["plan", "gpt2", "--ranks", "2", "--bits", "4"]) == 2
     assert "--lora" in capsys.readouterr().err
+
+
+def test_a_configs_quantisation_is_read_and_what_stays_large_is_counted(tmp_path, capsys):
+    def parameters(kind, settings, *options):
+        config = tiny_config(kind, **SIZES, **HEADS, num_local_experts=4)
+        config.quantization_config = settings
+        config.save_pretrained(tmp_path)
+        report = plan(capsys, tmp_path, "--ranks", 1, "--tokens", 8, *options)
+        return report["bytes_per_rank"]["parameters"], report["quantization"]
+
+    four_bits = {"quant_method": "bitsandbytes", "load_in_4bit": True}
+    size, facts = parameters("llama", four_bits)
+    assert (size, facts) == parameters("llama", {}, "--lora", 16, "--bits", 4)
+    assert facts["not_quantised_bytes"] == 4 * (2 * 4000 + 13) * 256
+    assert parameters("llama", four_bits | {"bnb_4bit_use_double_quant": True})[0] < size
+    assert parameters("llama", four_bits | {"llm_int8_skip_modules": ["mlp"]})[0] > 1.5 * size
+    assert parameters("mixtral", four_bits)[1]["not_quantised_bytes"] > 4 * 6 * 4 * 3 * 768 * 256
+    size, facts = parameters("llama", {"quant_method": "gptq", "bits": 4})
+    assert size == parameters("llama", {})[0] and facts["bits"] is None
+
+
+@pytest.mark.parametrize("setting", ["num_hidden_layers", "hidden_size", "num_local_experts"])
+def test_a_config_beyond_the_limits_is_refused(setting, tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "mixtral", setting: 10**9}))
+    assert main(["plan", str(tmp_path), "--ranks", "8"]) == 2
+    assert f"gives {setting} as 1,000,000,000" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape"), [("vit", "3x224x224"), ("whisper", "80,3000"), ("wav2vec2", "16000")]
+)
+def test_a_step_of_a_vision_or_speech_model(kind, shape, tmp_path, capsys):
+    layers = dict.fromkeys(["num_hidden_layers", "decoder_layers"], 1)
+    transformers.AutoConfig.for_model(kind, **layers, layerdrop=0.0).save_pretrained(tmp_path)
+    job = tmp_path, "--ranks", 8, "--input-shape", shape
+    small, large = (plan(capsys, *job, "--batch", n)["step"]["bytes_at_peak"] for n in (32, 64))
+    assert large["activations"] == pytest.approx(2 * small["activations"], rel=0.2)

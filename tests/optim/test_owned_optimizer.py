@@ -254,7 +254,6 @@ def test_state_dicts_pass_between_it_and_its_class():
     step_twins(models, optimizers, range(2))
     stock = AdamW(models[0].parameters())
     stock.load_state_dict(as_saved(optimizers[1].state_dict()))
-    shardtensor.construct.placements.shard_state(stock)
     ours = optimizers[0].state_dict()
     for state in (copy.deepcopy(ours), as_saved(ours), stock.state_dict()):
         fresh = WholeTensorOptimizer(models[0].parameters(), AdamW, lr=1.0)

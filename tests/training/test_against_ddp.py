@@ -358,9 +358,11 @@ def train(program, device):
         is_tiny_step = name.endswith("average") and program.policy != "wider"
         assert_close(got, want, **CLOSE | ({"atol": 1e-11, "rtol": 0} if is_tiny_step else {}))
     assert fired[0] == fired[1]
-    # A graph that is made in a backward outside forward keeps the weights that it has used.
-    for model in models if program.after_forward != "penalty" else ():
-        assert 0 < model.gathered.peak <= model.gathered.bound(program)
+    # A graph that is made in a backward outside forward keeps the weights that it has used. So does
+    # a checkpoint that has computed again for a backward inside forward, which retains its graph.
+    is_retained = program.recomputes and any("slope of a weight" in p for p in program.blocks)
+    for model in models if program.after_forward != "penalty" and not is_retained else ():
+        assert 0 < model.gathered.peak <= model.gathered.bound(program), model.gathered.peak
 
 
 def train_on_rank(program, device):

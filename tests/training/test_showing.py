@@ -27,7 +27,7 @@ def test_a_summary_begins_with_units_memory_and_traffic():
     units, held, whole, sent, _, heading, *_ = shardtensor.summary(model).splitlines()
     assert units == "Units: 4. The largest is 0, with 1 KiB when gathered."
     assert "1.5 KiB of parameters and 1.5 KiB of gradients, and 1 KiB in 1 kept units" in held
-    assert whole == "Whole on each rank, since they are scalars: gain"
+    assert whole == "Whole on each rank, since they are scalars: gain (4 B)."
     # Half of each unit for 3 gathers in forward, 2 in backward and 3 reductions.
     assert sent.startswith("It sent 4 KiB in the last step") and "parameter" in heading
 
@@ -48,8 +48,7 @@ def test_a_summary_counts_memory_that_exists_and_every_optimizer_of_a_step():
     model.register_buffer("blank", torch.empty(512, device="meta"))
     model.register_buffer("later", nn.UninitializedBuffer())
     before = shardtensor.summary(model)
-    assert "holds 512 B of parameters" in before and "buffers, of 2 KiB: table" in before
-    assert "not counted: edges, blank, later" in before
+    assert "holds 512 B of parameters" in before and "buffers: table, edges (2 KiB)" in before
     torch.optim.Muon(model[0].parameters()).step()
     sent = [float(re.search(r"sent (\S+) KiB", s)[1]) for s in (before, shardtensor.summary(model))]
     assert sent[0] < sent[1]

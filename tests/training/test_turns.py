@@ -75,6 +75,20 @@ def test_each_call_has_a_gradient_penalty():
         assert_same_gradients(model, dense)
 
 
+@on_ranks(2)
+def test_a_backward_that_averages_one_model_waits_for_all_its_calls():
+    (model, dense), held = build_twins(mlp), shardtensor.wrap(build_twins(mlp)[0])
+    shardtensor.wrap(model)
+
+    def loss(twin, rank):
+        with shardtensor.no_sync(held):
+            other = held(batch(rank)).sum() if twin is model else 0
+        return other + sum(twin(batch(rank, step)).sum() for step in range(1 + rank))
+
+    backward_twins(model, dense, loss)
+    assert_same_gradients(model, dense)
+
+
 def pair(**options):
     dense = mlp()
     ours = shardtensor.DistributedDataParallel(copy.deepcopy(dense), **options)

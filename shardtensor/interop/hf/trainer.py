@@ -22,7 +22,6 @@ from shardtensor.checkpoint.locations import Folder
 from shardtensor.checkpoint.saving import save
 from shardtensor.comm import world
 from shardtensor.construct.gathered import gathered
-from shardtensor.construct.placements import shard_state
 from shardtensor.construct.shard import place
 from shardtensor.errors import (
     CheckpointError,
@@ -233,7 +232,6 @@ class Trainer(transformers.Trainer):
     def _load_optimizer_and_scheduler(self, folder: str | None) -> None:
         if folder is None or not os.path.isdir(os.path.join(folder, _OPTIMIZER_FOLDER)):
             super()._load_optimizer_and_scheduler(folder)
-            shard_state(self.optimizer)
             return
         source = Folder(Path(folder, _OPTIMIZER_FOLDER))
         try:

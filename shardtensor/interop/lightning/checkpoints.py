@@ -21,7 +21,7 @@ from shardtensor.comm.agreement import ALONE, agree
 from shardtensor.comm.channel import channel_of
 from shardtensor.construct.host_copies import HostCopies
 from shardtensor.construct.names import plain_name
-from shardtensor.construct.placements import is_distributed, shard_state
+from shardtensor.construct.placements import is_distributed
 from shardtensor.construct.shard import place
 from shardtensor.errors import CheckpointError, UnsupportedError, UsageError
 from shardtensor.interop.lightning import names
@@ -223,8 +223,6 @@ class ShardedCheckpoints(DDPStrategy):
                     group.update(shown)
             return
         super().load_optimizer_state_dict(checkpoint)
-        for optimizer in self.optimizers:
-            shard_state(optimizer)
 
 
 def _numbers_of(group: dict[str, Any]) -> dict[str, Any]:

@@ -28,6 +28,9 @@ class WholeTensorOptimizer(Optimizer):
     `load_state_dict()`.
     """
 
+    # See `optimizer_state.follow`.
+    _places_its_own_state = True
+
     def __init__(
         self, params: Any, optimizer_class: Callable[..., Optimizer], **defaults: Any
     ) -> None:

@@ -54,6 +54,11 @@ def copy(op: Op, args: Args, kwargs: Kwargs) -> Any:
     return result
 
 
+@rule("local", aten._pin_memory.default)
+def pin(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    return copy(op, args[:1], {"pin_memory": True}) if args[0].is_cpu else NotImplemented
+
+
 @rule(
     "local", *(getattr(aten, f"new_{fill}").default for fill in ("empty", "zeros", "ones", "full"))
 )
@@ -102,7 +107,7 @@ def _allocate(like: Sharded, options: Kwargs) -> Sharded | None:
         source.whole is not None
         or device.type == "meta"
         or options.get("layout") not in (None, torch.strided)
-        or options.get("pin_memory")
+        or (options.get("pin_memory") and device.type != "cpu")
         or scope.is_computing()
     ):
         return None
@@ -116,4 +121,7 @@ def _allocate(like: Sharded, options: Kwargs) -> Sharded | None:
         cuts = layout.row_cuts(result, source.sharding.shards)
     origin = hash((digest.of_name("like"), window.key, result.key))
     store = source.derive(cuts, result.dtype, device, origin)
+    if options.get("pin_memory"):
+        store.is_pinned = True
+        store.allocate(0)  # without an accelerator, torch's own error comes now
     return sharded(store, result)

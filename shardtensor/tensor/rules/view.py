@@ -101,7 +101,7 @@ def is_set_to(op: Op, args: Args, kwargs: Kwargs) -> bool:
 
 @rule("view", aten.is_pinned.default)
 def is_pinned(op: Op, args: Args, kwargs: Kwargs) -> bool:
-    return False
+    return args[0]._store.is_pinned
 
 
 @rule("local", aten.record_stream.default)

@@ -155,6 +155,8 @@ def can_accept(parameter: Sharded) -> bool:
 def accept(parameter: Sharded, whole: Tensor | None, *, is_ours: bool = False) -> None:
     """Take a gradient that `can_accept`, or with None only what `no_sync()` has left."""
     leaf = parameter._leaf or Leaf.of(parameter)
+    if parameter._is_copy:
+        _refuse_copy(parameter._store)
     if whole is not None and (accumulation := leaf.accumulation) is not None:
         accumulation.note_gradient()
         if accumulation.defers:
@@ -341,6 +343,14 @@ def _before_accumulating(gradients: tuple[Tensor | None]) -> tuple[Tensor | None
         _wrap_hooks(internals.post_accumulate_hooks(parameter), _Gate)
         leaf.skips_hooks = gradient is None
     return (gradient,)
+
+
+def _refuse_copy(store: Storage) -> NoReturn:
+    raise UnsupportedError(
+        f"A sharded copy of {store.name} has got a gradient. DDP would leave that on each rank, "
+        "and a sharded gradient is averaged. Freeze the copy with `requires_grad_(False)`, use it "
+        "under `torch.no_grad()`, or give it a DistributedDataParallel of its own."
+    )
 
 
 def _refuse_sparse(store: Storage) -> NoReturn:

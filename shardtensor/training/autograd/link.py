@@ -95,16 +95,23 @@ def differentiate(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     return tuple(found)
 
 
-def lend_hooks(weight: Unsharded) -> None:
-    """A custom function is unpacking `weight`, and may ask `autograd.grad` for its gradient.
+def lend_hooks() -> None:
+    """A custom function that unpacks a weight may ask `autograd.grad` for its gradient.
 
-    That stops short of the leaf, whose hooks torch would have run. Call this with functions off.
+    That stops at the weight's own node, short of the leaf whose hooks torch would have run.
     """
-    node, is_custom = internals.get_grad_fn(weight), torch.autograd.function.BackwardCFunction
-    if node and isinstance(internals.running_node(), is_custom) and _LENT not in node.metadata:
-        node.metadata[_LENT] = True
-        facts = weakref.ref(weight.sharded), node.next_functions[0][0]
-        internals.add_tensor_hook(node, functools.partial(_run_lent_hooks, *facts))
+    asking = internals.running_node()
+    is_custom = isinstance(asking, torch.autograd.function.BackwardCFunction)
+    for node, _ in asking.next_functions if is_custom else ():
+        if (
+            node
+            and internals.graph_position(node) == internals.EARLY
+            and _LENT not in node.metadata
+        ):
+            node.metadata[_LENT], (link_node, at) = True, node.next_functions[0]
+            if (leaf := getattr(link_node.next_functions[at][0], "variable", None)) is not None:
+                run = functools.partial(_run_lent_hooks, weakref.ref(leaf), link_node)
+                internals.add_tensor_hook(node, run)
 
 
 def _run_lent_hooks(leaf: Callable[[], Any], link_node: Any, gradient: Any) -> Tensor | None:

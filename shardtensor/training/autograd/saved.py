@@ -23,6 +23,7 @@ from shardtensor.tensor.base import Sharded, Unsharded
 from shardtensor.training import copies
 from shardtensor.training.autograd.backward import Backward
 from shardtensor.training.autograd.link import lend_hooks
+from shardtensor.training.autograd.weight_functions import Watch
 from shardtensor.training.copies import Holder, SavingCall, WholeCopy
 
 _TO_COPY = torch.ops.aten._to_copy.default
@@ -107,6 +108,8 @@ class Saving(internals.PassingHook):
             if (weight := self._substitute(tensor)) is not None:
                 return weight
             if self.others is None:
+                if Watch.current is not None:
+                    Watch.current.note_saved(tensor, id(self._call))
                 return Tensor.detach(tensor), _write_count(tensor)
         return self.others[0](tensor), None
 
@@ -165,14 +168,11 @@ class Weight:
                 self.store, self._place, self._dtype, self._device
             )
         dtype = self._dtype if self._dtype is not self.store.dtype else parameter._store.dtype
-        values = self._call.values_for_backward(
+        if len(internals.gradient_hooks(parameter)) > 1:  # one of them is ours
+            lend_hooks()
+        return self._call.values_for_backward(
             parameter._store, parameter._window, dtype, self._device
         )
-        if len(internals.gradient_hooks(parameter)) > 1:  # one of them is ours
-            for plain in self._counted:
-                if isinstance(plain, Unsharded) and plain.sharded is parameter:
-                    lend_hooks(plain)
-        return values
 
 
 class _Cast:

@@ -15,10 +15,12 @@ from shardtensor.comm.agreement import agree
 from shardtensor.comm.channel import Channel, channel_of
 from shardtensor.comm.verdicts import Stance
 from shardtensor.comm.world import Ranks
+from shardtensor.construct import whole_tensors
 from shardtensor.tensor import building, private
 from shardtensor.tensor.base import Sharded
 from shardtensor.tensor.storage import Storage
 from shardtensor.training.autograd.backward import Backward
+from shardtensor.training.autograd.leaf import Leaf
 from shardtensor.training.gather import Layout, gather_outside_pass, only_values
 from shardtensor.training.schedule import registry, turns
 from shardtensor.training.schedule.order import Pass
@@ -67,8 +69,10 @@ def begin_forward(
     queue: Any = channel.party
     is_recorded = torch.is_grad_enabled()
     with internals.without_torch_functions():
-        is_trained = is_recorded and any(map(internals.requires_grad, parameters))
-    is_read = not (is_trained or internals.in_custom_forward() or building.now.ranks)
+        trained = next(filter(internals.requires_grad, parameters), None)
+    # A custom function, such as a reentrant checkpoint, is recorded as a whole.
+    trained = trained if is_recorded or internals.in_custom_forward() else None
+    is_read = trained is None and not (internals.in_custom_forward() or building.now.ranks)
 
     def compared() -> Iterable[Sharded]:
         """A frozen weight may differ. Each rank then computes with its own, as under DDP."""
@@ -91,8 +95,8 @@ def begin_forward(
     if turn is None:
         return None, frozenset()
     private.note_agreement(compared())
-    if not is_read:
-        current.schedule.is_unsynced[unit.key] = is_unsynced
+    if trained is not None:
+        current.schedule.awaiting_backward[unit.key] = Leaf.of(trained)
     return current, turn.value
 
 
@@ -184,17 +188,19 @@ def _begin_backward(channel: Channel) -> Pass:
 
     schedule, backward = Schedule.of(channel), Backward.current()
     is_partial = internals.is_backward_for_chosen_inputs()
-    need = Need(turns.BACKWARDS[any(schedule.is_unsynced.values()), is_partial])
+    # One that averages any model's gradients must wait for the other ranks' forwards.
+    is_unsynced = {leaf.is_unsynced for leaf in schedule.awaiting_backward.values()} == {True}
+    need = Need(turns.BACKWARDS[is_unsynced, is_partial])
     if not is_partial:
-        schedule.is_unsynced = {}
+        schedule.awaiting_backward = {}
     if (tell := joined.teller(channel.ranks)) is not None:
         tell(_serve_joined, channel.ranks, int(need.kind))
     current, _ = _in_turn(channel, need, lambda: _try_backward(channel, need, backward.is_running))
-    backward.afterwards.append(end)
+    backward.afterwards += end, whole_tensors.after_backward
     return current
 
 
 def _serve_joined(ranks: Ranks, kind: int) -> None:
     """See [Note: joined ranks]."""
-    Schedule.of(channel := channel_of(ranks)).is_unsynced = {}
+    Schedule.of(channel := channel_of(ranks)).awaiting_backward = {}
     _serve(channel, Need(kind))

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from shardtensor.comm import process
 from shardtensor.comm.channel import Channel
+from shardtensor.training.autograd.leaf import Leaf
 from shardtensor.training.schedule.itinerary import Itinerary, Key
 
 _MOST_ITINERARIES = 256
@@ -48,8 +49,8 @@ class Schedule:
         self._last_guess: tuple[Key, ...] = ()
         # The number of the outermost unit that has run last.
         self.last_forward = 0
-        # This rank's own: for each model since its last backward, if it last ran under `no_sync()`.
-        self.is_unsynced: dict[int, bool] = {}
+        # This rank's own: a trained weight of each model that has run since its last backward.
+        self.awaiting_backward: dict[int, Leaf] = {}
 
     @staticmethod
     def of(channel: Channel) -> "Schedule":

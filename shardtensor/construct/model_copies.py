@@ -1,0 +1,93 @@
+"""Finding the copies that a script has made of its model before DDP, such as a moving average.
+
+This is a guess, and a wrong one costs only memory or time: a sharded copy gives the values that a
+plain one would. See [Note: copies of a DDP model].
+"""
+
+import collections
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardtensor import internals
+from shardtensor.comm.channel import Channel
+from shardtensor.construct import adopt, live_objects
+from shardtensor.tensor import digest, quantised
+from shardtensor.tensor.deferred_storage import is_deferred, summary_of
+
+
+def find(model: nn.Module, channel: Channel) -> list[nn.Module]:
+    """The modules that are copies of `model` on every rank, in one order. All ranks call this."""
+    with internals.outside_user_modes():
+        found, repeats = {}, collections.Counter[int]()
+        for copy in sorted(_own_copies(model), key=_age):
+            repeats[form := _form_of(copy)] += 1
+            found[form, repeats[form]] = copy
+    common = channel.combine(set(found), set.intersection, lambda: "find copies of a model")
+    return [found[key] for key in sorted(common)]
+
+
+def _own_copies(model: nn.Module) -> list[nn.Module]:
+    """The outermost modules that share nothing with `model`, and mostly have its weights."""
+    own, is_copied = set(map(id, model.parameters())), _test_for_weights_of(model)
+    pending, found = live_objects.outermost_modules(), []
+    for module in pending:
+        parameters = list(module.parameters())
+        if own.isdisjoint(map(id, parameters)) and _can_be_cut(module):
+            copied = sum(parameter.nbytes for parameter in filter(is_copied, parameters))
+            if 2 * copied > sum(parameter.nbytes for parameter in parameters):
+                found.append(_without_wrappers(module))
+                own.update(map(id, parameters))
+                continue
+        if parameters and module is not model:
+            pending += module.children()
+    return found
+
+
+def _test_for_weights_of(model: nn.Module) -> Callable[[Any], bool]:
+    """A weight is the model's if it was copied from one, or has the same writes or values."""
+    families = {p._store.family for p in model.parameters() if is_deferred(p)}
+    unread: dict[Any, list[Any]] = collections.defaultdict(list)
+    for parameter in filter(adopt.can_adopt, model.parameters()):
+        unread[parameter.shape].append(parameter)
+    shapes, summaries, verdicts = set(unread), set(), {}
+
+    def is_copied(parameter: Any) -> bool:
+        if is_deferred(parameter) and parameter._store.family in families:
+            return True
+        if parameter.shape in shapes and id(parameter) not in verdicts:
+            summaries.update(map(summary_of, unread.pop(parameter.shape, ())))
+            verdicts[id(parameter)] = summary_of(parameter) in summaries
+        return verdicts.get(id(parameter), False)
+
+    return is_copied
+
+
+def _can_be_cut(module: nn.Module) -> bool:
+    """One that is quantised, is being trained or shares its memory is left as it is."""
+    parameters = list(module.parameters())
+    is_usual = (adopt.can_adopt(p) and p.grad is None for p in parameters)
+    if not all(is_usual) or any(map(quantised.is_quantised, parameters)):
+        return False
+    if any(isinstance(inner, torch.jit.ScriptModule) for inner in module.modules()):
+        return False
+    plain = adopt.by_memory(p for p in parameters if not is_deferred(p))
+    return not any(len(group) > 1 or adopt.has_plain_alias(group) for group in plain)
+
+
+def _without_wrappers(module: nn.Module) -> nn.Module:
+    """Scripts call the module inside a moving average's class, which may have no forward."""
+    count = len(list(module.parameters()))
+    holders = (child for child in module.children() if len(list(child.parameters())) == count)
+    return module if (holder := next(holders, None)) is None else _without_wrappers(holder)
+
+
+def _age(module: nn.Module) -> int:
+    return min((p._store.digest.serial for p in module.parameters() if is_deferred(p)), default=0)  # type: ignore[attr-defined]
+
+
+def _form_of(module: nn.Module) -> int:
+    facts = ((n, p.shape, p.stride(), p.dtype, p.device.type) for n, p in module.named_parameters())
+    return digest.of_text(f"{type(module).__qualname__} {list(facts)}")

@@ -1,0 +1,71 @@
+"""Warning of a forward that keeps functions of its weights for backward.
+
+A saved weight is gathered again, but `w + b @ a` or `w.round()` is a tensor like any other. If each
+block keeps one, every rank holds a whole model. Only the first step after `wrap()` is looked at.
+"""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardtensor import internals
+from shardtensor.comm import world
+from shardtensor.tensor.base import FromShards
+from shardtensor.tensor.functions import facts_of
+from shardtensor.training import copies
+
+# Fewer calls, or bytes, are no more than the units that are gathered anyway.
+_FEWEST_CALLS, _FEWEST_BYTES = 3, 1 << 20
+
+
+class Watch:
+    """A function of a weight is told by its size, which no torch function on it changes."""
+
+    current: "Watch | None" = None
+    has_warned = False
+
+    def __init__(self) -> None:
+        self._names: dict[int, str] = {}
+        self._calls: set[int] = set()
+        self._memories: dict[int, int] = {}
+
+    def note_result(self, result: Any, func: Callable[..., Any], operands: list[Tensor]) -> None:
+        if not (isinstance(result, Tensor) and torch.is_grad_enabled()):
+            return
+        with internals.without_torch_functions():
+            matrices = [t for t in operands if t.dim() > 1]
+            weight = next(
+                (t for t in matrices if isinstance(t, FromShards) and t.numel() == result.numel()),
+                None,
+            )
+            is_pointwise = any(torch.Tag.pointwise in op.tags for op in facts_of(func).overloads)
+            has_activations = not all(isinstance(t, FromShards) for t in matrices)
+            if weight is None or copies.marked(result) or (has_activations and not is_pointwise):
+                return
+            if isinstance(found := copies.marked(weight), copies.WholeCopy):
+                self._names.setdefault(result.numel(), found.store.name)
+
+    def note_saved(self, tensor: Tensor, call: int) -> None:
+        """Call this with torch functions off."""
+        if tensor.numel() not in self._names or tensor.layout is not torch.strided:
+            return
+        self._calls.add(call)
+        self._memories[internals.memory_id(tensor)] = tensor.nbytes
+        if len(self._calls) >= _FEWEST_CALLS and sum(self._memories.values()) >= _FEWEST_BYTES:
+            Watch.current, Watch.has_warned = None, True
+            warnings.warn(
+                f"Forward computes a function of {self._names[tensor.numel()]} and of other "
+                "weights, as merging an adapter, a cast or fake quantisation does. Autograd keeps "
+                "each result until backward, whole on every rank, so this takes the memory of "
+                "the whole model. Use activation checkpointing on each block, which computes "
+                "them again.",
+                stacklevel=1,
+            )
+
+
+def watch_next_step() -> None:
+    if world.rank() == 0 and world.size() > 1 and not Watch.has_warned:
+        Watch.current = Watch()
