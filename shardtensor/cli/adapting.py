@@ -23,7 +23,7 @@ class Quantisation(NamedTuple):
 
     @staticmethod
     def of(model: Any) -> "Quantisation | None":
-        given = getattr(getattr(model, "config", None), "quantization_config", None)
+        given: Any = getattr(getattr(model, "config", None), "quantization_config", None)
         if not (settings := given.to_dict() if hasattr(given, "to_dict") else given):
             return None
         method, bits = settings.get("quant_method", "bitsandbytes"), None

@@ -1,7 +1,7 @@
 """Running the script of `shardtensor run` in one process.
 
 Lightning and `torch.multiprocessing` start further ranks from the module that `__main__.__spec__`
-names. So the script's names this one, which finds the job in the environment and runs it likewise.
+names. So the script's names `started_rank`, which runs the job that the environment gives.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ from shardtensor.construct import deferral
 from shardtensor.interop import ddp, ddp_sharding
 from shardtensor.tensor.base import Sharded
 
-MODULE = "shardtensor.cli.rank"
+MODULE = "shardtensor.cli.started_rank"
 # The options that become the DDP class's defaults.
 DEFAULTS = "keep_gathered", "offload", "precision", "shard_group", "whole_gradients"
 _VARIABLE = "SHARDTENSOR_RUN"
@@ -42,6 +42,10 @@ class Job(NamedTuple):
     is_module: bool
     builds_whole: bool
     defaults: dict[str, Any]
+
+    @staticmethod
+    def of_parent() -> "Job":
+        return Job(*json.loads(os.environ[_VARIABLE]))
 
     def tell_children(self) -> None:
         os.environ[_VARIABLE] = json.dumps(self)
@@ -84,7 +88,7 @@ class Job(NamedTuple):
         main.__spec__ = _Spec(MODULE, found.loader, origin=found.origin)
         main.__file__, main.__loader__ = found.origin, found.loader
         main.__spec__.parent = main.__package__ = found.parent
-        if is_first and (self.is_module or sys.argv[0] == __file__):
+        if is_first and self.is_module:
             sys.argv[0] = found.origin
         if not is_first and (is_package or found.name.endswith(".__main__")):
             return None  # multiprocessing does not import those again
@@ -117,9 +121,3 @@ def _report(model: ddp.DistributedDataParallel) -> None:
             file=sys.stderr,
             flush=True,
         )
-
-
-if __name__ in ("__main__", "__mp_main__"):
-    # Python has made a second instance of this module, and multiprocessing takes its globals.
-    _job = importlib.import_module(MODULE).Job(*json.loads(os.environ[_VARIABLE]))
-    globals().update(_job.start(__name__, lambda: None)[0])

@@ -72,7 +72,7 @@ class Step:
     keep_gathered: int = 0
 
     def for_model(self, model: Any) -> "Step":
-        config = getattr(model, "config", None)
+        config: Any = getattr(model, "config", None)
         config = config.get_text_config(decoder=True) if hasattr(config, "text_config") else config
         limits = (getattr(config, f"max_{name}", None) for name in _LIMITS_OF_LENGTH)
         longest = next(filter(None, limits), None)

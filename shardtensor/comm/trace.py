@@ -6,13 +6,14 @@ The settings belong to the process and not to a thread, because backward may run
 import contextlib
 import functools
 import os
+import re
 import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
-from shardtensor.comm import callsite
+from shardtensor.comm import callsite, world
 from shardtensor.errors import GatherError, GatherWarning, UsageError
 
 Mode = Literal["auto", "allow", "warn", "raise"]
@@ -119,6 +120,13 @@ def note_private_copies(site: callsite.Site) -> None:
             site.code.co_filename,
             site.number,
         )
+
+
+def warn_on_first_rank(message: str) -> None:
+    """The others warn too, unseen by default. So with `-W error`, all raise together."""
+    if world.rank():
+        warnings.filterwarnings("ignore", re.escape(message), append=True)
+    warnings.warn(message, stacklevel=2)
 
 
 def note_gather_in_step(optimizer: object, step: object) -> None:

@@ -16,6 +16,7 @@ from shardtensor.comm.channel import Channel
 from shardtensor.construct import adopt, live_objects
 from shardtensor.tensor import digest, quantised
 from shardtensor.tensor.deferred_storage import is_deferred, summary_of
+from shardtensor.tensor.storage import Storage
 
 
 def find(model: nn.Module, channel: Channel) -> list[nn.Module]:
@@ -48,11 +49,11 @@ def _own_copies(model: nn.Module) -> list[nn.Module]:
 
 def _test_for_weights_of(model: nn.Module) -> Callable[[Any], bool]:
     """A weight is the model's if it was copied from one, or has the same writes or values."""
-    families = {p._store.family for p in model.parameters() if is_deferred(p)}
+    families = {store.family for store in _deferred_storages(model)}
     unread: dict[Any, list[Any]] = collections.defaultdict(list)
     for parameter in filter(adopt.can_adopt, model.parameters()):
         unread[parameter.shape].append(parameter)
-    shapes, summaries, verdicts = set(unread), set(), {}
+    shapes, summaries, verdicts = set(unread), set[int](), {}
 
     def is_copied(parameter: Any) -> bool:
         if is_deferred(parameter) and parameter._store.family in families:
@@ -84,8 +85,13 @@ def _without_wrappers(module: nn.Module) -> nn.Module:
     return module if (holder := next(holders, None)) is None else _without_wrappers(holder)
 
 
+def _deferred_storages(module: nn.Module) -> list[Storage]:
+    parameters: Any = module.parameters()
+    return [parameter._store for parameter in parameters if is_deferred(parameter)]
+
+
 def _age(module: nn.Module) -> int:
-    return min((p._store.digest.serial for p in module.parameters() if is_deferred(p)), default=0)  # type: ignore[attr-defined]
+    return min((store.digest.serial for store in _deferred_storages(module)), default=0)
 
 
 def _form_of(module: nn.Module) -> int:

@@ -2,7 +2,7 @@
 
 import collections
 import enum
-import warnings
+import gc
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from shardtensor import internals
 from shardtensor.comm import process, world
-from shardtensor.comm.trace import LARGE_BYTES, format_bytes
+from shardtensor.comm.trace import LARGE_BYTES, format_bytes, warn_on_first_rank
 from shardtensor.construct import live_objects, optimizer_state
 from shardtensor.construct.adopt import kept_whole
 from shardtensor.tensor import quantised
@@ -84,6 +84,8 @@ class Findings:
 
     def add_process(self) -> None:
         """All else. Only the garbage collector knows of it."""
+        for _ in range(2):  # a dropped model's graph goes first, and then its parameters
+            gc.collect()
         roots = live_objects.outermost_modules()
         for model in filter(_has_shards, roots):
             self.add_model(model)
@@ -166,7 +168,7 @@ class _Report:
 
 
 def report_after_next_step() -> None:
-    if world.rank() == 0 and world.size() > 1:
+    if world.size() > 1:
         _Report.is_due = True
         _watch_steps()
 
@@ -179,7 +181,7 @@ def after_backward() -> None:
 
 def report_weights_on_layers(models: Sequence[nn.Module]) -> None:
     """These take the memory of a whole model as soon as it is built."""
-    if world.rank() == 0 and world.size() > 1:
+    if world.size() > 1:
         found = Findings()
         for model in models:
             found.add_attributes(model)
@@ -203,7 +205,7 @@ def _say(found: Findings, reasons: list[Reason]) -> None:
         _Report.said.update(new)
         total = format_bytes(sum(found.nbytes[reason] for reason in new))
         heading = f"Beside its shards, each rank holds {total} whole."
-        warnings.warn("\n".join([heading, *found.lines(new)]), stacklevel=1)
+        warn_on_first_rank("\n".join([heading, *found.lines(new)]))
 
 
 def _has_shards(model: nn.Module) -> bool:

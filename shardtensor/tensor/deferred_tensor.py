@@ -94,7 +94,7 @@ class DeferredTensor(Sharded):
                 return args[0]
             return dispatch.run(op, args, kwargs or {})
 
-    @property  # type: ignore[misc]
+    @property
     def __class__(self) -> Any:
         """`isinstance` asks this, and so does every tracer before it takes a tensor."""
         plain = plain_class(self)
@@ -107,7 +107,7 @@ class DeferredTensor(Sharded):
         vars(object)["__class__"].__set__(self, cls)
 
     @property
-    def _is_param(self) -> bool:  # type: ignore[override]
+    def _is_param(self) -> bool:
         return vars(self).get("_is_param", False)
 
     @_is_param.setter
@@ -137,8 +137,8 @@ class DeferredTensor(Sharded):
         make_plain([self, source])
         self.data = source
 
-    @property  # type: ignore[misc]
-    def grad(self) -> None:  # type: ignore[override]
+    @property
+    def grad(self) -> None:
         return None
 
     @grad.setter
@@ -220,7 +220,7 @@ def _copy_later(target: DeferredTensor, source: Any) -> bool:
     if type(source) not in (Tensor, Parameter) or store.is_materialized:
         return False
     is_simple = source.layout is torch.strided and not (source.is_meta or source.is_quantized)
-    is_simple = is_simple and store.cuts_for(target._window) and not source.is_complex()
+    is_simple = is_simple and store.cuts_for(target._window) is not None and not source.is_complex()
     if not (is_simple and source.shape == target.shape and target.dtype is store.dtype):
         return False
     deferred_storage.load(target, source.resolve_neg())

@@ -59,8 +59,8 @@ def summary(module: nn.Module) -> str:
 
 
 def _overview(module: nn.Module, named: list[tuple[str, Tensor]]) -> list[str]:
-    units = [vars(submodule).get(UNIT) for submodule in module.modules()]
-    units = [unit for unit in units if unit is not None and unit.plan().parameters]
+    wrapped = (vars(submodule).get(UNIT) for submodule in module.modules())
+    units = [unit for unit in wrapped if unit is not None and unit.plan().parameters]
     if not units:
         return []
     largest, rank = max(units, key=_gathered_bytes), world.rank()

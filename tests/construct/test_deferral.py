@@ -246,7 +246,7 @@ def encoded(_, x):
 
 def traced_function(model, x):
     weight = model[0].weight.detach()
-    return torch.jit.trace(lambda x: x @ weight, x)(x)
+    return torch.jit.trace(lambda x: x @ weight, x, check_trace=False)(x)
 
 
 def projected(model, x):

@@ -4,7 +4,6 @@ A saved weight is gathered again, but `w + b @ a` or `w.round()` is a tensor lik
 block keeps one, every rank holds a whole model. Only the first step after `wrap()` is looked at.
 """
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from shardtensor import internals
 from shardtensor.comm import world
+from shardtensor.comm.trace import warn_on_first_rank
 from shardtensor.tensor.base import FromShards
 from shardtensor.tensor.functions import facts_of
 from shardtensor.training import copies
@@ -22,13 +22,13 @@ _FEWEST_CALLS, _FEWEST_BYTES = 3, 1 << 20
 
 
 class Watch:
-    """A function of a weight is told by its size, which no torch function on it changes."""
+    """A function of a weight is told by its size, among what the same call saves."""
 
     current: "Watch | None" = None
-    has_warned = False
 
     def __init__(self) -> None:
-        self._names: dict[int, str] = {}
+        # By the `id` of a call, and a size.
+        self._names: dict[tuple[int, int], str] = {}
         self._calls: set[int] = set()
         self._memories: dict[int, int] = {}
 
@@ -46,26 +46,28 @@ class Watch:
             if weight is None or copies.marked(result) or (has_activations and not is_pointwise):
                 return
             if isinstance(found := copies.marked(weight), copies.WholeCopy):
-                self._names.setdefault(result.numel(), found.store.name)
+                call = id(found.holder.users[-1].call)
+                self._names.setdefault((call, result.numel()), found.store.name)
 
     def note_saved(self, tensor: Tensor, call: int) -> None:
         """Call this with torch functions off."""
-        if tensor.numel() not in self._names or tensor.layout is not torch.strided:
+        if (
+            name := self._names.get((call, tensor.numel()))
+        ) is None or tensor.layout is not torch.strided:
             return
         self._calls.add(call)
         self._memories[internals.memory_id(tensor)] = tensor.nbytes
         if len(self._calls) >= _FEWEST_CALLS and sum(self._memories.values()) >= _FEWEST_BYTES:
-            Watch.current, Watch.has_warned = None, True
-            warnings.warn(
-                f"Forward computes a function of {self._names[tensor.numel()]} and of other "
+            Watch.current = None
+            warn_on_first_rank(
+                f"Forward computes a function of {name} and of other "
                 "weights, as merging an adapter, a cast or fake quantisation does. Autograd keeps "
                 "each result until backward, whole on every rank, so this takes the memory of "
                 "the whole model. Use activation checkpointing on each block, which computes "
                 "them again.",
-                stacklevel=1,
             )
 
 
 def watch_next_step() -> None:
-    if world.rank() == 0 and world.size() > 1 and not Watch.has_warned:
+    if world.size() > 1:
         Watch.current = Watch()
