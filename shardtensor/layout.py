@@ -405,7 +405,7 @@ def chunked_dim(window: Window, cuts: Cuts) -> int | None:
     return None
 
 
-def lay(window: Window, buffer: torch.Tensor, start: int = 0) -> torch.Tensor:
+def view_in(window: Window, buffer: torch.Tensor, start: int = 0) -> torch.Tensor:
     """View `window` in a flat `buffer` whose first element is element `start` of the storage."""
     if not window.numel:
         return buffer.new_empty_strided(window.shape, window.stride, dtype=window.dtype)

@@ -29,7 +29,7 @@ def test_pieces_are_exactly_the_elements_in_a_range(pair, data):
     visits = torch.zeros(view.shape, dtype=torch.int64)
     for box, piece in layout.pieces(window, start, stop):
         visits[box] += 1
-        assert torch.equal(layout.lay(piece, base[start:stop], start), view[box])
+        assert torch.equal(layout.view_in(piece, base[start:stop], start), view[box])
     assert torch.equal(visits.bool(), (view >= start) & (view < stop))
     assert (visits <= 1).all()
 
@@ -58,7 +58,7 @@ def test_a_compact_copy_keeps_each_element_with_its_owner(pair, shards, by_rows)
     cuts = layout.chunk_cuts(len(base) // row, shards, row)
     copy, owned = layout.compact(window, view.dtype), layout.compact_cuts(window, cuts)
     expected = owners_of(view, cuts)
-    assert torch.equal(owners_of(layout.lay(copy, torch.arange(copy.numel)), owned), expected)
+    assert torch.equal(owners_of(layout.view_in(copy, torch.arange(copy.numel)), owned), expected)
     if view.numel():
         assert owned.owners() == range(expected.min(), expected.max() + 1)
     assert layout.same_owners(window, cuts, copy, owned)

@@ -69,7 +69,7 @@ def to_fill(name: str, tensor: Tensor) -> Parts:
         private.before_loading(store, window)
         store.record("loading a checkpoint", window, which, replaces=True)
         if store.whole is not None:
-            tensor = layout.lay(window, store.whole)
+            tensor = layout.view_in(window, store.whole)
     found = _of(name, tensor)
     # An expanded tensor takes each of its values once.
     found.boxes = {

@@ -148,7 +148,7 @@ def _compare(sharded: Iterable[tuple[str, Tensor]], plain: Any, rank: int) -> Re
     for name, tensor in sharded:
         if isinstance(tensor, ShardedTensor):
             whole = whole_copy(tensor._store, "check", 0)
-            tensor = layout.lay(tensor._window, whole) if rank == 0 else whole
+            tensor = layout.view_in(tensor._window, whole) if rank == 0 else whole
         elif isinstance(tensor, DTensor):
             tensor = tensor.full_tensor()
         if rank == 0:

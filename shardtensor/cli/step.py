@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardtensor
 from shardtensor import internals
-from shardtensor.cli.hollow import HollowMode
+from shardtensor.cli.dataless import DatalessMode
 from shardtensor.cli.models import ModelError
 from shardtensor.comm import callsite, collectives
 from shardtensor.tensor import transfer
@@ -101,7 +101,7 @@ def prepare(model: Any, step: Step) -> tuple[torch.optim.Optimizer, Callable[[],
 
 
 def measure(model: nn.Module, step: Step) -> tuple[dict[str, int], int]:
-    """The bytes of each kind at the device's peak, and the host's. See [Note: hollow tensors]."""
+    """The bytes of each kind at the device's peak, and the host's. See [Note: dataless tensors]."""
     on_host = KINDS[:3] if step.offload else ()
     tracker, phase, vocabulary = internals.MemoryTracker(KINDS), "parameters", _vocabulary(model)
     at_peak, host_bytes = dict.fromkeys(KINDS, 0), 0
@@ -125,7 +125,7 @@ def measure(model: nn.Module, step: Step) -> tuple[dict[str, int], int]:
     for buffer in model.buffers():
         tracker.add(buffer, "buffers")
     collectives.forget_indices()  # so that they are counted
-    with HollowMode(on_call):
+    with DatalessMode(on_call):
         for store in {
             p._store for p in model.parameters() if isinstance(p, shardtensor.ShardedTensor)
         }:
@@ -145,7 +145,7 @@ def measure(model: nn.Module, step: Step) -> tuple[dict[str, int], int]:
         run()
         phase = "optimizer"
         optimizer.step()
-    collectives.forget_indices()  # which are hollow
+    collectives.forget_indices()  # which are dataless
     return at_peak, host_bytes
 
 

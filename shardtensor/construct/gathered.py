@@ -80,7 +80,7 @@ def full_state_dict(module: nn.Module, *, rank: int | None = None) -> dict[str, 
             if store not in copies:
                 copies[store] = whole_copy(store, "full_state_dict()", rank)
             if is_wanted:
-                result[key] = layout.lay(value._window, copies[store])
+                result[key] = layout.view_in(value._window, copies[store])
         elif is_wanted and type(value) is Tensor and value.layout == torch.strided:
             tie = value.untyped_storage(), layout.Window.of(value)
             result[key] = copies[tie] = copies[tie] if tie in copies else value.clone()

@@ -55,7 +55,9 @@ class HostCopies:
         if isinstance(tensor, ShardedTensor):
             if (store := tensor._store) not in self._copies:
                 self._copies[store] = whole_copy(store, self._op, self._rank).cpu()
-            return layout.lay(tensor._window, self._copies[store]).detach() if is_wanted else None
+            return (
+                layout.view_in(tensor._window, self._copies[store]).detach() if is_wanted else None
+            )
         if isinstance(tensor, DTensor) and world.rank() in mesh_of(tensor):
             on_device: Any = tensor.detach().to(
                 tensor.device_mesh.device_type

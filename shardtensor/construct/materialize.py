@@ -176,4 +176,4 @@ def _copy_boxes(source: Tensor, outputs: list[tuple[Box, Tensor]]) -> None:
             wanted = windows or [Window.flat(0, 0, store.dtype)]
             buffer, start = transfer.fetch(store, wanted, "materialize()", explicit=True)
             for window, (_, out) in zip(windows, outputs, strict=True):
-                out.copy_(layout.lay(window, buffer, start))
+                out.copy_(layout.view_in(window, buffer, start))

@@ -300,7 +300,7 @@ def _take_first_ranks_values(named: Named, sharding: Sharding) -> None:
                 if (blank := buffer.untyped_storage()) not in memories:
                     device = local_device(device_type)
                     memories[blank] = torch.empty(blank.nbytes(), dtype=torch.uint8, device=device)
-                internals.give_memory(buffer, layout.lay(Window.of(buffer), memories[blank]))
+                internals.give_memory(buffer, layout.view_in(Window.of(buffer), memories[blank]))
             window = layout.compact(window, window.dtype)
             store = Storage.for_window(window, sharding.replicated, buffer.device, 0)
             _scatter(buffer, window, store, name)

@@ -38,7 +38,7 @@ class SharedMemory:
             self._values = pages.populate(
                 torch.empty(self._numel, dtype=window.dtype, device=device)
             )
-        return layout.lay(window, self._values, self._start)
+        return layout.view_in(window, self._values, self._start)
 
 
 def keep(values: dict[str, Tensor], model: dict[str, Tensor]) -> dict[int, SharedMemory]:

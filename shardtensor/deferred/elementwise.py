@@ -41,7 +41,7 @@ def run(op: Op, args: Args, kwargs: Kwargs, result: Window, first: int, last: in
     results = []
     for box, _ in layout.pieces_of_run(merged, first, last):
         tensors = {
-            part: _lay(window, box, part) for part, window in zip(parts, windows, strict=True)
+            part: _view_of(window, box, part) for part, window in zip(parts, windows, strict=True)
         }
         own_args = tuple(tensors[a] if isinstance(a, Part) else a for a in args)
         own_kwargs = {k: tensors[v] if isinstance(v, Part) else v for k, v in kwargs.items()}
@@ -112,12 +112,12 @@ def _merge_dimensions(result: Window, *operands: Window) -> list[Window]:
     return [Window(shape, [w.stride[d] for d in dims], w.offset, w.dtype) for w in windows]
 
 
-def _lay(window: Window, box: layout.Box, part: Part) -> Tensor:
+def _view_of(window: Window, box: layout.Box, part: Part) -> Tensor:
     buffer = part.buffer
     if window.stride == (1,) and window.dtype is buffer.dtype and buffer.stride() == (1,):
         at, length = window.offset + box[0].start - part.start, box[0].stop - box[0].start
         return buffer if length == buffer.numel() else buffer.narrow(0, at, length)
-    return layout.lay(window.select(box), buffer, part.start)
+    return layout.view_in(window.select(box), buffer, part.start)
 
 
 @functools.cache

@@ -45,7 +45,7 @@ def fill_window(contents: Contents, window: Window, out: Tensor) -> None:
         if not window.nested or window.dtype != contents.dtype or window.conj or window.neg:
             start, stop = span_of(contents, window)
             values = fill_range(contents, _empty(contents, stop - start), start)
-            out.copy_(layout.lay(window, values, start))
+            out.copy_(layout.view_in(window, values, start))
         elif window.dense and _is_like(out, window, contents.device):
             fill_range(contents, out.as_strided((window.numel,), (1,)), window.offset)
         else:
@@ -153,10 +153,10 @@ def _apply(write: writes.Write, buffer: Tensor, start: int, held: _Held) -> None
                 _apply(write._replace(settings=None), buffer, start, held)
         case writes.Fill(window, value):
             for _, piece in _pieces(window, buffer, start):
-                layout.lay(piece, buffer, start).fill_(value)
+                layout.view_in(piece, buffer, start).fill_(value)
         case writes.Copy(window, source):
             for box, piece in _pieces(window, buffer, start):
-                target = layout.lay(piece, buffer, start)
+                target = layout.view_in(piece, buffer, start)
                 if isinstance(source, View):
                     _copy(source.contents, source.window.select(box), target, held)
                 else:
@@ -189,7 +189,9 @@ def _copy(contents: Contents, window: Window, out: Tensor, held: _Held) -> None:
     start, stop = span_of(contents, window)
     values = held.get(contents, start, stop)
     # Memory that is read as another dtype must be aligned for that.
-    out.copy_(layout.lay(window, values if window.dtype == values.dtype else values.clone(), start))
+    out.copy_(
+        layout.view_in(window, values if window.dtype == values.dtype else values.clone(), start)
+    )
 
 
 @rng.keeping_whole_draws()
@@ -202,7 +204,7 @@ def _fill_from_rows(contents: Contents, window: Window, out: Tensor) -> None:
         pieces = layout.pieces_of_run(window, first, last)
         rows = fill_range(contents, memory[: pieces[-1].window.end - start], start)
         for box, piece in pieces:
-            out[box] = layout.lay(piece, rows, start)
+            out[box] = layout.view_in(piece, rows, start)
         first = last
 
 
@@ -217,7 +219,7 @@ def _draw(write: writes.Draw, buffer: Tensor, start: int) -> None:
         values.fill(run, at)
         packed = layout.compact(window, window.dtype)
         for box, piece in layout.pieces_of_run(window, at, at + len(run)):
-            layout.lay(piece, buffer, start).copy_(layout.lay(packed.select(box), run, at))
+            layout.view_in(piece, buffer, start).copy_(layout.view_in(packed.select(box), run, at))
 
 
 def _compute(write: writes.Elementwise, buffer: Tensor, start: int, held: _Held) -> None:

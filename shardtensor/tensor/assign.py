@@ -87,7 +87,7 @@ def _fill(store: Storage, values: Tensor, window: Window, share: bool) -> None:
         store.fill_from(args[1], window, share=share)
 
     def on_whole(flat: Tensor, values: Tensor) -> None:
-        layout.lay(window, flat.zero_()).copy_(values)
+        layout.view_in(window, flat.zero_()).copy_(values)
 
     # At once, since the caller goes on to watch for writes to either tensor.
     job = Job(_ASSIGN, (Place.of_all(store), values.detach()), {}, (), on_shards, on_whole)
@@ -198,7 +198,7 @@ def _assign_while_gathered(target: Sharded, source: Tensor) -> None:
         )
     values = read_values(source, "assigning .data") if isinstance(source, Sharded) else source
     with torch.no_grad():
-        layout.lay(target._window, store.resident).copy_(values)
+        layout.view_in(target._window, store.resident).copy_(values)
     store.digest.count_write()
     if not isinstance(source, Sharded) or source._store.is_unplaced:
         former_alias.watch(store, source, has_same_values=False)

@@ -48,7 +48,7 @@ def deep_copy(tensor: Sharded, memo: dict[int, Any]) -> Tensor:
         if store.whole is not None:
             if key not in memo:
                 memo[key] = store.whole.clone()
-            result = layout.lay(window, memo[key]).detach()
+            result = layout.view_in(window, memo[key]).detach()
         elif key in memo:
             result = sharded(memo[key]._store, window)
         else:
@@ -130,7 +130,7 @@ def reduce_to_plain(tensor: Sharded, protocol: Any) -> Any:
     memory = gathered_memory(store, "pickling or torch.save")
     with internals.outside_user_modes():
         flat = torch.empty(0, dtype=store.dtype, device=memory.device).set_(memory)
-        plain = layout.lay(tensor._window, flat).detach()
+        plain = layout.view_in(tensor._window, flat).detach()
         plain = Parameter(plain, False) if tensor._is_param else plain
     plain.__dict__.update(user_attributes(tensor))
     return plain.requires_grad_(tensor.requires_grad).__reduce_ex__(protocol)

@@ -29,13 +29,13 @@ def _contents(tensor: Sharded) -> str:
         return f"{who} is outside the mesh"
     store.settle()
     if store.private is not None and store.whole is None:
-        return f"{who} holds a copy of its own:\n{layout.lay(window, store.private.values)}"
+        return f"{who} holds a copy of its own:\n{layout.view_in(window, store.private.values)}"
     if store.lazy and not store.is_materialized:
         return "not materialized"
     if store.role is Role.GRADIENT and store.pending_work is not None:
         return "not yet averaged over the ranks"
     if store.is_resident:
-        return f"{who} holds all:\n{layout.lay(window, store.resident)}"
+        return f"{who} holds all:\n{layout.view_in(window, store.resident)}"
     if store.cuts_for(window) is None:
         return f"{who} holds elements {store.start}:{store.stop} of its storage:\n{store.local}"
     parts = [

@@ -36,7 +36,7 @@ def gather_and_run(op: Op, args: Args, kwargs: Kwargs) -> Any:
             tensor._store.settle(to_write=True)
     buffers = _fetch(operands, op, everything=everything, for_writing=bool(written))
     with internals.resolving_lazy_bits():
-        plain = {id(t): layout.lay(t._window, *buffers[t._store]) for t in operands}
+        plain = {id(t): layout.view_in(t._window, *buffers[t._store]) for t in operands}
         plain_args, plain_kwargs = replace(Sharded, lambda t: plain[id(t)], args, kwargs)
         if not written:
             return op(*plain_args, **plain_kwargs)
@@ -70,7 +70,7 @@ def read_values(tensor: Placed, op: object) -> Tensor:
     """An implicit gather of one tensor. The result may share memory with it, so only read it."""
     buffer, start = _fetch([tensor], op)[tensor._store]
     with internals.without_torch_functions():
-        return layout.lay(tensor._window, buffer, start).detach()
+        return layout.view_in(tensor._window, buffer, start).detach()
 
 
 def write_back(
@@ -94,7 +94,7 @@ def write_back(
             store.view(piece).copy_(args[1][box])
         record()
 
-    args = Place(store, cover), layout.lay(cover, buffer, start)
+    args = Place(store, cover), layout.view_in(cover, buffer, start)
     if store.is_resident:  # it may have been written to in place, so only its digest can tell
         if buffer.data_ptr() != store.resident.data_ptr():
             store.resident.copy_(buffer)

@@ -127,9 +127,9 @@ class _Comparison:
         own, start = (store.private.values, 0) if store.private else (store.own_buffer, store.start)
         if own is not None and own.device == plain.device:
             with internals.outside_user_modes():
-                source = layout.lay(window, own.new_empty(0).set_(plain))
+                source = layout.view_in(window, own.new_empty(0).set_(plain))
                 self._has_changed = not all(
-                    memory.have_same_bits(source[box], layout.lay(piece, own, start))
+                    memory.have_same_bits(source[box], layout.view_in(piece, own, start))
                     for box, piece in layout.pieces(
                         layout.at_start(window), start, start + own.numel()
                     )

@@ -90,12 +90,12 @@ def digest_of(values: Sequence[Any], skip: object = None) -> int:
         elif isinstance(value, Placed):
             store, window = value._store, value._window
             if store.private is not None and store.whole is None:
-                part = digest.of_values(layout.lay(window, store.private.values))
+                part = digest.of_values(layout.view_in(window, store.private.values))
             # The memory of these two may be written to unseen, as through numpy.
             elif store.whole is None and not (store.is_unplaced and store.is_materialized):
                 part = hash((store.digest.identity, store.digest.value, window.key))
             else:
-                part = digest.of_values(layout.lay(window, store.resident))
+                part = digest.of_values(layout.view_in(window, store.resident))
         elif isinstance(value, (list, tuple)):
             part = digest_of(value, skip)
         else:

@@ -24,7 +24,7 @@ _conversions = itertools.count()
 def full_tensor(tensor: Sharded) -> Tensor:
     buffer, start = transfer.fetch(tensor._store, [tensor._window], "full_tensor()", explicit=True)
     with internals.without_torch_functions():
-        values = layout.lay(tensor._window, buffer, start).detach()
+        values = layout.view_in(tensor._window, buffer, start).detach()
         is_shared = tensor._store.is_resident or tensor._store.private is not None
         if is_shared or values.untyped_storage().nbytes() != values.nbytes:
             values = values.clone()

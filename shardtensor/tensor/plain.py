@@ -50,7 +50,7 @@ def turn_plain(store: Storage, *, despite_graphs: bool = False) -> None:
         views = collections.Counter(id(t._base) for t in tensors if t.is_leaf)
         for tensor in [t for t in tensors if despite_graphs or not _is_in_graph(t, views[id(t)])]:
             unbind(tensor)
-            swap_with_plain(tensor, layout.lay(tensor._window, memory))
+            swap_with_plain(tensor, layout.view_in(tensor._window, memory))
     if not tensors_on(store):
         placeholders.pop(store, None)
     former_alias.note_turned_plain(store, memory.untyped_storage())

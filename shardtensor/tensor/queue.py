@@ -310,8 +310,8 @@ class Queue:
         return wholes
 
     def _run_on_wholes(self, job: Job, wholes: dict[Storage, Tensor] | None) -> None:
-        def lay(place: Place) -> Any:
-            return layout.lay(place._window, wholes[place._store]) if wholes else place
+        def resolve(place: Place) -> Any:
+            return layout.view_in(place._window, wholes[place._store]) if wholes else place
 
         if wholes is None:
             return
@@ -327,11 +327,11 @@ class Queue:
                 store.private.last_write = private.describe_write(job.op, job.position)
                 store.digest.count_write()
             with internals.resolving_lazy_bits():
-                args, kwargs = replace(Place, lay, job.args, job.kwargs)
+                args, kwargs = replace(Place, resolve, job.args, job.kwargs)
                 values = job.on_wholes(*args, **kwargs)  # type: ignore[operator]
                 listed = values if isinstance(values, list) else [values]
                 for result, value in zip(job.results, listed, strict=False):
-                    lay(result).copy_(value)
+                    resolve(result).copy_(value)
         if private.Copy.total > max(held, LARGE_BYTES):
             trace.note_private_copies(callsite.Site(*job.position))
 

@@ -387,7 +387,7 @@ class Storage:
 
     def view(self, window: Window) -> Tensor:
         """A plain view of a window that lies inside this rank's range."""
-        return layout.lay(window, self.local, self.start)
+        return layout.view_in(window, self.local, self.start)
 
     # Writes
 

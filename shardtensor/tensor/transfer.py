@@ -170,11 +170,11 @@ def _gather_windows(storage: Storage, windows: list[Window], buffer: Tensor, sta
     parts = [storage.allocate(last - first) for first, last in plan.spans]
     for window, result, part, (first, _) in zip(windows, packed, parts, plan.spans, strict=True):
         for box, piece in storage.pieces(window):
-            layout.lay(result.select(box), part, first).copy_(storage.view(piece))
+            layout.view_in(result.select(box), part, first).copy_(storage.view(piece))
     arrived = allocate_for(plan)
     plan.gather(arrived, parts, _to("gather", storage))()
     for window, result, offset in zip(windows, packed, plan.offsets, strict=True):
-        layout.lay(window, buffer, start).copy_(layout.lay(result, arrived, -offset))
+        layout.view_in(window, buffer, start).copy_(layout.view_in(result, arrived, -offset))
 
 
 def _serve(
@@ -186,14 +186,14 @@ def _serve(
     for window in requests[sharding.channel().index]:
         for peer in cuts.owners(window.offset, window.end):
             for _, piece in layout.pieces(window, *cuts.span(peer)):
-                target = layout.lay(piece, buffer, start)
+                target = layout.view_in(piece, buffer, start)
                 if peer == sharding.index:
                     target.copy_(storage.view(piece))
                 elif piece.dense:
                     receives.append((peer, target))
                 else:
                     packed = layout.compact(piece, storage.dtype)
-                    staging = layout.lay(packed, storage.allocate(packed.numel))
+                    staging = layout.view_in(packed, storage.allocate(packed.numel))
                     receives.append((peer, staging))
                     unpack.append((target, staging))
     for windows in requests:

@@ -30,14 +30,14 @@ from shardtensor.training.kept_views import CallEnd
 from shardtensor.training.lone import LoneUnit
 from shardtensor.training.plain_parameters import require_averaged
 from shardtensor.training.schedule import passes
-from shardtensor.training.schedule.order import Pass
+from shardtensor.training.schedule.running_pass import Pass
 from shardtensor.training.unit import Unit
 
 
-class Visit:
+class CallPhase:
     """The time that forward, or one backward, spends in a call. It is the user of units.
 
-    A weight that is in no unit which the call has entered is gathered for an operator. The visit
+    A weight that is in no unit which the call has entered is gathered for an operator. The phase
     keeps the module's own, and those that meet activations again and again, so that a loop gathers
     equally often on all ranks however long it runs. Of the others, it keeps the last few MiB.
     """
@@ -98,7 +98,7 @@ class Call:
         self.parent, self.unit = parent, unit
         self._module = weakref.ref(module) if isinstance(module, nn.Module) else lambda: None
         self.position = internals.graph_position()
-        self.forward: Visit | None = Visit(self)
+        self.forward: CallPhase | None = CallPhase(self)
         # What to undo when forward ends.
         self.undo: list[Callable[[], None]] = []
         # Alive for as long as autograd has a tensor that was saved in this call, or inside it.
@@ -164,11 +164,11 @@ class Call:
 
     def end(self) -> None:
         """End forward, or as much of it as has begun."""
-        unit, visit = self.unit, self.forward
+        unit, phase = self.unit, self.forward
         lease = unit.memory.lease() if unit is not None and torch.is_grad_enabled() else None
         try:
-            if visit is not None:
-                visit.end(self.result or CallEnd())
+            if phase is not None:
+                phase.end(self.result or CallEnd())
         finally:
             self.forward = self.result = None
             while self.undo:
@@ -198,18 +198,18 @@ class Call:
         if (number := internals.backward_id()) == -1:
             return
         backward = Backward.running.get(number) or Backward.current()
-        if self in backward.visits:
-            if (innermost := next(reversed(backward.visits))) is not self:
+        if self in backward.phases:
+            if (innermost := next(reversed(backward.phases))) is not self:
                 _leave_if_passed(backward, innermost)
             return
         path: list[Call] = [self]
-        while (parent := path[-1].parent) is not None and parent not in backward.visits:
+        while (parent := path[-1].parent) is not None and parent not in backward.phases:
             path.append(parent)
         backward.leave_calls(but=[parent])
         for call in reversed(path):
-            backward.visits[call] = visit = Visit(call)
+            backward.phases[call] = phase = CallPhase(call)
             if call.unit is not None:
-                call._enter_for_backward(call.unit, visit)
+                call._enter_for_backward(call.unit, phase)
 
     def values_for_backward(
         self, store: Storage, window: Window | Place, dtype: torch.dtype, device: torch.device
@@ -220,19 +220,19 @@ class Call:
         copy = None if unsharded is None else unsharded.find(store)
         if unsharded and copy and copy.dtype is dtype and copy.buffer.device == device:
             unsharded.gathered.use_here()
-            return copy.lay(window)
+            return copy.view(window)
         # It was in no unit or has been replaced in it since, or the user looks at what was saved.
         is_in_backward = internals.in_backward()
-        visit = Backward.current().visits[self] if is_in_backward else Visit(Call(None, None))
+        phase = Backward.current().phases[self] if is_in_backward else CallPhase(Call(None, None))
         try:
-            visit.make_room([store])
-            copy = visit.copy_of(store, "backward", meets_activations=True)
-            return WholeCopy.on(copy.whole.to(device, dtype), store, copy.holder).lay(window)
+            phase.make_room([store])
+            copy = phase.copy_of(store, "backward", meets_activations=True)
+            return WholeCopy.on(copy.whole.to(device, dtype), store, copy.holder).view(window)
         finally:
             if not is_in_backward:
-                visit.end()
+                phase.end()
 
-    def _enter_for_backward(self, unit: Unit, visit: Visit) -> None:
+    def _enter_for_backward(self, unit: Unit, phase: CallPhase) -> None:
         plan, Watch.current = unit.plan(), None
         may_begin = bool(self.channel or plan.layout.remote)
         if (
@@ -240,7 +240,7 @@ class Call:
         ) is not None:
             during.send_waiting()
         if not unit.is_entrance:
-            visit.enter(unit, during)
+            phase.enter(unit, during)
             unit.link(self, is_forward=False)
 
 

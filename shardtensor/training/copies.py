@@ -100,16 +100,16 @@ class WholeCopy:
         store = self.store
         return store.is_resident and (self.dtype, self.buffer.device) == (store.dtype, store.device)
 
-    def lay(self, window: Window | Place) -> Tensor:
+    def view(self, window: Window | Place) -> Tensor:
         """A view of the copy, for a window on its storage."""
         if window.dtype is self.store.dtype and not (window.conj or window.neg):
             return self.buffer.as_strided(window.shape, window.stride, self._first + window.offset)
         dtype = self.dtype if window.dtype is self.store.dtype else window.dtype
         place = window.shape, window.stride, window.offset, dtype, window.conj, window.neg
-        return layout.lay(Window(*place), self.whole)
+        return layout.view_in(Window(*place), self.whole)
 
     def place_of(self, view: Tensor) -> Place:
-        """The opposite of `lay`."""
+        """The opposite of `view`."""
         if (dtype := view.dtype) is self.dtype:
             offset, dtype = view.storage_offset() - self._first, self.store.dtype
         else:

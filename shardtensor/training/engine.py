@@ -18,7 +18,7 @@ from shardtensor.training.autograd import gradients, link, no_sync
 from shardtensor.training.autograd.backward import Backward
 from shardtensor.training.autograd.leaf import Leaf
 from shardtensor.training.autograd.saved import Saving
-from shardtensor.training.call import Call, Visit, recover
+from shardtensor.training.call import Call, CallPhase, recover
 from shardtensor.training.copies import WholeCopy
 from shardtensor.training.schedule import generation
 
@@ -78,7 +78,9 @@ class Engine:
         store = tensor._store
         return (membership.cast_dtype(store) or membership.offload_device(store)) is not None
 
-    def _call_on_copies(self, visit: Visit, func: Function, args: Args, kwargs: Kwargs) -> object:
+    def _call_on_copies(
+        self, phase: CallPhase, func: Function, args: Args, kwargs: Kwargs
+    ) -> object:
         name, given = f"torch.{func.__name__}", (args, kwargs)
         args, kwargs, dtype = rounding.apply_policy(args, kwargs)
         tensors, is_in_model = tensors_in(args, kwargs), scope.is_computing()
@@ -91,11 +93,11 @@ class Engine:
             if tensor._store.role is Role.PARAMETER and tensor.requires_grad:
                 _require_same(tensor)
             if (store := tensor._store) not in used:
-                used[store] = visit.copy_of(store, name, meets_activations=bool(plain_devices))
+                used[store] = phase.copy_of(store, name, meets_activations=bool(plain_devices))
                 used[store].take_back()
             if id(tensor) not in plain:
                 with internals.outside_user_modes():
-                    values = internals.get_plain_data(used[store].lay(tensor._window))
+                    values = internals.get_plain_data(used[store].view(tensor._window))
                     used[store].give(values, tensor)
                 plain[id(tensor)] = self.link(tensor, values)
                 is_cast, device = (
@@ -109,12 +111,12 @@ class Engine:
                     casts.append((values, cast, store))
             return plain[id(tensor)]
 
-        visit.make_room({t._store for t in tensors if isinstance(t, Sharded)})
+        phase.make_room({t._store for t in tensors if isinstance(t, Sharded)})
         with internals.outside_transforms():
             args, kwargs = replace(Sharded, whole, args, kwargs)
         # When a checkpoint computes again, a wrapped weight's own unit may be in use.
         holders = [copy.holder for store, copy in used.items() if not membership.unit_of(store)]
-        saving = Saving(visit.call, holders)
+        saving = Saving(phase.call, holders)
         saving.begin()
         try:
             for values, cast, _ in casts:

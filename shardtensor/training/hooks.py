@@ -22,7 +22,7 @@ from shardtensor.training.call import Call, recover
 from shardtensor.training.kept_views import CallEnd
 from shardtensor.training.plain_parameters import require_averaged
 from shardtensor.training.schedule import passes
-from shardtensor.training.schedule.order import Pass
+from shardtensor.training.schedule.running_pass import Pass
 from shardtensor.training.unit import UNIT, Unit
 
 

@@ -88,7 +88,7 @@ class KeptViews:
         for kept in all_kept:
             if (view := kept.view()) is not None and (copy := copy_of(kept.store)) is not None:
                 stand_in.make_plain(view)
-                values = copy.lay(kept.place)
+                values = copy.view(kept.place)
                 if not kept.keeps_memory:
                     internals.set_plain_data(view, values)
                     copy.give(view, sharded(kept.store, Window(*kept.place)))

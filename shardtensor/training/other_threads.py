@@ -83,7 +83,7 @@ def _values(unit: Unit, plan: UnitPlan) -> Gathered:
 
 def _plain(parameter: UnitParameter, gathered: Gathered) -> torch.Tensor:
     flat, window = gathered.whole_of(parameter.store), parameter.window
-    values = layout.lay(Window(window.shape, window.stride, window.offset, flat.dtype), flat)
+    values = layout.view_in(Window(window.shape, window.stride, window.offset, flat.dtype), flat)
     whole = internals.make_subclass(plain_class(parameter.sharded), values.data)
     vars(whole).update(user_attributes(parameter.sharded))
     return whole

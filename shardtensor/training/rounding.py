@@ -78,7 +78,7 @@ class Recipe:
     def _weight(self, store: Storage, window: layout.Window, version: int) -> Tensor:
         if store.digest.version != version:
             self.refuse()
-        return layout.lay(window, copies.gather_whole(store, "a write in forward"))
+        return layout.view_in(window, copies.gather_whole(store, "a write in forward"))
 
     def _plain(self, tensor: Tensor) -> Tensor:
         dtype = next(iter(self.stores)).dtype

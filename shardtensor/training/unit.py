@@ -33,9 +33,9 @@ from shardtensor.training.pool import Pool
 from shardtensor.training.precision import Precision
 from shardtensor.training.schedule import passes, registry
 from shardtensor.training.schedule.all_gather import FIRST_ALONE, GATHER, REDUCE, AllGather
-from shardtensor.training.schedule.itinerary import Key
-from shardtensor.training.schedule.order import Pass
+from shardtensor.training.schedule.collective_order import Key
 from shardtensor.training.schedule.reduce import Reduce
+from shardtensor.training.schedule.running_pass import Pass
 from shardtensor.training.unsharded import UnshardedParameter
 from shardtensor.training.unsharded_unit import UnshardedUnit, refuse_late_write
 

@@ -222,7 +222,7 @@ class UnshardedUnit:
         elif not copy.is_current:
             copy.renew(values_of(store))
         old.take_back(parameter)
-        internals.set_plain_data(parameter, copy.lay(target._window))
+        internals.set_plain_data(parameter, copy.view(target._window))
         self._assigned[id(parameter)] = copy
         copy.give(parameter, target)
         self.note_write(store, is_counted=True)

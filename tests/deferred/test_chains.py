@@ -13,7 +13,7 @@ from twins import assert_same_bits, assert_same_state, build_twins
 
 from shardtensor.deferred import evaluate, writes
 from shardtensor.deferred.writes import TARGET, Contents, View
-from shardtensor.layout import Window, lay
+from shardtensor.layout import Window, view_in
 
 aten, CPU, SIDE = torch.ops.aten, torch.device("cpu"), 24
 ALL = Window.row_major((SIDE, SIDE), torch.float32)
@@ -69,7 +69,7 @@ def copy_while_writing(x, dense, parts=None):
     for part in parts or (rows(0, 5), rows(5, 6), rows(9, SIDE)):
         x = x.after(writes.Elementwise(part, aten.neg_.default, (TARGET,), {}))
         copy = copy.after(writes.Copy(part, View(x, part)))
-        lay(part, twin.view(-1)).copy_(lay(part, dense.view(-1)).neg_())
+        view_in(part, twin.view(-1)).copy_(view_in(part, dense.view(-1)).neg_())
     return copy, twin
 
 

@@ -19,7 +19,7 @@ from shardtensor.comm import tree
 from shardtensor.comm.agreement import agree
 from shardtensor.comm.sharding import Sharding
 from shardtensor.errors import CheckpointError
-from shardtensor.layout import Window, lay
+from shardtensor.layout import Window, view_in
 from shardtensor.progress import Advance, progress
 from shardtensor.tensor import building, quantised, transfer
 from shardtensor.tensor.fallback import read_values
@@ -156,7 +156,7 @@ class _Builder(pickle.Unpickler):
         if number == len(self._memories):
             place = "cpu" if is_cpu else self._device
             self._memories.append(torch.empty(nbytes, dtype=torch.uint8, device=place))
-        return lay(window, self._memories[number]).data
+        return view_in(window, self._memories[number]).data
 
 
 def _bind(function: Any, module: nn.Module) -> Any:

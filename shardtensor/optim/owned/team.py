@@ -216,7 +216,7 @@ def _update(
 
     def step(n: int, instance: Instance, settings: Group, state: State) -> tuple[Group, State]:
         window = _layout(parameters[route.own[n]])[0]
-        weights, gradient = (layout.lay(window, flats[n]) for flats in wholes)
+        weights, gradient = (layout.view_in(window, flats[n]) for flats in wholes)
         weights, changes, state = instance.step_on(weights, gradient, settings, state)
         wholes[0][n] = gradients.flatten(weights, window)
         return changes, state

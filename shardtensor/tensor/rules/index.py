@@ -195,4 +195,4 @@ def read_rows(op: Op, args: Args, kwargs: Kwargs) -> Any:
         box[dim] = slice(start, stop)
         wanted.append(window.select(tuple(box)))
     buffer, first = transfer.fetch(store, wanted, op, span=[window])
-    return op(layout.lay(window, buffer, first), *args[1:], **kwargs)
+    return op(layout.view_in(window, buffer, first), *args[1:], **kwargs)

@@ -170,7 +170,7 @@ def _reduce(op: Op, call: int, tensor: Sharded, dims: Dims, reduction: Reduction
         size, new_size = store.dtype.itemsize, tensor.itemsize
         span = (at * size // new_size for at in (start, start + len(part)))
         pieces = layout.pieces(tensor._window, *span)
-        partials = [spread(box, layout.lay(piece, part, start)) for box, piece in pieces]
+        partials = [spread(box, layout.view_in(piece, part, start)) for box, piece in pieces]
         return functools.reduce(merge, partials) if partials else None
 
     store = tensor._store
@@ -212,7 +212,7 @@ def _or_either(merge: Merge) -> Merge:
 
 
 def _alone(op: Op, tensor: Sharded) -> Tensor:
-    return layout.lay(tensor._window, remote.whole(tensor._store, op))
+    return layout.view_in(tensor._window, remote.whole(tensor._store, op))
 
 
 def _widen(values: Tensor) -> Tensor:

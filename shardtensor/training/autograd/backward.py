@@ -16,8 +16,8 @@ class Backward:
 
     def __init__(self) -> None:
         self.id = internals.backward_id()
-        # The `Visit` of each call that this backward is in, outermost first.
-        self.visits: dict[Any, Any] = {}
+        # The `CallPhase` of each call that this backward is in, outermost first.
+        self.phases: dict[Any, Any] = {}
         # The memory of the unit that was last computed again, whose backward comes next.
         self.recomputed: Any = None
         # Called in order when this backward has succeeded.
@@ -53,10 +53,10 @@ class Backward:
         return self.id in Backward.running
 
     def leave_calls(self, but: Container[Any] = ()) -> None:
-        """End visits from the innermost outwards, all of them even if one raises."""
-        if self.visits and next(reversed(self.visits)) not in but:
+        """End phases from the innermost outwards, all of them even if one raises."""
+        if self.phases and next(reversed(self.phases)) not in but:
             try:
-                self.visits.popitem()[1].end()
+                self.phases.popitem()[1].end()
             finally:
                 self.leave_calls(but)
 

@@ -211,7 +211,7 @@ class _CastView:
         self._cast, self._window = cast, window
 
     def values(self) -> Tensor:
-        return layout.lay(self._window, self._cast.flat())
+        return layout.view_in(self._window, self._cast.flat())
 
 
 class _CastWatch(internals.DispatchMode):

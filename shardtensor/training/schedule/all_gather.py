@@ -1,4 +1,4 @@
-"""The transfer that makes a unit whole, or one of its storages. See `order.Transfer`."""
+"""The transfer that makes a unit whole, or one of its storages. See `running_pass.Transfer`."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -10,8 +10,8 @@ from shardtensor.training.budget import UnitMemory
 from shardtensor.training.gather import Gathered, Layout
 from shardtensor.training.plan import UnitPlan
 from shardtensor.training.precision import Precision
-from shardtensor.training.schedule.itinerary import Key
-from shardtensor.training.schedule.order import Pass
+from shardtensor.training.schedule.collective_order import Key
+from shardtensor.training.schedule.running_pass import Pass
 
 # The numbers of a unit's transfers. From `FIRST_ALONE` on, each gathers one parameter.
 GATHER, REDUCE, FIRST_ALONE = range(3)

@@ -23,8 +23,8 @@ from shardtensor.training.autograd.backward import Backward
 from shardtensor.training.autograd.leaf import Leaf
 from shardtensor.training.gather import Layout, gather_outside_pass, only_values
 from shardtensor.training.schedule import registry, turns
-from shardtensor.training.schedule.order import Pass
 from shardtensor.training.schedule.registry import Schedule, ScheduledUnit
+from shardtensor.training.schedule.running_pass import Pass
 from shardtensor.training.schedule.turns import Kind, Need, Turn
 
 # Among the `facts` of a forward: a rank takes part with no batch. No checksum is as low.
@@ -148,9 +148,9 @@ def _try_forward(
 ) -> tuple[Pass, Turn | None]:
     name = f"forward of {unit.name}" + " under no_sync()" * (need.kind == Kind.UNSYNCED_FORWARD)
     current = Pass(channel, need, name, is_alive)
-    itinerary = current.schedule.peek(unit.key, unit.forward_guess)
-    if (turn := current.begin(itinerary, **options)) is not None and turn.is_unanimous:
-        current.schedule.keep(unit.key, itinerary)
+    order = current.schedule.peek(unit.key, unit.forward_guess)
+    if (turn := current.begin(order, **options)) is not None and turn.is_unanimous:
+        current.schedule.keep(unit.key, order)
         current.schedule.last_forward = unit.key
     return current, turn
 
@@ -160,9 +160,9 @@ def _try_backward(
 ) -> tuple[Pass, Turn | None]:
     current = Pass(channel, need, "backward", is_alive)
     guess, is_second = current.schedule.backward_guess()
-    itinerary = current.schedule.peek(kind := (guess, is_second, int(need.kind)), lambda: guess)
-    if (turn := current.begin(itinerary)) is not None and turn.is_unanimous:
-        current.schedule.keep(kind, itinerary)
+    order = current.schedule.peek(kind := (guess, is_second, int(need.kind)), lambda: guess)
+    if (turn := current.begin(order)) is not None and turn.is_unanimous:
+        current.schedule.keep(kind, order)
         current.schedule.note_backward(guess)
     return current, turn
 

@@ -22,8 +22,8 @@ from shardtensor.training.autograd.backward import Backward
 from shardtensor.training.autograd.gradients import HeldGradient
 from shardtensor.training.plan import UnitParameter, UnitPlan
 from shardtensor.training.schedule.all_gather import PlannedUnit
-from shardtensor.training.schedule.itinerary import Key
-from shardtensor.training.schedule.order import Pass
+from shardtensor.training.schedule.collective_order import Key
+from shardtensor.training.schedule.running_pass import Pass
 
 _accumulation = operator.attrgetter("accumulation")
 _MOST_REDUCTIONS = 8
@@ -59,7 +59,7 @@ class Reduction(NamedTuple):
 
 
 class Reduce:
-    """The transfer that averages what a unit's gradients hold. See `order.Transfer`.
+    """The transfer that averages what a unit's gradients hold. See `running_pass.Transfer`.
 
     It may run more than once in its pass, and on ranks that have not used the unit. Its notes are
     two sets of parameters, as bits: those that got a gradient, and those that sent one.

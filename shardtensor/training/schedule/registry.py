@@ -8,9 +8,9 @@ from typing import Any, Protocol
 from shardtensor.comm import process
 from shardtensor.comm.channel import Channel
 from shardtensor.training.autograd.leaf import Leaf
-from shardtensor.training.schedule.itinerary import Itinerary, Key
+from shardtensor.training.schedule.collective_order import CollectiveOrder, Key
 
-_MOST_ITINERARIES = 256
+_MOST_ORDERS = 256
 
 
 class ScheduledUnit(Protocol):
@@ -20,7 +20,7 @@ class ScheduledUnit(Protocol):
     @property
     def unsharded(self) -> object: ...
     def transfer(self, number: int) -> Any:
-        """A new `order.Transfer`, for one pass."""
+        """A new `running_pass.Transfer`, for one pass."""
 
     def forward_guess(self) -> list[Key]: ...
     def check_at_rest(self) -> None: ...
@@ -43,7 +43,7 @@ class Schedule:
     """All models on a channel share this, as they share backward. It is the same on all ranks."""
 
     def __init__(self) -> None:
-        self._itineraries: dict[Hashable, Itinerary] = {}
+        self._orders: dict[Hashable, CollectiveOrder] = {}
         # What the forwards since the last backward suggest for the next one.
         self._expected: dict[tuple[Key, ...], None] = {}
         self._last_guess: tuple[Key, ...] = ()
@@ -67,15 +67,15 @@ class Schedule:
     def note_backward(self, guess: tuple[Key, ...]) -> None:
         self._expected, self._last_guess = {}, guess
 
-    def peek(self, kind: Hashable, guess: Callable[[], Sequence[Key]]) -> Itinerary:
+    def peek(self, kind: Hashable, guess: Callable[[], Sequence[Key]]) -> CollectiveOrder:
         """The list for a pass that may not begin, and must then leave no trace."""
-        return self._itineraries.get(kind) or Itinerary(guess())
+        return self._orders.get(kind) or CollectiveOrder(guess())
 
-    def keep(self, kind: Hashable, itinerary: Itinerary) -> None:
-        self._itineraries.pop(kind, None)
-        self._itineraries[kind] = itinerary
-        if len(self._itineraries) > _MOST_ITINERARIES:
-            del self._itineraries[next(iter(self._itineraries))]
+    def keep(self, kind: Hashable, order: CollectiveOrder) -> None:
+        self._orders.pop(kind, None)
+        self._orders[kind] = order
+        if len(self._orders) > _MOST_ORDERS:
+            del self._orders[next(iter(self._orders))]
 
 
 _schedules = process.owned(weakref.WeakKeyDictionary[Channel, Schedule]())

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from shardtensor.training.schedule.itinerary import Key, merge_paths
+from shardtensor.training.schedule.collective_order import Key, merge_paths
 
 
 class Status(NamedTuple):

@@ -22,7 +22,7 @@ from shardtensor.comm.agreement import DIVERGENCE_REMEDY, Difference, agree
 from shardtensor.comm.channel import Channel
 from shardtensor.errors import DivergenceError, MismatchError, ShardError
 from shardtensor.training.schedule import registry, turns
-from shardtensor.training.schedule.itinerary import MEETING, Itinerary, Key
+from shardtensor.training.schedule.collective_order import MEETING, CollectiveOrder, Key
 from shardtensor.training.schedule.registry import Schedule, ScheduledUnit
 from shardtensor.training.schedule.reports import Report, Status, first_two, same
 from shardtensor.training.schedule.streams import PassStreams
@@ -109,7 +109,7 @@ class Pass:
         self.is_over = self.has_failed = False
         # The reductions that wait for backward to leave their units.
         self.waiting: dict[Waiting, None] = {}
-        self._itinerary = Itinerary(())
+        self._order = CollectiveOrder(())
         # The key at each position: those of the list, and then those that ranks have asked for.
         self._keys: list[Key] = []
         # The positions that are still to be run, in their order: all, and those of each key.
@@ -126,7 +126,7 @@ class Pass:
 
     def begin(
         self,
-        itinerary: Itinerary,
+        order: CollectiveOrder,
         *,
         is_recorded: bool = False,
         facts: Any = 0,
@@ -137,7 +137,7 @@ class Pass:
 
         Its value is then the ranks' `facts`: one, or two if they differ.
         """
-        self._itinerary, self._keys = itinerary, list(itinerary.keys)
+        self._order, self._keys = order, list(order.keys)
         self._ahead.extend(range(len(self._keys)))
         for at, key in enumerate(self._keys):
             self._ahead_of.setdefault(key, collections.deque()).append(at)
@@ -147,7 +147,7 @@ class Pass:
 
         def say() -> Any:
             nonlocal digests, has_jobs
-            digests, has_jobs = self._refresh(itinerary.keys), queue.writes_weights()
+            digests, has_jobs = self._refresh(order.keys), queue.writes_weights()
             state = hash(tuple(digests.items()))
             return state, is_recorded, frozenset([facts]), self._needless(digests)
 
@@ -162,7 +162,7 @@ class Pass:
         if turn is None or not turn.is_unanimous:
             return turn
         if has_jobs:  # they have run since, alike on all ranks
-            self._refresh(itinerary.keys)
+            self._refresh(order.keys)
         state, self._is_recorded, all_facts, needless = turn.value
         if needless:
             self._pass_over(needless)
@@ -233,9 +233,9 @@ class Pass:
         self._reset()
         self.is_alive, self.before_end, self.units = is_alive, before_end, in_use
         self._backwards_inside = min(self._backwards_inside + 1, _MOST_BACKWARDS_TOLD_APART)
-        itinerary = self.schedule.peek(kind := (self._need.number, self._backwards_inside), list)
-        self.schedule.keep(kind, itinerary)
-        if (turn := self.begin(itinerary)) is None or not turn.is_unanimous:
+        order = self.schedule.peek(kind := (self._need.number, self._backwards_inside), list)
+        self.schedule.keep(kind, order)
+        if (turn := self.begin(order)) is None or not turn.is_unanimous:
             raise MismatchError(f"Only some ranks have run a backward inside the {self.name}.")
 
     def _last_meeting(self, has_failed: bool) -> Report:
@@ -261,9 +261,9 @@ class Pass:
         self._close(abandon=report.has_failed and self.is_backward)
         if not report.has_failed:
             path = report.path if self._has_served else None
-            self._itinerary.learn(path, report.wanted, has_branches=len(report.digests) > 1)
+            self._order.learn(path, report.wanted, has_branches=len(report.digests) > 1)
         if self._is_recorded:
-            keys = (key for key in reversed(self._itinerary.keys) if key not in self._struck)
+            keys = (key for key in reversed(self._order.keys) if key not in self._struck)
             used = map(self._transfers.get, keys)
             self.schedule.expect_backward(
                 tuple(key for transfer in used if transfer for key in transfer.in_backward())

@@ -17,7 +17,7 @@ MEETING: Key = (0, -1)
 _PATIENCE, _PATIENCE_WITH_BRANCHES = 8, 1000
 
 
-class Itinerary:
+class CollectiveOrder:
     def __init__(self, guess: Sequence[Key]) -> None:
         self.keys = list(guess)
         self._idle = [0] * len(guess)

@@ -1,6 +1,6 @@
 """Running real code on tensors that have a size and no memory.
 
-[Note: hollow tensors]
+[Note: dataless tensors]
 A step of a 70B model should be measured by running it, in seconds and on a laptop. Torch's fake
 tensors cannot stand in for that by themselves: they are a subclass, so libraries take other paths
 for them, and they have no values, so no mask or position can be looked at.
@@ -61,7 +61,7 @@ class _Operand(NamedTuple):
     position: int
 
 
-class HollowMode(internals.DispatchMode):
+class DatalessMode(internals.DispatchMode):
     """Calls `on_call` with the tensors that each operator takes, and those that it returns."""
 
     computes_values = False
@@ -91,10 +91,10 @@ class HollowMode(internals.DispatchMode):
         if key not in self._results:
             self._results[key] = self._describe(op, args, kwargs)
         outline, are_small = self._results[key]
-        if outline is _RUN or (are_small and not any(map(_is_hollow, operands))):
+        if outline is _RUN or (are_small and not any(map(_is_dataless, operands))):
             return op(*args, **kwargs)
         result = _map((_Spec, _Operand), functools.partial(self._make, operands), outline)
-        if op is torch.ops.aten.topk.default and not _is_hollow(chosen := result[1]):
+        if op is torch.ops.aten.topk.default and not _is_dataless(chosen := result[1]):
             # A router spreads its tokens evenly over the experts.
             choices = args[0].shape[args[2] if len(args) > 2 else -1]
             chosen.copy_(torch.arange(chosen.numel()).view(chosen.shape) % choices)
@@ -153,7 +153,7 @@ def _zeros() -> tuple[int, mmap.mmap]:
     return np.frombuffer(mapping, np.uint8).ctypes.data, mapping
 
 
-def _is_hollow(tensor: Tensor) -> bool:
+def _is_dataless(tensor: Tensor) -> bool:
     start, mapping = _zeros()
     return 0 <= tensor.untyped_storage().data_ptr() - start < len(mapping)
 
