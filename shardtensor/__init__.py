@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from shardtensor import hf as hf
     from shardtensor import lightning as lightning
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "CheckpointError",
