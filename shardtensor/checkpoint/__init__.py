@@ -1,6 +1,7 @@
 """`save()`, `async_save()` and `load()`, in the format of `torch.distributed.checkpoint`.
 
-The parts of torch that these need take seconds to import, so each is imported at its first use.
+`torch.distributed.checkpoint` takes seconds to import, so each function imports its implementation
+when it is first called.
 """
 
 from collections.abc import Sequence
@@ -21,9 +22,11 @@ Optimizers = Optimizer | Sequence[Optimizer] | None
 def save(model: Model, path: PathLike, *, optimizer: Optimizers = None, extra: Any = None) -> None:
     """Write a checkpoint to a folder or URL. All ranks call this.
 
-    If it returns, `load()` gives back equal state. If not, the checkpoint that was there is whole.
-    `model` may be a list of this rank's pipeline stages. `extra` is the first rank's; it may hold
-    numpy values and what `torch.load(weights_only=True)` accepts, but no DTensor.
+    Once it returns, `load()` gives back equal state. If it fails or is killed, the folder still
+    holds any checkpoint that it held before, or the complete new one.
+
+    `model` may be a list of this rank's pipeline stages. `extra` is saved from rank 0. It may hold
+    numpy values and whatever `torch.load(weights_only=True)` accepts, but no DTensor.
     """
     from shardtensor.checkpoint import saving
 
@@ -35,8 +38,8 @@ def async_save(
 ) -> Future[None]:
     """`save()` in the background. Returns once this rank's values are copied to the host.
 
-    A failure to write reaches every rank through the future. The next save or load waits for this
-    one, and so does the end of the process.
+    If any rank fails to write, the future raises on every rank. The next save or load waits for
+    this one to finish, and so does the exit of the process.
     """
     from shardtensor.checkpoint import saving
 
@@ -46,10 +49,12 @@ def async_save(
 def load(model: Model, path: PathLike, *, optimizer: Optimizers = None, strict: bool = True) -> Any:
     """Fill a model and optimizers from a checkpoint, and return its `extra`. All ranks call this.
 
-    Any number of ranks may have saved it, in any layout. With `optimizer`, and the same number of
-    ranks, each rank's random generators continue too. With `strict=False`, what only one side has
-    is passed over with a warning. Only where there is no checkpoint at all is the error a
-    `CheckpointNotFoundError`.
+    The checkpoint may have been saved by any number of ranks, in any layout. If `optimizer` is
+    given and the number of ranks is the same, each rank's random generators are restored too. With
+    `strict=False`, keys that are missing or unexpected are skipped with a warning.
+
+    Raises `CheckpointNotFoundError` only if there is no checkpoint at all. A damaged checkpoint
+    raises `CheckpointError`.
     """
     from shardtensor.checkpoint import loading
 

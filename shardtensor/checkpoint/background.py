@@ -17,10 +17,11 @@ from shardtensor.comm import leaving
 INTACT = "Any earlier checkpoint there is intact."
 
 _log = logging.getLogger("shardtensor")
-# By the thread that waits for each, and then runs the callbacks of its future.
+# The writer of each background save, by the thread that waits for it. That thread also runs the
+# callbacks of the save's future.
 _writers: "weakref.WeakKeyDictionary[threading.Thread, Writer]" = weakref.WeakKeyDictionary()
 _under_way: list[futures.Future[None]] = []
-# Why the last save of a model has failed, by the model's `id`, until the script has asked.
+# The error of each model's last save, by `_key`, until the script has got it from the future.
 _unnoticed: dict[int, str] = {}
 
 
@@ -37,7 +38,7 @@ class _Outcome(futures.Future[None]):
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         error = super().exception(timeout)
-        # What a callback raises is only logged.
+        # Asking from a done-callback does not count, since what a callback raises is only logged.
         if (
             threading.current_thread() not in _writers
             and _unnoticed.get(self.model) is self.failure
@@ -58,7 +59,7 @@ def start(
             _unnoticed.pop(future.model, None)
             future.set_result(None)
         except Exception as error:
-            _log.error("A background save has failed. %s", error)  # nobody may ever ask
+            _log.error("A background save has failed. %s", error)  # the script may never ask
             future.failure = _unnoticed[future.model] = str(error)
             future.set_exception(error)
 
@@ -76,19 +77,20 @@ def wait() -> None:
 
 
 def note_saved(stages: Sequence[nn.Module]) -> None:
-    """A later checkpoint makes up for one that has failed."""
+    """Forget an earlier failure to save this model, since it now has a newer checkpoint."""
     _unnoticed.pop(_key(stages), None)
 
 
 def _key(stages: Sequence[nn.Module]) -> int:
-    """The same for a model and for a wrapper around it."""
+    """Identifies a model by its first parameter, so that a wrapper around it has the same key."""
     return id(next((p for stage in stages for p in stage.parameters()), None))
 
 
 @functools.cache
 def _wait_at_exit() -> None:
     internals.before_threads_end(_finish_or_abandon)
-    os.register_at_fork(after_in_child=_unnoticed.clear)  # a DataLoader's worker has not failed
+    # A DataLoader's worker must not inherit the failure.
+    os.register_at_fork(after_in_child=_unnoticed.clear)
 
 
 def _finish_or_abandon() -> None:

@@ -1,13 +1,14 @@
 """Replacing the checkpoint in a folder, on a disk or in an object store.
 
 [Note: replacing a checkpoint]
-A save can be killed at any point, another job may be saving to the same folder, and an object
-store has neither locks nor a rename for folders. Yet the folder must always hold one whole
-checkpoint, and must not fill up with the leftovers of failed saves.
+A save can be killed at any point, another job may be saving to the same folder, and an object store
+has neither locks nor a rename for folders. Yet the folder must always hold one complete checkpoint,
+and must not fill up with the leftovers of failed saves.
 
-The file `.metadata` names all the others. So each save has an id, writes its data beside the old
-under names with that id, and takes effect when it replaces that one file. What is left is to
-remove other saves' files, without knowing whether those saves are dead. They are stopped first:
+The file `.metadata` lists all the data files. So each save has an id, writes its data beside the
+old data under names with that id, and takes effect when it replaces `.metadata`. The files of other
+saves must then be removed, although those saves may still be running. So the remover stops them
+first:
 
     A save                                  Whoever removes its files
     1. creates `.writing.<id>`              1. removes `.writing.<id>`
@@ -16,12 +17,14 @@ remove other saves' files, without knowing whether those saves are dead. They ar
     4. checks for `.writing.<id>`           4. removes the data, if that is another
     5. moves `.metadata.<id>` to `.metadata`
 
-Whatever the order, the save fails at its step 4 or 5, or the remover sees it at step 3. On NFS,
-a host that has changed the folder has learnt of the changes before its own, so step 3 is trusted
-only after such a change; see [Note: cached names].
+However these steps interleave, either the save fails at its step 4 or 5, or the remover sees at
+step 3 that it has taken effect. On NFS, a host is sure to see other hosts' changes to a folder only
+after it has made one itself, so step 3 always follows such a change. See [Note: cached names] in
+locations.py.
 
-Data without `.metadata` is a damaged checkpoint, unless no save has ever finished. `.writing.first`
-says so: it is there from before a folder's first data file until its first `.metadata`.
+Data files without `.metadata` are a damaged checkpoint, unless no save has ever finished. The
+marker `.writing.first` tells the two apart: it exists from before a folder's first data file until
+its first `.metadata`.
 """
 
 import contextlib
@@ -34,7 +37,7 @@ from shardtensor.checkpoint.locations import Folder
 from shardtensor.errors import CheckpointError
 
 _MARKER = re.compile(r"\.(?:writing|metadata)\.(\w{16})")
-# Torch's own files have no id, and those of format version 1 a shorter one.
+# The names of torch's own data files have no save id. Those of format version 1 have a shorter one.
 _DATA = re.compile(r"__\d+_\d+(?:\.(\w+))?\.distcp")
 _FIRST = ".writing.first"
 
@@ -44,12 +47,12 @@ def data_file(rank: int, save_id: str) -> str:
 
 
 def begin(folder: Folder) -> str:
-    """Clear away unfinished saves, whose room this one may need, and return a new id."""
+    """Remove unfinished saves to free their space, and return the id of a new save."""
     folder.make()
     names = folder.sizes()
     if not (_FIRST in names or has_committed_data(names) or folder.has(metadata.FILE)):
         folder.write(_FIRST, b"")
-    # A marker that is gone already may be that of a finished save, in a stale listing.
+    # Skip markers that are already gone: a stale listing may show that of a finished save.
     remove(folder, {old for old in _ids(_MARKER, names) if folder.remove(f".writing.{old}")})
     save_id = uuid.uuid4().hex[:16]
     folder.write(f".writing.{save_id}", b"A save is under way, or was killed.\n")
@@ -82,10 +85,10 @@ def finish(folder: Folder, save_id: str, contents: bytes, sizes: dict[str, int])
             )
         folder.replace(pending, metadata.FILE)
     except Exception:
-        if metadata.current_save(folder) != save_id:  # or only a store's answer was lost
+        if metadata.current_save(folder) != save_id:  # otherwise it worked, and the reply was lost
             _require_not_stopped(folder, save_id)
             raise
-    with contextlib.suppress(Exception):  # the save stands, and the next one tries again
+    with contextlib.suppress(Exception):  # the save succeeded, and the next one cleans up
         folder.remove(_FIRST)
         if metadata.current_save(folder) is not None:
             remove(folder, _ids(_MARKER, found) | _ids(_DATA, found))
@@ -108,7 +111,8 @@ def remove(folder: Folder, ids: set[str | None]) -> None:
     spared: set[str | None] = set()
     for save_id in filter(None, ids):
         folder.remove(f".writing.{save_id}")
-        # An object store moves by copying, which may be under way.
+        # An object store renames by copying. If that copy has begun, the save may still take
+        # effect, so its data must stay.
         if folder.remove(f"{metadata.FILE}.{save_id}") and not folder.is_local:
             spared.add(save_id)
     doomed = ids - spared - {metadata.current_save(folder) or ""}

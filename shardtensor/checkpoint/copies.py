@@ -1,11 +1,12 @@
 """Which rank writes an entry that several meshes have.
 
 [Note: one name on several meshes]
-Torch takes equal names for replicas, and keeps one. But two ranks may each have an expert, a
-renumbered pipeline stage or running statistics under one name. So where more than one mesh has an
-entry, the ranks compare its values. The first mesh writes it under its own key. If they differ,
-each other mesh writes its copy too, under a key with that mesh's label, and loads it from there.
-A plain value's mesh is the one rank that has it.
+`torch.distributed.checkpoint` assumes that entries with equal names are replicas, and saves only
+one. But two ranks may have different experts, renumbered pipeline stages or running statistics
+under one name. So where more than one mesh has an entry, the ranks compare its values. The first
+mesh writes it under the entry's key. If the values differ, each other mesh writes its copy too,
+under a key with that mesh's label, and loads it from there. A value that is not distributed counts
+as being on a mesh of the one rank that has it.
 """
 
 import math
@@ -23,7 +24,7 @@ class Entry(NamedTuple):
     path: KeyPath
     value: Parts | bytes
     mesh: str
-    # Of the object whose bytes `value` is.
+    # If `value` is a serialised object, the hash of that object, from `values.fingerprint`.
     fingerprint: int = 0
 
 
@@ -37,7 +38,11 @@ def copy_path(key: str, mesh: str) -> KeyPath:
 
 
 def share_out(entries: dict[str, Entry]) -> tuple[dict[str, Entry], dict[str, str]]:
-    """The entries that this rank writes, and the first mesh of each whose copies differ."""
+    """Decide who writes what. All ranks call this.
+
+    Returns the entries that this rank writes, and the label of the first mesh for each key whose
+    copies differ.
+    """
     meshes = together.merge(
         "compare the names to save",
         {key: (entry.mesh, False) for key, entry in entries.items()},
@@ -46,11 +51,12 @@ def share_out(entries: dict[str, Entry]) -> tuple[dict[str, Entry], dict[str, st
     shared = {key: entry for key, entry in entries.items() if meshes[key][1]}
     seen = together.merge(
         "compare the values to save",
-        {(key, at): mark for key, entry in shared.items() for at, mark in _marks(entry)},
-        _merge_marks,
+        {(key, at): value for key, entry in shared.items() for at, value in _fingerprints(entry)},
+        _merge_fingerprints,
     )
-    differing = {key for (key, _), mark in seen.items() if mark is None}
-    # Meshes that cut a tensor differently have no box in common, and cover it more than once.
+    differing = {key for (key, _), value in seen.items() if value is None}
+    # If meshes shard a tensor differently, their boxes cannot be compared, so the copies count as
+    # different. The volumes of the distinct boxes then add up to more than the tensor's.
     covered = dict.fromkeys((key for key, _ in seen), 0)
     for key, at in seen:
         covered[key] += at[1] if isinstance(at, tuple) else 0
@@ -66,8 +72,12 @@ def share_out(entries: dict[str, Entry]) -> tuple[dict[str, Entry], dict[str, st
     return own, {key: meshes[key][0] for key in differing}
 
 
-def _marks(entry: Entry) -> list[tuple[Hashable, Any]]:
-    """Fingerprints of each box, by its place and volume; and, under None, of the whole's form."""
+def _fingerprints(entry: Entry) -> list[tuple[Hashable, Any]]:
+    """What the ranks compare of an entry, as pairs of a place and a fingerprint.
+
+    The place of a box (a block of the tensor) is its offsets and volume. The place None holds the
+    number of elements, shape and dtype of the whole tensor, or 0 and the hash of an object.
+    """
     if not isinstance(value := entry.value, Parts):
         return [(None, (0, entry.fingerprint))]
     form = math.prod(value.shape), tuple(value.shape), str(value.dtype)
@@ -84,8 +94,9 @@ def _merge_meshes(low: dict[str, Any], high: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _merge_marks(low: dict[Any, Any], high: dict[Any, Any]) -> dict[Any, Any]:
+def _merge_fingerprints(low: dict[Any, Any], high: dict[Any, Any]) -> dict[Any, Any]:
+    """Merge two ranks' fingerprints. A place where they differ gets None."""
     return {
         **high,
-        **{at: mark if high.get(at, mark) == mark else None for at, mark in low.items()},
+        **{at: value if high.get(at, value) == value else None for at, value in low.items()},
     }

@@ -1,4 +1,4 @@
-"""Whether a folder holds a checkpoint, none at all, or the remains of one."""
+"""Reading a folder's metadata, and telling a missing checkpoint from a damaged or foreign one."""
 
 import contextlib
 import re
@@ -11,7 +11,7 @@ from shardtensor.checkpoint.locations import Folder
 from shardtensor.comm import world
 from shardtensor.errors import CheckpointError, CheckpointNotFoundError
 
-# What a checkpoint in another format looks like.
+# The file names of checkpoints in other formats.
 _WEIGHTS = re.compile(
     r".*\.(?:safetensors|ckpt|gguf|keras|onnx|pth?(?:\.tar)?)"
     r"|.*(?:model|weights|checkpoint|ckpt).*\.(?:bin|pkl|npz|h5|msgpack|index|tar(?:\.gz)?)",
@@ -29,7 +29,10 @@ def alone(folder: Folder) -> bytes:
 
 
 def on_all_ranks(folder: Folder, action: str, consequence: str) -> bytes:
-    """The same bytes on every rank. There is no checkpoint only if no rank finds one."""
+    """The bytes of the checkpoint's metadata, which are the same on every rank.
+
+    The checkpoint counts as missing only if no rank finds it.
+    """
     with together.on_all_ranks(action, consequence):
         contents = _read(folder)
     found = together.meet(action, _identity(contents))
@@ -39,7 +42,8 @@ def on_all_ranks(folder: Folder, action: str, consequence: str) -> bytes:
                 contents = _after_missing(folder)
         found = together.meet(action, _identity(contents))
     if not found.is_unanimous:
-        # The first rank has replaced the file, so its view is the newest. See [Note: cached names].
+        # Rank 0 wrote the file, so prefer what it sees. Other hosts may have an older view cached,
+        # and try again. See [Note: cached names] in locations.py.
         wanted = next(identity for identity in found if identity is not None)
         with together.on_all_ranks(action, consequence, is_slow=True):
             for _ in folder.attempts() if _identity(contents) != wanted else ():
@@ -56,7 +60,7 @@ def on_all_ranks(folder: Folder, action: str, consequence: str) -> bytes:
 
 
 def refuse_deepspeed(folder: Folder) -> None:
-    """Given the folder of one step, or the one around it."""
+    """Raise if DeepSpeed wrote the folder, which may be that of one step or its parent."""
     names = {} if folder.is_something_else() else folder.sizes()
     if marker := next(filter(_DEEPSPEED.fullmatch, names), None):
         raise CheckpointError(

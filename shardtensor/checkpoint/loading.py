@@ -1,4 +1,4 @@
-"""A load: pairing names, reading all that needs new memory, and only then writing to the model."""
+"""A load: match the names, read all that needs new memory, and only then write to the model."""
 
 import warnings
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from shardtensor.checkpoint import background, finding, optimizers, parts, saving, together, values
-from shardtensor.checkpoint.fetching import Fetcher, Likeness
+from shardtensor.checkpoint.fetching import Fetcher, TemplateFor
 from shardtensor.checkpoint.locations import Folder
 from shardtensor.checkpoint.names import Item, items_of
 from shardtensor.checkpoint.reader import Saved
@@ -38,7 +38,7 @@ def load(
     contents = finding.on_all_ranks(folder, action, _UNCHANGED)
     with together.on_all_ranks(action, _UNCHANGED):
         saved = Saved(folder, contents)
-        del contents  # they grow with the number of ranks
+        del contents  # the metadata grows with the number of ranks
         if world.rank() == 0:
             saved.check_files()
         fetcher = Fetcher(saved)
@@ -47,7 +47,7 @@ def load(
     own: dict[str, Iterable[Any]] = {
         "weights": model.paths,
         "absent weights": model.absent,
-        "optimized": state.members,
+        "optimized": state.fqns,
     }
     seen = together.merge(action, {key: dict.fromkeys(own[key]) for key in own}, together.unions)
     with together.on_all_ranks(action, _UNCHANGED, is_slow=True):
@@ -72,10 +72,10 @@ def load(
 def read(folder: Folder, like: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any], Any]:
     """The weights, the other nested state and `extra`, in new memory, for another library to load.
 
-    A tensor is laid out like the one in `like` whose name its own ends with.
+    A tensor is sharded like the one in `like` whose name is a suffix of its key.
     """
 
-    def likeness(key: str) -> Tensor | None:
+    def template_for(key: str) -> Tensor | None:
         endings = (key.split(".", steps)[-1] for steps in range(key.count(".") + 1))
         return next((like[name] for name in endings if isinstance(like.get(name), Tensor)), None)
 
@@ -84,7 +84,7 @@ def read(folder: Folder, like: dict[str, Any]) -> tuple[dict[str, Any], dict[str
     with together.on_all_ranks(f"load {folder}", _UNCHANGED, is_slow=True):
         fetcher = Fetcher(saved := Saved(folder, contents))
         roots = saved.model_names(like), saved.names(saving.OTHERS)
-        found = fetcher.fetch({path: likeness for root in roots for path in root.values()})
+        found = fetcher.fetch({path: template_for for root in roots for path in root.values()})
         extra, passed_over = _extra(fetcher), _foreign(fetcher, strict=True)
     _report(folder, passed_over)
     weights, others = ({name: found[path] for name, path in root.items()} for root in roots)
@@ -99,7 +99,7 @@ def _extra(fetcher: Fetcher) -> Any:
 
 
 def _partial(extra: Any) -> list[str]:
-    """Earlier releases accepted a DTensor in `extra`."""
+    """A warning if `extra` holds a DTensor, which earlier releases saved only a part of."""
     if not any(isinstance(leaf, DTensor) for leaf in values.leaves(extra)):
         return []
     return ["Of each DTensor in `extra`, only the first rank's part was saved."]
@@ -111,6 +111,8 @@ def _report(folder: Folder, passed_over: list[str]) -> None:
 
 
 class _Model:
+    """Matches the entries of the model's state dict to those of the checkpoint."""
+
     def __init__(self, fetcher: Fetcher, items: list[Item]) -> None:
         saved = fetcher.saved
         raw = {without_wrappers(item.key) for item in items} if not saved.notes else set()
@@ -120,9 +122,10 @@ class _Model:
         self._items = [item for item in items if item.name in self.saved]
         self.paths = {item.name: self.saved[item.name] for item in self._items}
         self.absent = [item.name for item in items if item.name not in self.saved]
-        # Tensors to overwrite, with their entries; and the values that come in new memory.
+        # The tensors to overwrite, each with its key in the checkpoint.
         self.in_place: list[tuple[str, Tensor]] = []
-        self.wanted: dict[KeyPath, Likeness | None] = {}
+        # The other values, which are read into new memory.
+        self.wanted: dict[KeyPath, TemplateFor | None] = {}
         self.saved_dtypes = {}
         outlines = fetcher.outlines(list(self.paths.values()))
         for item in self._items:
@@ -145,7 +148,10 @@ class _Model:
             self.wanted[path] = None if is_lazy else _tensors_in(value, path).get
 
     def fill(self, found: dict[KeyPath, Any]) -> None:
-        """Hooks may have put copies in the state dict, and have work to do after loading."""
+        """Call `load_state_dict`, even for the tensors that were read in place.
+
+        A state-dict hook may have handed out copies, and load hooks expect to run.
+        """
         for stage in dict.fromkeys(item.stage for item in self._items):
             own = (item for item in self._items if item.stage is stage and not item.is_part)
             state = {item.key: found.get(self.paths[item.name], item.value) for item in own}
@@ -153,14 +159,16 @@ class _Model:
 
 
 class _Optimizers:
+    """Matches the optimizers' state and groups to those of the checkpoint, by parameter name."""
+
     def __init__(
         self, fetcher: Fetcher, named: list[optimizers.Named], model: _Model, strict: bool
     ) -> None:
         self._named, self._dtypes = named, model.saved_dtypes
-        self.members = {member for entry in named for member in entry.parameters}
-        self.saved_members: set[str] = set()
+        self.fqns = {fqn for entry in named for fqn in entry.parameters}
+        self.saved_fqns: set[str] = set()
         self.others: dict[str, KeyPath] = {}
-        self.wanted: dict[KeyPath, Likeness | None] = {}
+        self.wanted: dict[KeyPath, TemplateFor | None] = {}
         if not named:
             return
         saved = fetcher.saved
@@ -169,28 +177,30 @@ class _Optimizers:
         groups = list(fetcher.fetch({places[at]: None for at in sorted(places, key=int)}).values())
         names = {n: n for group in groups for n in map(without_wrappers, group.get("params", ()))}
         self._states = saved.names((*root, "state"))
-        if not saved.notes and self.members.isdisjoint(names):
+        if not saved.notes and self.fqns.isdisjoint(names):
             names, self._states = _without_ddp(names), _without_ddp(self._states)
         renamed = {old: new for new, old in names.items()}
         for group in groups:
             group["params"] = [renamed[without_wrappers(n)] for n in group.get("params", ())]
-        self.saved_members = set(names)
+        self.saved_fqns = set(names)
         self._groups = [optimizers.match_groups(entry, groups, strict) for entry in named]
         self.others = saved.names((*root, "others")) if saved.notes else {}
         for position, entry in enumerate(named):
-            for member, likeness in optimizers.likenesses(entry, saved).items():
-                if path := self._states.get(member):
-                    self.wanted[path] = likeness
+            for fqn, template_for in optimizers.state_templates(entry, saved).items():
+                if path := self._states.get(fqn):
+                    self.wanted[path] = template_for
             if path := self.others.pop(str(position), None):
-                self.wanted[path] = optimizers.likeness_of_rest(entry, saved)
+                self.wanted[path] = optimizers.outer_state_template(entry, saved)
         self._root = root
         if saved.names(saving.random_path()):
             self.wanted[saving.random_path()] = None
 
     def fill(self, found: dict[KeyPath, Any], stages: list[nn.Module]) -> None:
         for position, entry in enumerate(self._named):
-            states = {m: found[self._states[m]] for m in entry.parameters if m in self._states}
-            exact = {m for m, p in entry.parameters.items() if self._dtypes.get(m) == p.dtype}
+            states = {
+                fqn: found[self._states[fqn]] for fqn in entry.parameters if fqn in self._states
+            }
+            exact = {fqn for fqn, p in entry.parameters.items() if self._dtypes.get(fqn) == p.dtype}
             rest = found.get((*self._root, "others", str(position)))
             optimizers.fill(entry, states, self._groups[position], rest, exact)
         states = found.get(saving.random_path(), {})
@@ -202,17 +212,17 @@ class _Optimizers:
 def _unpaired(
     seen: dict[str, Any], model: _Model | None, state: _Optimizers, strict: bool
 ) -> list[str]:
-    """Sentences on what only the checkpoint has, or only the ranks. If `strict`, they raise."""
-    optimized = seen["optimized"] if state.members else {}
+    """Describe the missing and unexpected keys, or raise for them if `strict`."""
+    optimized = seen["optimized"] if state.fqns else {}
     surplus = {
         "The model lacks": [n for n in model.saved if n not in seen["weights"]] if model else [],
-        "No optimizer has": sorted(state.saved_members.difference(optimized)),
+        "No optimizer has": sorted(state.saved_fqns.difference(optimized)),
         "There is no taker for the state of optimizer": list(state.others),
     }
     absent = {
         "The checkpoint lacks": seen["absent weights"],
         "The checkpoint has no optimizer state for": [
-            n for n in optimized if n not in state.saved_members
+            n for n in optimized if n not in state.saved_fqns
         ],
     }
     sentences = [f"{side} {_listed(names)}." for side, names in (absent | surplus).items() if names]
@@ -225,7 +235,7 @@ def _unpaired(
 
 
 def _foreign(fetcher: Fetcher, strict: bool) -> list[str]:
-    """Like `_unpaired`, for values that differed between meshes which are not those of today."""
+    """Like `_unpaired`, for values that differed between meshes and have no copy for this one."""
     if not fetcher.foreign:
         return []
     ranks, weights = (fetcher.saved.notes[key] for key in ("ranks", "differing_parameters"))
@@ -243,12 +253,12 @@ def _foreign(fetcher: Fetcher, strict: bool) -> list[str]:
 
 
 def _without_ddp(names: dict[str, Any]) -> dict[str, Any]:
-    """Format version 1 kept the step that DDP adds."""
+    """Strip DDP's `module.` prefix, which format version 1 left in the names."""
     return {name.removeprefix("module."): value for name, value in names.items()}
 
 
 def _may_resize(item: Item) -> bool:
-    """Whether this is a buffer of a module with its own way to load, as an observer has."""
+    """Whether this is a buffer that its module may resize on load, as quantisation observers do."""
     owner, _, name = item.key.rpartition(".")
     try:
         module = item.stage.get_submodule(owner)

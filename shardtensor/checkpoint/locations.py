@@ -1,12 +1,12 @@
-"""What a path from the user stands for: a local folder, or one behind a URL.
+"""Access to a checkpoint's folder, which may be local or behind a URL.
 
 [Note: cached names]
-A local folder may be on NFS, whose rules are in nfs(5). A host caches listings, sizes, and that a
-name is missing, for up to a minute by default. Only opening a file asks the server, and then sees
-all that was written before another host closed it. So a listing is a hint, and a file is missing or
-short only once opening it says so. That is exact for a name which this host cannot have looked up
-before it existed, as one with a save's id. For any other name, a rank that knows from another that
-it exists tries again until the cache has expired.
+A local folder may be on NFS, whose rules are in nfs(5). A host caches listings, sizes, and the fact
+that a name is missing, for up to a minute by default. Only opening a file asks the server, and then
+sees all that another host wrote before closing it. So a listing is a hint, and a file counts as
+missing or short only once opening it says so. That answer is exact for a name that this host cannot
+have looked up before it existed, such as one with a save's id. For any other name, a rank that has
+learnt from another rank that the file exists tries again until the cache has expired.
 """
 
 import collections
@@ -28,12 +28,12 @@ PathLike = str | os.PathLike[str]
 
 # `Path("s3://bucket")` keeps only one of the slashes.
 _URL = re.compile(r"[a-zA-Z][\w+.:-]+:/(?P<second>/)?")
-# Small neighbours in a remote file arrive in one request.
+# The block size for remote reads, so that small neighbouring records arrive in one request.
 _READ_AHEAD = 4 << 20
 # NFS's default for `acdirmax`, and a margin.
 CACHE_SECONDS = 65.0
 _PAUSE_SECONDS = 0.25
-# How long an object store may take over a copy, and how much of its end is compared.
+# How long to wait for an object store's copy, and how many of its last bytes show that it is done.
 _COPY_SECONDS, _COMPARED_BYTES = 600.0, 64
 
 _log = logging.getLogger("shardtensor")
@@ -106,7 +106,7 @@ class Folder:
         return {n: os.path.basename(self._real(posixpath.join(subfolder, n))) for n in links}
 
     def subfolders(self) -> Iterator[str]:
-        """Paths from here, by depth and then from the last name. Broken links count as well."""
+        """The relative paths of subfolders and broken links, breadth first and in reverse order."""
         waiting, seen = collections.deque([""]), {self._real("")}
         while waiting:
             parent = waiting.popleft()
@@ -124,7 +124,7 @@ class Folder:
                             waiting.append(path)
 
     def size(self, name: str) -> int | None:
-        """What the storage itself says now, or None if there is no such file."""
+        """A file's size, bypassing cached listings, or None if there is no such file."""
         self._system.invalidate_cache()
         try:
             if not self.is_local:
@@ -138,7 +138,7 @@ class Folder:
         return self.size(name) is not None
 
     def shorter_than(self, sizes: Mapping[str, int]) -> Iterator[tuple[str, int | None]]:
-        """The files that are missing or lack these sizes, each with its `size`."""
+        """The files that are missing or shorter than in `sizes`, each with its size or None."""
         listed = self.sizes()
         for name, least in sizes.items():
             if listed.get(name, -1) < least and ((size := self.size(name)) is None or size < least):
@@ -157,7 +157,7 @@ class Folder:
             yield
 
     def read(self, name: str, *, at_most: int) -> bytes:
-        """A file's bytes. One that is larger is refused unread."""
+        """A file's bytes. Raises without reading it if it has more than `at_most`."""
         self._system.invalidate_cache()
         with self.open(name) as stream:
             if (size := stream.seek(0, os.SEEK_END)) > at_most:
@@ -178,7 +178,7 @@ class Folder:
         return self._system.open(self._of(name), "rb", block_size=_READ_AHEAD)
 
     def create(self, name: str) -> Any:
-        """A new file, in the folder that this host or another has made."""
+        """Open a new file. If another host made the folder, wait until this one sees it."""
         for _ in self.attempts():
             try:
                 return self._system.open(self._of(name), "wb")
@@ -200,7 +200,8 @@ class Folder:
     def require_bucket(self) -> None:
         if not self._bucket:
             return
-        # gcsfs lists the bucket for a role that may not read it, and takes an empty one for none.
+        # Try `ls` after `info`. For a role that may not read a bucket's metadata, gcsfs's `info`
+        # lists the bucket, and reports an empty one as missing.
         for ask in (self._system.info, self._system.ls):
             try:
                 ask(self._bucket)
@@ -216,7 +217,7 @@ class Folder:
         ) from failure
 
     def start_flushing(self, stream: Any, offset: int, length: int) -> None:
-        """Let the disk work on these bytes while the next are made, and not only at the end."""
+        """Start writing these bytes to disk now, so that the final `fsync` has less to wait for."""
         if self.is_local and hasattr(os, "posix_fadvise"):
             os.posix_fadvise(stream.fileno(), offset, length, os.POSIX_FADV_DONTNEED)
 
@@ -227,7 +228,7 @@ class Folder:
             os.fsync(stream.fileno())
 
     def replace(self, source: str, target: str) -> None:
-        """Readers see all of the old `target` or all of the new, also after a power cut."""
+        """Rename atomically. Even after a power cut, `target` is either the old file or the new."""
         if self.is_local:
             sync_folder(self._path)
             os.replace(self._of(source), self._of(target))
@@ -239,7 +240,7 @@ class Folder:
             self._system.mv(self._of(source), self._of(target))
 
     def _copy_and_wait(self, source: str, target: str) -> None:
-        """Azure only starts a copy, which fails if its source is removed."""
+        """Wait until the copy is complete: Azure copies asynchronously, and needs the source."""
         end, deadline = self.read_end(source, _COMPARED_BYTES), time.monotonic() + _COPY_SECONDS
         self._system.cp_file(self._of(source), self._of(target))
         while not (self.has(target) and self.read_end(target, _COMPARED_BYTES) == end):
@@ -258,7 +259,7 @@ class Folder:
                 self._system.rm_file(path)
 
     def is_file(self) -> bool:
-        """In an object store, a folder of the same name may be there as well."""
+        """Whether the path itself is a file. In an object store it may be a folder as well."""
         self._system.invalidate_cache()
         return self._system.isfile(self._path)
 
@@ -266,7 +267,7 @@ class Folder:
         self._system.rm_file(self._path)
 
     def remove(self, name: str) -> bool:
-        """Returns whether the file was there."""
+        """Remove a file, and return whether it was there."""
         try:
             if was_there := self.has(name):
                 self._system.rm_file(self._of(name))
@@ -309,7 +310,10 @@ def _is_forbidden(error: OSError) -> bool:
 
 
 def _absolute(path: str) -> str:
-    """Resolves `link/..` as the system does, unless an earlier release has saved beside `link`."""
+    """An absolute path, with `link/..` resolved through the link, as the operating system does.
+
+    Earlier releases dropped `link/..` from the text. If only that path exists, it is used.
+    """
     beside_link, parts = os.path.abspath(path), Path(path).absolute().parts
     if ".." not in parts:
         return beside_link
@@ -321,7 +325,7 @@ def _absolute(path: str) -> str:
 def _uncached(url: str) -> tuple[Any, str]:
     """The file system and the path of a URL, without the caches in its chain.
 
-    Those never ask again for a name that they have, and a save writes `.metadata` again.
+    fsspec's caches never fetch a name again once they have it, but every save rewrites `.metadata`.
     """
     import fsspec
     from fsspec.implementations.cached import CachingFileSystem
@@ -336,7 +340,7 @@ def _uncached(url: str) -> tuple[Any, str]:
         return found
 
     system, path = fsspec.url_to_fs("::".join(p for p in url.split("::") if not is_cache(p)))
-    while isinstance(system, DirFileSystem):  # it hides the bucket, and keeps listings cached
+    while isinstance(system, DirFileSystem):  # it hides the bucket, and caches listings
         system, path = system.fs, posixpath.join(system.path, path.lstrip("/")).rstrip("/")
     return system, path
 

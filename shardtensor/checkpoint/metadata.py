@@ -1,6 +1,7 @@
 """The file `.metadata`: torch's table of contents, with our notes in it and a checksum after it.
 
-Torch passes over both, so the folder stays a standard checkpoint.
+The notes are a dictionary of what torch does not record, such as checksums and tied weights. Torch
+ignores them and the final checksum, so the folder stays a standard checkpoint.
 """
 
 import io
@@ -19,7 +20,8 @@ from shardtensor.errors import CheckpointError
 
 FILE = ".metadata"
 VERSION = 2
-# About forty million pieces of tensors, whose table would take each rank several times that.
+# The limit on the file's size. It is enough for about forty million chunks, and unpickling such a
+# table takes several times this much memory on each rank.
 MOST_BYTES = 4 << 30
 
 _NOTES = "shardtensor"
@@ -27,7 +29,7 @@ _TRAILER = re.compile(rb"\nshardtensor (\w{16}) (\w{16})\n")
 _TRAILER_BYTES = 47
 _CHECKSUM_BYTES = 17
 
-# All that a table of contents is made of, apart from dtypes. These only hold data.
+# The globals that a table of contents may name, apart from dtypes. They only hold data.
 _ALLOWED = {
     "builtins": {"frozenset", "set"},
     "collections": {"OrderedDict"},
@@ -53,7 +55,7 @@ class Damage(CheckpointError):
 
 
 class _Unpickler(pickle.Unpickler):
-    """A pickle calls whatever it names, so it is given nothing else."""
+    """Finds only allowed globals, since a pickle can call whatever it names."""
 
     def find_class(self, module: str, name: str) -> Any:
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
@@ -73,23 +75,23 @@ class _Unpickler(pickle.Unpickler):
 
 
 def combine(of_ranks: Iterable[dcp.Metadata]) -> dcp.Metadata:
-    """One table from those of the ranks. Every tensor must be covered exactly once."""
-    whole = dcp.Metadata({}, planner_data={}, storage_data={})
+    """Merge the ranks' tables into one. Their chunks must cover every tensor exactly once."""
+    table = dcp.Metadata({}, planner_data={}, storage_data={})
     for part in of_ranks:
-        whole.planner_data.update(part.planner_data)
-        whole.storage_data.update(part.storage_data)
+        table.planner_data.update(part.planner_data)
+        table.storage_data.update(part.storage_data)
         for key, entry in part.state_dict_metadata.items():
-            known: Any = whole.state_dict_metadata.setdefault(key, entry)
+            known: Any = table.state_dict_metadata.setdefault(key, entry)
             if known is not entry:
                 if not isinstance(entry, dcp.TensorStorageMetadata) or known.size != entry.size:
-                    raise _unfit(key)
+                    raise _parts_do_not_fit(key)
                 known.chunks += entry.chunks
-    for key, entry in whole.state_dict_metadata.items():
+    for key, entry in table.state_dict_metadata.items():
         if isinstance(entry, dcp.TensorStorageMetadata):
             chunks = {chunk.offsets: math.prod(chunk.sizes) for chunk in entry.chunks}
             if len(chunks) < len(entry.chunks) or sum(chunks.values()) != entry.size.numel():
-                raise _unfit(key)
-    return whole
+                raise _parts_do_not_fit(key)
+    return table
 
 
 def encode(table: dcp.Metadata, save_id: str, **notes: Any) -> bytes:
@@ -128,7 +130,7 @@ def decode(contents: bytes) -> tuple[dcp.Metadata, dict[str, Any]]:
 
 
 def current_save(folder: Folder) -> str | None:
-    """The id of the save that wrote the folder's checkpoint, if that is one of this format."""
+    """The id of the save that wrote the folder's checkpoint, or None if `.metadata` has no id."""
     try:
         trailer = _TRAILER.fullmatch(folder.read_end(FILE, _TRAILER_BYTES))
     except FileNotFoundError:
@@ -136,7 +138,7 @@ def current_save(folder: Folder) -> str | None:
     return trailer[1].decode() if trailer else None
 
 
-def _unfit(key: str) -> CheckpointError:
+def _parts_do_not_fit(key: str) -> CheckpointError:
     return CheckpointError(
         f"the ranks' parts of {key} do not make up one tensor. Every rank of its mesh must have "
         "it, under the same name and with the same placements."

@@ -18,7 +18,7 @@ class Item(NamedTuple):
     key: str
     name: str
     value: Any
-    # Whether it belongs to a quantised weight, and is not for `load_state_dict`.
+    # Whether it is an inner tensor of a quantised weight, which bypasses `load_state_dict`.
     is_part: bool = False
 
     @property
@@ -49,14 +49,18 @@ def items_of(stages: list[nn.Module], state_dict: Mapping[str, Any] | None = Non
 
 
 def _items(stage: nn.Module, state: Mapping[str, Any]) -> Iterator[Item]:
-    """A quantised weight is its parts, which load in place. See [Note: quantised weights]."""
+    """The entries of `state`, with each quantised weight replaced by the plain tensors inside it.
+
+    Those are loaded in place. See [Note: quantised weights] in tensor/quantised.py.
+    """
     weights = (pair for pair in stage.named_parameters(remove_duplicate=False) if pair[0] in state)
     parts: dict[str, Tensor] = {}
     replaced, scales = set(), set()
     for key in (key for key, weight in weights if quantised.is_quantised(weight)):
         path, _, name = key.rpartition(".")
         slots = quantised.slots_of(stage.get_submodule(path), name)
-        # Those that move from one place to another have entries of their library's.
+        # Some libraries move a weight's inner tensors between it and its module. Such a weight
+        # keeps the entries that its library has put in the state dict.
         if all(slot.path[:1] in ((), (name,)) for slot in slots):
             replaced.add(key)
             own = {f"{path}.{slot}".lstrip("."): slot.tensor for slot in slots}
@@ -73,7 +77,7 @@ def _items(stage: nn.Module, state: Mapping[str, Any]) -> Iterator[Item]:
 
 
 def parameter_names(stages: list[nn.Module]) -> dict[int, str]:
-    """By the parameter's `id`."""
+    """Each parameter's name in a checkpoint, by the parameter's `id`."""
     reshard_fsdp(stages)
     named = ((stage, *pair) for stage in reversed(stages) for pair in stage.named_parameters())
     return {id(parameter): plain_name(stage, name) for stage, name, parameter in named}

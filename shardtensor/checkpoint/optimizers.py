@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardtensor.checkpoint import outer_optimizers, together, values
-from shardtensor.checkpoint.fetching import Likeness
+from shardtensor.checkpoint.fetching import TemplateFor
 from shardtensor.checkpoint.names import parameter_names
 from shardtensor.checkpoint.reader import Saved
 from shardtensor.construct.placements import is_distributed, mesh_of
@@ -18,12 +18,14 @@ from shardtensor.optim.owned.optimizer import WholeTensorOptimizer
 
 Group = dict[str, Any]
 
-_MEMBERS = ("params", "param_names")
+_PARAMETER_KEYS = ("params", "param_names")
 
 
 class Named(NamedTuple):
+    """An optimizer with the fully qualified names (fqns) of its parameters."""
+
     optimizer: Optimizer
-    # In the order in which its state dict numbers them.
+    # By name, in the order in which the optimizer's state dict numbers them.
     parameters: dict[str, Tensor]
     groups: list[list[str]]
 
@@ -51,7 +53,7 @@ def name(stages: list[nn.Module], optimizers: list[Optimizer]) -> list[Named]:
 
 
 def state_of(named: list[Named]) -> tuple[dict[str, Any], list[Group], dict[str, Any]]:
-    """Each parameter's state, the groups, and whatever else an optimizer keeps, by its position."""
+    """The state by parameter name, the groups, and any other entries by optimizer position."""
     states, groups, others = {}, [], {}
     for position, (optimizer, _, names) in enumerate(named):
         if not (rest := outer_optimizers.state_dict(optimizer)):
@@ -60,62 +62,66 @@ def state_of(named: list[Named]) -> tuple[dict[str, Any], list[Group], dict[str,
                 "state could be named. Pass the optimizer inside it, and the rest as `extra`."
             )
         numbered = rest["state"] = dict(rest["state"])
-        for group, members in zip(rest.pop("param_groups"), names, strict=True):
-            for number, member in dict(zip(group["params"], members, strict=True)).items():
-                states[member] = numbered.pop(number, {})
+        for group, fqns in zip(rest.pop("param_groups"), names, strict=True):
+            for number, fqn in dict(zip(group["params"], fqns, strict=True)).items():
+                states[fqn] = numbered.pop(number, {})
             for key, setting in _settings(group).items():
-                values.pack(setting, f"the optimizer's {key}")  # before they are compared
-            groups.append({**group, **{key: members for key in _MEMBERS if key in group}})
+                values.pack(setting, f"the optimizer's {key}")  # raises if it cannot be saved
+            groups.append({**group, **{key: fqns for key in _PARAMETER_KEYS if key in group}})
         if rest != {"state": {}}:
             others[str(position)] = rest
     return states, groups, others
 
 
 def groups_of_all_ranks(groups: list[Group]) -> list[Group]:
-    """Pipeline stages each have a part of a group: one with the same position and settings."""
+    """The parameter groups of all ranks, with `{}` for those that this rank has no part of.
+
+    Each pipeline stage has only some of a group's parameters. So groups with the same position and
+    settings on different ranks are merged into one.
+    """
     own = {
         (position, values.fingerprint(_settings(group))): dict.fromkeys(group["params"])
         for position, group in enumerate(groups)
     }
-    members = together.merge("compare the optimizers", own, together.unions)
+    fqns = together.merge("compare the optimizers", own, together.unions)
     settings = dict(zip(own, groups, strict=True))
-    marks: dict[str, int] = {}
-    for (_, mark), names in members.items():
-        for member in (member for member in names if marks.setdefault(member, mark) != mark):
+    hashes: dict[str, int] = {}
+    for (_, hashed), names in fqns.items():
+        for fqn in (fqn for fqn in names if hashes.setdefault(fqn, hashed) != hashed):
             raise CheckpointError(
-                f"The ranks' optimizers have different settings for {member}, and a checkpoint "
+                f"The ranks' optimizers have different settings for {fqn}, and a checkpoint "
                 "has one set for a name, so nothing was saved. Use the same settings on all ranks, "
                 "or different names."
             )
-    # A rank writes the groups that it has a part of.
     return [
-        {**settings[at], **{k: list(members[at]) for k in _MEMBERS if k in settings[at]}}
+        {**settings[at], **{k: list(fqns[at]) for k in _PARAMETER_KEYS if k in settings[at]}}
         if at in settings
         else {}
-        for at in sorted(members, key=lambda at: at[0])
+        for at in sorted(fqns, key=lambda at: at[0])
     ]
 
 
 def _settings(group: Group) -> Group:
-    return {key: value for key, value in group.items() if key not in _MEMBERS}
+    return {key: value for key, value in group.items() if key not in _PARAMETER_KEYS}
 
 
 def match_groups(named: Named, saved: list[Group], strict: bool) -> list[Group]:
     """The saved settings for each of an optimizer's groups.
 
-    Groups pair by their parameters, and those with equal settings may be split or joined.
+    Groups are matched by their parameters. Groups with equal settings may have been split or merged
+    since the save.
     """
     optimizer, matched = named.optimizer, []
-    homes: dict[str, int] = {}
+    saved_group_of: dict[str, int] = {}
     for at, group in reversed(list(enumerate(saved))):
-        homes.update(dict.fromkeys(group.get("params", ()), at))
-    # The settings of the first own group that each saved one is for.
-    takers: dict[int, int] = {}
+        saved_group_of.update(dict.fromkeys(group.get("params", ()), at))
+    # For each saved group, a hash of the settings of the first current group that matches it.
+    first_match: dict[int, int] = {}
     for position, (own, names) in enumerate(zip(optimizer.param_groups, named.groups, strict=True)):
-        found = {homes[member]: member for member in names if member in homes}
+        found = {saved_group_of[fqn]: fqn for fqn in names if fqn in saved_group_of}
         differ = len({values.fingerprint(_settings(saved[at])) for at in found}) > 1
-        mark = values.fingerprint(_settings(own))
-        if differ or (strict and {takers.setdefault(at, mark) for at in found} - {mark}):
+        hashed = values.fingerprint(_settings(own))
+        if differ or (strict and {first_match.setdefault(at, hashed) for at in found} - {hashed}):
             raise CheckpointError(
                 f"{list(found.values())[-1]} shares its parameter group with other parameters than "
                 "in the checkpoint. Make the optimizer as it was saved."
@@ -137,8 +143,8 @@ def match_groups(named: Named, saved: list[Group], strict: bool) -> list[Group]:
     return matched
 
 
-def likenesses(named: Named, saved: Saved) -> dict[str, Likeness]:
-    """For each parameter, how to lay out the tensors of its state as they are read."""
+def state_templates(named: Named, saved: Saved) -> dict[str, TemplateFor]:
+    """By parameter name, the templates that say how to shard its state tensors as they are read."""
     inner = outer_optimizers.innermost(named.optimizer)
     owners = inner._owners() if isinstance(inner, WholeTensorOptimizer) else {}
 
@@ -147,11 +153,14 @@ def likenesses(named: Named, saved: Saved) -> dict[str, Likeness]:
             return owners[parameter].empty(entry.size, entry.properties.dtype)
         return None if key.endswith(".step") else parameter
 
-    return {member: functools.partial(like, p) for member, p in named.parameters.items()}
+    return {fqn: functools.partial(like, p) for fqn, p in named.parameters.items()}
 
 
-def likeness_of_rest(named: Named, saved: Saved) -> Likeness | None:
-    """An outer optimizer keeps its state under keys of its own, so only shapes tell whose it is."""
+def outer_state_template(named: Named, saved: Saved) -> TemplateFor | None:
+    """The templates for the extra state of an optimizer that wraps another, such as Lookahead.
+
+    That state has keys of its own, so a tensor is matched to a parameter by its shape.
+    """
     if outer_optimizers.innermost(named.optimizer) is named.optimizer:
         return None
     by_shape: dict[Any, Tensor | None] = {}
@@ -168,35 +177,36 @@ def likeness_of_rest(named: Named, saved: Saved) -> Likeness | None:
 def fill(
     named: Named, states: dict[str, Any], groups: list[Group], rest: Any, exact: set[str]
 ) -> None:
-    """Load state by name. For the parameters in `exact`, it keeps the dtypes that it has."""
+    """Load state by parameter name. For the parameters in `exact`, it is not cast."""
     optimizer, rest = named.optimizer, rest or {"state": {}}
-    # Not `optimizer.state_dict()`, whose hooks may need state.
-    numbers = {member: number for number, member in enumerate(named.parameters)}
+    # Number the parameters here: `optimizer.state_dict()` runs hooks that may fail without state.
+    numbers = {fqn: number for number, fqn in enumerate(named.parameters)}
     state_dict = {
         **rest,
-        "state": {**rest["state"], **{n: states[m] for m, n in numbers.items() if states.get(m)}},
+        "state": {**rest["state"], **{n: states[f] for f, n in numbers.items() if states.get(f)}},
         "param_groups": [
-            {**own, **copy.deepcopy(theirs), "params": [numbers[member] for member in names]}
+            {**own, **copy.deepcopy(theirs), "params": [numbers[fqn] for fqn in names]}
             for own, theirs, names in zip(optimizer.param_groups, groups, named.groups, strict=True)
         ],
     }
-    # Torch casts all state to the parameter's dtype, and garbles strings and arrays.
-    kept: list[tuple[Tensor, Any, Any]] = []
+    # Torch's `load_state_dict` casts state to the parameter's dtype, and garbles strings and
+    # arrays. So one hook notes such values before it runs, and another puts them back.
+    originals: list[tuple[Tensor, Any, Any]] = []
 
     def set_aside(_: Optimizer, given: dict[str, Any]) -> dict[str, Any]:
         passed = dict(given["state"])
-        for member, parameter in named.parameters.items():
-            if isinstance(state := passed.get(numbers[member]), dict):
-                state = passed[numbers[member]] = dict(state)
+        for fqn, parameter in named.parameters.items():
+            if isinstance(state := passed.get(numbers[fqn]), dict):
+                state = passed[numbers[fqn]] = dict(state)
                 for key, value in state.items():
-                    if _would_change(key, value, parameter, member in exact):
-                        kept.append((parameter, key, value))
+                    if _would_change(key, value, parameter, fqn in exact):
+                        originals.append((parameter, key, value))
                     if any(map(_is_garbled, values.leaves(value))):
                         state[key] = None
         return {**given, "state": passed}
 
     def put_back(_: Optimizer) -> None:
-        for parameter, key, value in kept:
+        for parameter, key, value in originals:
             inner.state[parameter][key] = _on_device_of(parameter, value)
 
     inner = outer_optimizers.innermost(optimizer)

@@ -1,4 +1,4 @@
-"""Optimizers around another one, such as Lookahead. Their state dicts have forms of their own."""
+"""Optimizers that wrap another, such as Lookahead, whose state dicts have forms of their own."""
 
 from typing import Any
 
@@ -6,23 +6,24 @@ from torch.optim import Optimizer
 
 from shardtensor import internals
 
-# The key, in a state dict of the usual form, of what an outer optimizer had put around that.
+# `state_dict` lifts the inner optimizer's state dict to the top level. This key holds the outer
+# optimizers' entries that were around it, so that `load_state_dict` can nest it again.
 _AROUND = "shardtensor_around"
 
 
 def innermost(optimizer: Optimizer) -> Optimizer:
-    """The one that takes hooks. Those around it need not have called `Optimizer.__init__`."""
+    """The wrapped optimizer. Only it takes hooks: wrappers may skip `Optimizer.__init__`."""
     inner = _inner(optimizer)
     return optimizer if inner is None else innermost(inner)
 
 
 def state_dict(optimizer: Optimizer) -> dict[str, Any]:
-    """In the usual form, with `state` and `param_groups` at the top."""
+    """The optimizer's state dict, rearranged to have `state` and `param_groups` at the top."""
     return _inside_out(_own_state_dict(optimizer))
 
 
 def load_state_dict(optimizer: Optimizer, usual: dict[str, Any]) -> None:
-    """Takes what `state_dict` has given."""
+    """Load what `state_dict` above has returned."""
     nested = dict(usual)
     for key, rest in nested.pop(_AROUND, ()):
         nested = {**rest, key: nested}
@@ -45,7 +46,7 @@ def _inner(optimizer: Optimizer) -> Optimizer | None:
 
 
 def _lacks_state_dict(optimizer: Optimizer) -> bool:
-    """Torch's own method would fail for want of the tables that `__init__` makes."""
+    """Whether this wrapper inherits a `state_dict()` that fails without `Optimizer.__init__`."""
     return type(optimizer).state_dict is Optimizer.state_dict and _inner(optimizer) is not None
 
 
@@ -68,7 +69,7 @@ def _load_own(optimizer: Any, saved: dict[str, Any]) -> None:
         return
     inner: Any = _inner(optimizer)
     shared = [n for n in ("state", "param_groups") if vars(optimizer).get(n) is getattr(inner, n)]
-    _load_own(inner, saved["inner"])  # which replaces those two
+    _load_own(inner, saved["inner"])  # this replaces `state` and `param_groups`
     vars(optimizer).update(saved["numbers"], **{name: getattr(inner, name) for name in shared})
     parameters = _parameters(optimizer)
     for at, state in saved["states"].items():

@@ -1,7 +1,8 @@
-"""The boxes that this rank holds of a plain tensor, a sharded one or a DTensor.
+"""What this rank holds of a plain tensor, a ShardedTensor or a DTensor, as a set of boxes.
 
-Torch takes a DTensor's local part for one box, which it need not be under FSDP2 over tensor
-parallelism, so the boxes come from `local_boxes`.
+A box is a rectangular block of the whole tensor, which torch's checkpoints call a chunk. Torch
+assumes that a DTensor's local tensor is one box. Under FSDP2 over tensor parallelism it may be
+several, so the boxes come from `local_boxes`.
 """
 
 import dataclasses
@@ -24,7 +25,7 @@ from shardtensor.tensor.sharded_tensor import ShardedTensor
 class Parts:
     shape: torch.Size
     dtype: torch.dtype
-    # Plain views, by where each begins in the whole.
+    # Plain views of the local memory, by their offsets in the whole tensor.
     boxes: dict[torch.Size, Tensor]
 
     def chunks(self) -> list[ChunkStorageMetadata]:
@@ -47,8 +48,8 @@ def whole(tensor: Any) -> Tensor:
 
 
 def to_write(name: str, tensor: Tensor) -> Parts:
-    """What this rank writes of a tensor, for a mesh that it is in. Replicas write nothing."""
-    if not tensor.numel():  # it still needs an entry
+    """The boxes of `tensor` that this rank saves. It must be in the mesh. Replicas save none."""
+    if not tensor.numel():  # an empty tensor still needs an entry
         entry = {torch.Size([0] * tensor.dim()): torch.empty(tensor.shape, dtype=tensor.dtype)}
         return Parts(
             tensor.shape, tensor.dtype, entry if mesh_of(tensor)[0] == world.rank() else {}
@@ -61,17 +62,22 @@ def to_write(name: str, tensor: Tensor) -> Parts:
 
 
 def to_fill(name: str, tensor: Tensor) -> Parts:
-    """Where a load puts this rank's values. A lazy tensor draws nothing first."""
+    """The boxes of `tensor` for a load to fill.
+
+    If the load covers a lazy tensor, its pending initialisation is dropped without running.
+    """
     if isinstance(tensor, ShardedTensor):
         store, window = tensor._store, tensor._window
-        # The name says nothing of the values, so the digest also has which load this is.
+        # Add the load to the digest, the hash of a storage's writes that the ranks compare. The
+        # same name has other values in other checkpoints, so also hash how often the ranks have
+        # synchronised, which tells this load from the others.
         which = hash((digest.of_text(name), meetings_among(range(world.size()))))
         private.before_loading(store, window)
         store.record("loading a checkpoint", window, which, replaces=True)
         if store.whole is not None:
             tensor = layout.view_in(window, store.whole)
     found = _of(name, tensor)
-    # An expanded tensor takes each of its values once.
+    # `copy_` refuses an expanded tensor, so fill only the first index of a stride-0 dimension.
     found.boxes = {
         at: box[tuple(slice(None if step else 1) for step in box.stride())]
         if 0 in box.stride()

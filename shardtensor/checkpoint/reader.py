@@ -1,4 +1,8 @@
-"""Finding and reading the entries of a checkpoint. Nothing here talks to another rank."""
+"""Finding and reading the entries of a checkpoint. Nothing here talks to another rank.
+
+An entry is a tensor or an object under a dotted key. A record is the range of a data file that
+holds one object, or one chunk of a tensor.
+"""
 
 import io
 import math
@@ -29,14 +33,16 @@ _OTHER_ROOTS = ("optimizer", "optim", "random", "extra")
 
 
 class Saved:
+    """A checkpoint that is open for reading. Only our own current format has `notes`."""
+
     def __init__(self, folder: Folder, contents: bytes | None = None) -> None:
-        """`contents` are those of the metadata, where the ranks have found them together."""
+        """`contents` are the bytes of `.metadata`, if the ranks have already read them."""
         self.folder = folder
         self._table, self.notes = metadata.decode(
             finding.alone(folder) if contents is None else contents
         )
         self.entries = self._table.state_dict_metadata
-        # The nesting that torch has recorded, with keys for leaves.
+        # The nested structure that torch has recorded, with an entry's key at each leaf.
         self._tree: dict[Any, Any] = {}
         self._paths = {
             key: (self._table.planner_data or {}).get(key, (key,)) for key in self.entries
@@ -51,17 +57,17 @@ class Saved:
 
     @property
     def version(self) -> int | None:
-        """Of the format. Torch's own folders have none."""
+        """The format version, or None for a folder that torch itself has written."""
         files = (place.relative_path for place in self._table.storage_data.values())
         return self.notes.get("version") or (1 if any(map(commit.has_id, files)) else None)
 
     # Finding
 
     def names(self, root: KeyPath) -> dict[Any, KeyPath]:
-        """The paths of the values directly under `root`, by their names without wrappers."""
+        """The paths of the values directly under `root`, by name, without wrappers' prefixes."""
         node = self._node(root)
         steps = dict.fromkeys(node if isinstance(node, dict) else ())
-        # A value with no leaves has only an outline.
+        # An empty container has no entry, only an outline. See [Note: outlines] in values.py.
         prefix = values.key_of(values.outline_path((*root, "")))
         if self.notes:
             steps |= {
@@ -70,7 +76,7 @@ class Saved:
         return {without_wrappers(str(step)): (*root, step) for step in steps}
 
     def model_names(self, wanted: Container[str] = ()) -> dict[str, KeyPath]:
-        """`names` for the model, wherever it is: under `model`, or where most of `wanted` are."""
+        """Like `names`, for the model: under `model`, or else where most `wanted` names are."""
         votes = Counter(
             tuple(path[:-1])
             for path in ([] if self.notes else self._paths.values())
@@ -97,7 +103,7 @@ class Saved:
         return roots.pop()
 
     def recorded_outline(self, path: KeyPath) -> Outline:
-        """The outline as far as torch's keys tell it."""
+        """The structure of the value at `path`, as far as torch's flattened keys show it."""
         return _with_lists(self._node(path))
 
     def tensor(self, key: str) -> dcp.TensorStorageMetadata | None:
@@ -115,14 +121,14 @@ class Saved:
     def places(
         self, indices: Iterable[MetadataIndex] | None = None
     ) -> dict[str, list[tuple[Any, MetadataIndex]]]:
-        """Where these records are, or all: by file, in the order in which they are stored."""
+        """The positions of these records, or of all, by file and in the order of their offsets."""
         by_file = defaultdict(list)
         for index in self._table.storage_data if indices is None else dict.fromkeys(indices):
             place = self._table.storage_data[index]
             by_file[place.relative_path].append((place, index))
         return {n: sorted(pairs, key=lambda pair: pair[0].offset) for n, pairs in by_file.items()}
 
-    def unfit_files(self) -> Iterator[tuple[str, str]]:
+    def incomplete_files(self) -> Iterator[tuple[str, str]]:
         """Each file that is "missing" or "truncated", with that word."""
         ends: dict[str, int] = defaultdict(int)
         for place in self._table.storage_data.values():
@@ -131,7 +137,7 @@ class Saved:
             yield name, "missing" if size is None else "truncated"
 
     def check_files(self) -> None:
-        for name, state in self.unfit_files():
+        for name, state in self.incomplete_files():
             raise CheckpointError(f"its file {name} is {state}. Use another checkpoint.")
 
     def is_intact(self, file: str, place: Any, record: Any) -> bool:
@@ -141,7 +147,7 @@ class Saved:
             while block := record.read(BLOCK_BYTES):
                 checksum.update(block)
             return checksum.intdigest() == checksums[place.offset]
-        stream = _decompressing(place, record)  # a missing extension is no damage
+        stream = _decompressing(place, record)  # outside `try`: a missing codec is not damage
         try:
             _unzip(record if stream is None else io.BytesIO(stream.read()))
         except (OSError, MemoryError):
@@ -211,17 +217,17 @@ class Saved:
 
 
 def _decompressing(place: Any, record: Any) -> Any:
-    """None for a record that is stored as it is."""
+    """A stream of the record's decompressed bytes, or None if it is not compressed."""
     is_compressed = getattr(place, "transform_descriptors", None)
     return internals.undo_checkpoint_transforms(place, record) if is_compressed else None
 
 
 def _unzip(record: Any) -> None:
-    """A record with no checksum of ours is a zip archive, and reading that checks its own."""
+    """Read through a record of `torch.save`, a zip archive, so that `zipfile` checks its CRCs."""
     with zipfile.ZipFile(record) as archive:
         for member in archive.infolist():
             with archive.open(member) as stream:
-                while member.CRC and stream.read(BLOCK_BYTES):  # torch can leave them out
+                while member.CRC and stream.read(BLOCK_BYTES):  # torch can omit the CRCs
                     pass
 
 
@@ -230,6 +236,7 @@ def _narrow(tensor: Tensor, offsets: torch.Size, lengths: torch.Size) -> Tensor:
 
 
 def _with_lists(node: Any) -> Outline:
+    """Turn the nested dictionaries whose keys are all integers back into lists."""
     if not isinstance(node, dict):
         return node
     if all(isinstance(step, int) for step in node):

@@ -55,7 +55,11 @@ def save(
     weights: Mapping[str, Any] | None = None,
     others: Mapping[str, Any] | None = None,
 ) -> None:
-    """`weights` takes the place of the model's state dict. `others` is more nested state."""
+    """Save a checkpoint.
+
+    `weights`, if given, is saved in place of the model's state dict. `others` is further nested
+    state, which `loading.read` returns.
+    """
     job = _Save(stages, folder, optimizers, extra, weights, others or {})
     with progress(f"Saving {folder}", tensor_bytes(job.state)) as advance:
         job.finish(lambda: job.writer.write(job.state, advance))
@@ -71,7 +75,7 @@ def async_save(
     try:
         group = job.channel.spare_host_group(lambda: "save") if job.channel else None
         staged.set_result(job.writer.start(job.state, group))
-    except Exception as error:  # the other ranks go on, so they hear of it through the future
+    except Exception as error:  # the other ranks go on, and learn of it through the future
         staged.set_exception(error)
     job.state.clear()
 
@@ -89,7 +93,7 @@ def generators_of(stages: list[nn.Module]) -> list[torch.Generator]:
 
 
 class _Save:
-    """Making one does all that needs the model. The rest may run on any thread."""
+    """One save. Only the constructor reads the model, so `finish` may run on any thread."""
 
     def __init__(
         self,
@@ -105,11 +109,13 @@ class _Save:
         together.meet("save a checkpoint")
         everyone = range(world.size())
         self.channel = channel_of(everyone, for_files=True) if dist.is_initialized() else None
-        # Second names of tied weights, each with the first.
+        # Maps each further name of a tied weight to its first name.
         self._ties: dict[str, str] = {}
-        entries, self._firsts = copies.share_out(self._collect(stages, chosen, weights, others))
+        entries, self._first_meshes = copies.share_out(
+            self._collect(stages, chosen, weights, others)
+        )
         names = (n for s in stages for n, t in named_tensors(s) if isinstance(t, nn.Parameter))
-        differing = {name for name in names if f"model.{name}" in self._firsts}
+        differing = {name for name in names if f"model.{name}" in self._first_meshes}
         self._differing_parameters, self._ties = together.merge(
             self._action, (differing, self._ties), lambda a, b: (a[0] | b[0], b[1] | a[1])
         )
@@ -175,7 +181,7 @@ class _Save:
                 self._id,
                 ranks=len(files),
                 checksums={written.file: written.checksums for written in files},
-                first_meshes=self._firsts,
+                first_meshes=self._first_meshes,
                 differing_parameters=self._differing_parameters,
                 ties=self._ties,
             )
@@ -185,13 +191,13 @@ class _Save:
             raise
 
     def _clear_away(self) -> None:
-        with contextlib.suppress(Exception):  # the first error is the one to show
+        with contextlib.suppress(Exception):  # do not hide the error that made the save fail
             commit.remove(self._folder, {self._id} if self._rank == 0 else set())
 
     def _on_first_rank(
         self, given: list[Any], step: Callable[[list[Any]], Any], cause: Exception | None = None
     ) -> Any:
-        """Call `step` with what all ranks give. Each gets its result, or raises."""
+        """Call `step` on rank 0 with all ranks' `given`. Every rank gets its result or error."""
 
         def attempt(collected: list[Any]) -> tuple[Any, tuple[int, str] | None]:
             nonlocal cause
@@ -223,7 +229,7 @@ class _Save:
 
 
 def _place_of(value: Any) -> Any:
-    """Equal for the entries of a state dict that are one tensor."""
+    """A key that is equal for entries of a state dict that are the same view of one storage."""
     if isinstance(value, ShardedTensor):
         return value._store, value._window
     local = value.to_local() if isinstance(value, DTensor) else value
@@ -231,23 +237,31 @@ def _place_of(value: Any) -> Any:
 
 
 class _Failure(Exception):
-    """A rank, and why it could not write its file."""
+    """Its arguments are a rank, and the reason why that rank could not write its file."""
 
 
 class _Leaves:
+    """The state to save, flattened into leaves with dotted keys."""
+
     def __init__(self) -> None:
         self._found: dict[str, tuple[KeyPath, Any]] = {}
-        # The first key of each of the optimizers' tensors, by its `id`.
+        # The first key under which each optimizer state tensor was added, by the tensor's `id`.
         self._first_keys: dict[int, str] = {}
 
     def add_nested(self, path: KeyPath, value: Any, *, is_bare: bool = False) -> None:
-        """A value that `is_bare`, as a weight is, needs no outline. See [Note: outlines]."""
+        """Add the leaves of `value` and its outline; see [Note: outlines] in values.py.
+
+        `is_bare` marks a single tensor, such as a weight, which needs no outline.
+        """
         outline = values.flatten(value, path, self._add)
         if not is_bare or outline != values.key_of(path):
             self._add(values.outline_path(path), outline)
 
     def entries(self) -> dict[str, Entry]:
-        """Those of the meshes that this rank is in, once the ranks agree on the writes to them."""
+        """The entries on the meshes that this rank is in.
+
+        It first checks that the ranks of each mesh have made the same writes to its tensors.
+        """
         leaves = {key: leaf for key, (_, leaf) in sorted(self._found.items())}
         by_mesh: dict[int, dict[Any, None]] = {}
         for store in (leaf._store for leaf in leaves.values() if isinstance(leaf, ShardedTensor)):
@@ -267,11 +281,12 @@ class _Leaves:
         return entries
 
     def _add(self, path: KeyPath, leaf: Any) -> str:
-        while (key := values.key_of(path)) in self._found:  # as the keys 0 and "0" would be
+        while (key := values.key_of(path)) in self._found:  # the keys 0 and "0" would collide
             path = (*path[:-1], f"{path[-1]}'")
         if isinstance(leaf, Tensor) and leaf.is_meta:
             raise CheckpointError(f"{key} is on the meta device, and has no values.")
         self._found[key] = path, leaf
-        # Outlines give a tensor that several states share one key, so that it loads as one.
+        # If several optimizer states share a tensor, all their outlines get its first key, so that
+        # it is still shared after loading.
         is_state = path[0] == "optimizer" and isinstance(leaf, Tensor) and path[1] != "param_groups"
         return self._first_keys.setdefault(id(leaf), key) if is_state else key

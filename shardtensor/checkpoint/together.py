@@ -23,27 +23,30 @@ T = TypeVar("T")
 
 
 def meet(action: str, payload: Hashable = None) -> Tally[Any]:
-    """Wait for the whole world, and return each rank's `payload`."""
+    """Wait for all ranks, and return each rank's `payload`."""
     if world.size() == 1:
         return Tally({payload: ((0, 1),)})
     return agree(channel_of(range(world.size())), action, (), payload, can_wait=True)
 
 
 def merge(action: str, value: T, how: Merge) -> T:
-    """Wait for the whole world, and return the ranks' values merged."""
+    """Wait for all ranks, and return their values merged by `how`."""
     if world.size() == 1:
         return value
     return agree(channel_of(range(world.size())), action, (), value, merge=how, can_wait=True)
 
 
 def unions(low: dict[Any, Any], high: dict[Any, Any]) -> dict[Any, Any]:
-    """The `Merge` for dictionaries whose values are ordered sets: dictionaries themselves."""
+    """Merge two dictionaries whose values are ordered sets (dictionaries), key by key."""
     return {key: low.get(key, {}) | high.get(key, {}) for key in low | high}
 
 
 @contextlib.contextmanager
 def on_all_ranks(action: str, consequence: str, *, is_slow: bool = False) -> Iterator[None]:
-    """Run a step. If it fails on any rank, all raise. A wait for one that `is_slow` is no news."""
+    """Run the body, and raise on all ranks if it fails on any.
+
+    With `is_slow`, a long wait for the other ranks is expected, and is not reported.
+    """
     failure: Exception | None = None
     try:
         yield
@@ -56,7 +59,7 @@ def on_all_ranks(action: str, consequence: str, *, is_slow: bool = False) -> Ite
         reasons = meet(action, None if failure is None else (describe(failure), is_absence))
     if isinstance(failure, DivergenceError | MismatchError | UnsupportedError):
         raise failure
-    # Any other failure comes first, since a script takes an absence for leave to start afresh.
+    # Prefer any other failure to "not found", on which a script starts training from scratch.
     for reason in sorted(filter(None, reasons), key=lambda reason: reason[1]):
         text, is_absence = reason
         is_general = is_absence or reasons.is_unanimous

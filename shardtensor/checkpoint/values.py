@@ -1,9 +1,9 @@
-"""Nested state as flat entries, and back.
+"""Flattening nested state into checkpoint entries, and restoring it.
 
 [Note: outlines]
-Torch flattens nested state into entries with dotted keys, which forgets integer keys, tuples and
+Torch flattens nested state into entries with dotted keys, which loses integer keys, tuples and
 empty containers. We write the same entries, so that torch can load them, and one more: the value's
-outline, which is its containers with the key of an entry in place of each leaf.
+outline. That is a copy of its containers in which each leaf is replaced by the key of its entry.
 """
 
 import collections
@@ -30,7 +30,7 @@ KeyPath = tuple[str | int, ...]
 Outline = Any
 
 # Other mappings cannot be loaded safely, and come back as dictionaries.
-_KEPT_MAPPINGS = collections.OrderedDict, collections.Counter
+_SAFE_MAPPINGS = collections.OrderedDict, collections.Counter
 
 
 def key_of(path: KeyPath) -> str:
@@ -44,7 +44,7 @@ def outline_path(path: KeyPath) -> KeyPath:
 def flatten(value: Any, path: KeyPath, add: Callable[[KeyPath, Any], str]) -> Outline:
     """Call `add` with each leaf, and return the outline made of the keys that it returns."""
     if isinstance(value, Mapping):
-        kind: Any = type(value) if type(value) in _KEPT_MAPPINGS else dict
+        kind: Any = type(value) if type(value) in _SAFE_MAPPINGS else dict
         return kind({k: flatten(inner, (*path, str(k)), add) for k, inner in value.items()})
     if _is_split(value):
         inners = (flatten(inner, (*path, at), add) for at, inner in enumerate(value))
@@ -61,7 +61,7 @@ def restore(outline: Outline, leaf: Callable[[str], Any]) -> Any:
 
 
 def leaves(value: Any, around: tuple[int, ...] = ()) -> Iterator[Any]:
-    """`around` are the containers on the way here, one of which may contain itself."""
+    """The leaves of nested containers. `around` has the ids of the outer ones, to skip cycles."""
     if isinstance(value, Mapping | list | tuple):
         for inner in value.values() if isinstance(value, Mapping) else value:
             if id(inner) not in around:
@@ -71,14 +71,17 @@ def leaves(value: Any, around: tuple[int, ...] = ()) -> Iterator[Any]:
 
 
 def _is_split(value: Any) -> bool:
-    """Lists are split as torch splits them. A tuple is only if no rank has all of it."""
+    """Whether a list or tuple is saved as one entry for each element, and not as one object.
+
+    Lists follow torch's rule. A tuple is split only if it contains a distributed tensor.
+    """
     if isinstance(value, list):
         return any(isinstance(inner, Mapping | Tensor) or _is_split(inner) for inner in value)
     return type(value) is tuple and any(map(is_distributed, leaves(value)))
 
 
 def pack(value: Any, name: str) -> bytes:
-    """The bytes of `torch.save(value)`, which `unpack` is known to accept."""
+    """The bytes of `torch.save(value)`. Raises if `unpack` could not load them."""
 
     class Pickler(pickle.Pickler):
         def reducer_override(self, inner: Any) -> Any:
@@ -106,7 +109,7 @@ def pack(value: Any, name: str) -> bytes:
 def unpack(data: bytes) -> Any:
     with contextlib.suppress(pickle.UnpicklingError):
         return torch.load(io.BytesIO(data), "cpu", weights_only=True)
-    # Leaving the block would also take away what the user has allowed.
+    # `safe_globals` removes its arguments on exit, so leave out those that the user has allowed.
     allowed = torch.serialization.get_safe_globals()
     with torch.serialization.safe_globals([g for g in _numpy_globals() if g not in allowed]):
         return torch.load(io.BytesIO(data), "cpu", weights_only=True)
@@ -114,14 +117,14 @@ def unpack(data: bytes) -> Any:
 
 @functools.cache
 def _numpy_globals() -> list[Any]:
-    """What numpy's pickles of numbers and of arrays of them call."""
+    """The globals that unpickling numpy's numbers and numeric arrays needs."""
     kinds = {type(np.dtype(code)) for code in np.typecodes["All"] if code not in "OV"}
     builders = [value.__reduce__()[0] for value in (np.float64(0), np.zeros(0))]
     return [bytes, np.dtype, np.ndarray, *builders, *kinds]
 
 
 def fingerprint(value: Any) -> int:
-    """Equal for equal values in any process, which a pickle's bytes are not."""
+    """A hash that is equal for equal values in any process, unlike a hash of their pickles."""
     if isinstance(value, Tensor) and parts.is_dense(value):
         plain = parts.whole(value)
         value = f"{plain.dtype} {plain.shape} {xxhash.xxh3_64_intdigest(host_bytes(plain))}"

@@ -1,4 +1,4 @@
-"""Checking every record of a checkpoint, a block at a time, without loading any."""
+"""Checking a checkpoint's files for damage, a block at a time, without loading any tensor."""
 
 import io
 import math
@@ -10,27 +10,29 @@ from shardtensor.progress import Advance
 
 
 def damage_in(saved: Saved, advance: Advance) -> Iterator[str]:
-    """A sentence for each thing that is wrong."""
+    """Yield a sentence for each fault that the checkpoint has."""
     for key in saved.entries:
         entry = saved.tensor(key)
         if entry and sum(math.prod(chunk.sizes) for chunk in entry.chunks) < entry.size.numel():
             yield f"It holds only a part of {key}."
-    unfit = dict(saved.unfit_files())
+    incomplete = dict(saved.incomplete_files())
     for name, places in saved.places().items():
-        if name in unfit:
-            yield f"Its file {name} is {unfit[name]}."
+        if name in incomplete:
+            yield f"Its file {name} is {incomplete[name]}."
             advance(sum(place.length for place, _ in places))
             continue
         with saved.folder.open(name) as stream:
             for place, index in places:
-                is_whole = saved.is_intact(name, place, _Record(stream, place.offset, place.length))
-                if not is_whole:
+                is_intact = saved.is_intact(
+                    name, place, _Record(stream, place.offset, place.length)
+                )
+                if not is_intact:
                     yield f"Its file {name} is damaged at {index.fqn}."
                 advance(place.length)
 
 
 class _Record(io.RawIOBase):
-    """A range of a file, as a file of its own."""
+    """The bytes of one stored chunk or object, presented as a file of their own."""
 
     def __init__(self, stream: Any, offset: int, length: int) -> None:
         self._stream, self._offset, self._length, self._at = stream, offset, length, 0

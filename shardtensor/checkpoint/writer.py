@@ -1,8 +1,8 @@
 """A rank's data file, written by torch's `save` or `async_save` with checksums.
 
-Each rank runs these for its own entries alone. Their collectives would gather every plan on the
-first rank and send the whole table back to all, and would fail in a background save once the
-script has called `destroy_process_group()`.
+Each rank calls them with `no_dist=True`, on its own entries. Their collectives would gather every
+plan on rank 0 and send the full table of contents back to all ranks. They would also fail in a
+background save once the script has called `destroy_process_group()`.
 """
 
 import contextlib
@@ -28,7 +28,7 @@ from shardtensor.layout import Window
 from shardtensor.progress import Advance, ignore
 from shardtensor.tensor import pages
 
-# Small enough to be in the processor's cache still when it is written, after hashing.
+# Small enough that a block is still in the processor's cache when it is written, after hashing.
 _BLOCK_BYTES = 512 << 10
 _FLUSH_BYTES = 32 << 20
 
@@ -39,7 +39,7 @@ class Written(NamedTuple):
     file: str
     size: int
     table: dcp.Metadata
-    # Of each record, by its offset.
+    # The checksum of each record (a stored chunk or object), by its offset in the file.
     checksums: dict[int, int]
 
 
@@ -55,15 +55,15 @@ class Writer(dcp.FileSystemWriter):
 
     def write(self, state: State, advance: Advance) -> Written:
         self._advance = advance
-        with _alone():
+        with _without_no_dist_warning():
             return self._result(lambda: dcp.save(state, **self._options()))
 
     def start(self, state: State, group: dist.ProcessGroup | None) -> Callable[[], Written]:
-        """Copy the state to the host, and return what waits for the rest.
+        """Copy the state to the host, start writing, and return a function that waits for it.
 
         Torch sends nothing over `group`, but asks for one that works on the CPU.
         """
-        with _alone():
+        with _without_no_dist_warning():
             future: Any = dcp.async_save(state, process_group=group, **self._options())
             future.add_done_callback(lambda _: self._has_begun.set())
             self._has_begun.wait()
@@ -109,7 +109,7 @@ class Writer(dcp.FileSystemWriter):
         results, flushed = [], 0
         try:
             with self._folder.create(self._file) as stream:
-                # What every rank reads comes first, and so in one piece.
+                # Smallest first, so that the objects, which every rank reads, lie together.
                 for item in sorted(plan.items, key=lambda item: item.tensor_storage_size() or 0):
                     if self._is_abandoned:
                         raise InterruptedError("the process is exiting")
@@ -129,7 +129,7 @@ class Writer(dcp.FileSystemWriter):
                         flushed = self._size
                 self._folder.make_durable(stream)
         finally:
-            planner.state_dict.clear()  # an error's traceback would keep the staged copies
+            planner.state_dict.clear()  # or a traceback would hold on to the host copies
         future: torch.futures.Future[Any] = torch.futures.Future()
         future.set_result(results)
         return future
@@ -139,14 +139,14 @@ class Writer(dcp.FileSystemWriter):
 
 
 class _Record(io.RawIOBase):
-    """Hashes what passes through it."""
+    """A stream for one chunk or object, which hashes and counts the bytes that it passes on."""
 
     def __init__(self, stream: Any) -> None:
         self._stream, self.hash, self.size = stream, xxhash.xxh3_64(), 0
         self._failure: BaseException | None = None
 
     def save(self, tensor: Tensor) -> None:
-        """Torch replaces an error of the stream with one about positions in its archive."""
+        """`torch.save`, but raising the stream's own error, which torch would hide."""
         try:
             torch.save(tensor, self)  # type: ignore[arg-type]
         except Exception:
@@ -170,12 +170,12 @@ class _Record(io.RawIOBase):
 
 
 def tensor_bytes(state: State) -> int:
-    """What a `Writer` advances by in all."""
+    """The total for the progress bar that a `Writer` advances."""
     return sum(b.nbytes for v in state.values() if isinstance(v, Parts) for b in v.boxes.values())
 
 
 def _on_own_memory(box: Tensor) -> Tensor:
-    """`torch.save` writes all of the memory that a view is on."""
+    """`box` on the CPU in a storage of its own, since `torch.save` writes a view's entire base."""
     is_own = box.untyped_storage().nbytes() == box.nbytes and box.is_contiguous()
     return box if box.is_cpu and is_own and type(box) is Tensor else _copy_to_host(box)
 
@@ -186,7 +186,7 @@ def _copy_to_host(box: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def _alone() -> Iterator[None]:
+def _without_no_dist_warning() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
         yield

@@ -1,3 +1,3 @@
-"""Clipping gradients, and stepping whole tensors on their owners."""
+"""Gradient clipping, fast steps for torch's optimizers, and `WholeTensorOptimizer`."""
 
 from shardtensor.optim import local_step as local_step

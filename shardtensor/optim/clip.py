@@ -28,10 +28,10 @@ def clip_grad_norm_(
 ) -> Tensor:
     """Scale gradients so that the whole model's norm is at most `max_norm`, and return that norm.
 
-    All ranks of the world call this, each with the parameters that it has: sharded ones on any
-    meshes, DTensors, plain ones, or one pipeline stage. A parameter that several ranks or meshes
-    have with the same values and gradient counts once, and any other is their own. Under
-    `no_sync()`, each rank clips its own gradients.
+    All ranks call this, each with the parameters that it has: sharded ones on any meshes, DTensors,
+    plain ones, or one pipeline stage. A parameter that several ranks or meshes have with the same
+    values and gradient is counted once. If they differ, each is counted. Under `no_sync()`, each
+    rank clips its own gradients.
     """
     order = float(norm_type)
     if not norms.can_combine(order):
@@ -41,6 +41,7 @@ def clip_grad_norm_(
         pairs = [(p, g) for p in listed if (g := p.grad) is not None]
     if any(isinstance(p, ShardedTensor) and is_deferred(p) for p, _ in pairs):
         return torch.nn.utils.clip_grad_norm_(listed, max_norm, order)
+    # Under `Join`, ranks that have run out of batches must take part in the norm too.
     if (tell := joined.teller(range(world.size()))) is not None:
         tell(_total_norm, listed, order)
     total = _total_norm(listed, order)
@@ -53,26 +54,26 @@ def _total_norm(parameters: list[Tensor], order: float) -> Tensor:
         pairs = [(p, g) for p in parameters if (g := p.grad) is not None]
         device = _device_of(parameters)
     channel = channel_of(range(world.size())) if world.size() > 1 else None
-    parts, stores, held = _own_parts(pairs)
+    parts, stores, candidates = _own_parts(pairs)
     own = _combine(norms.powers(parts, order, device), order)
 
-    most_held = len(held)
+    most_candidates = len(candidates)
     if channel is not None:
         shared = [store for store in stores if len(store.sharding.ranks) == channel.size]
         action, is_max = f"clip the {order:g}-norm of", order == math.inf
-        own, most_held = transfer.all_reduce(
-            channel, action, shared, own, is_max=is_max, count=len(held)
+        own, most_candidates = transfer.all_reduce(
+            channel, action, shared, own, is_max=is_max, count=len(candidates)
         )
-    if most_held:
-        distinct = _of_distinct(channel, held, most_held, order, device)
+    if most_candidates:
+        distinct = _of_distinct(channel, candidates, most_candidates, order, device)
         own = _combine(torch.cat([own[None], distinct]), order)
 
     dtypes = {gradient.dtype.to_real() for _, gradient in pairs}
     return norms.finish(own, order).to(dtypes.pop() if len(dtypes) == 1 else torch.float32)
 
 
-class _Held(NamedTuple):
-    """Part of a parameter, of which ranks outside its mesh may have a copy."""
+class _MaybeReplica(NamedTuple):
+    """A local part of a parameter, of which ranks outside its mesh may have a replica."""
 
     values: Tensor
     gradient: Tensor
@@ -81,10 +82,14 @@ class _Held(NamedTuple):
 
 def _own_parts(
     pairs: list[tuple[Tensor, Tensor]],
-) -> tuple[list[Tensor], list[Storage], list[_Held]]:
-    """What this rank alone counts, the sharded gradients' storages, and what may have copies."""
+) -> tuple[list[Tensor], list[Storage], list[_MaybeReplica]]:
+    """Sort this rank's gradients by whether another rank may count them too.
+
+    Returns the local parts that only this rank counts, the storages of the sharded gradients, and
+    the parts that may have replicas on other meshes.
+    """
     parts: list[Tensor] = []
-    stores, held, ranks = [], [], world.size()
+    stores, candidates, ranks = [], [], world.size()
     for parameter, gradient in pairs:
         if isinstance(gradient, ShardedTensor):
             store, window = gradient._store, gradient._window
@@ -99,7 +104,7 @@ def _own_parts(
             else:
                 is_sharded = isinstance(parameter, ShardedTensor)
                 values = parameter._store.local if is_sharded else parameter  # type: ignore[attr-defined]
-                held += [_Held(values, part, store.start) for part in own]
+                candidates += [_MaybeReplica(values, part, store.start) for part in own]
         elif isinstance(gradient, DTensor):
             placements = [Replicate() if p.is_partial() else p for p in gradient.placements]
             mesh, place = gradient.device_mesh, gradient.device_mesh.get_coordinate()
@@ -112,38 +117,43 @@ def _own_parts(
                 parts.append(local)
             else:
                 position = int(np.ravel_multi_index(tuple(place), mesh.shape))
-                held.append(_Held(parameter.to_local(), local, position))  # type: ignore[attr-defined]
+                candidates.append(_MaybeReplica(parameter.to_local(), local, position))  # type: ignore[attr-defined]
         else:
-            held.append(_Held(parameter, gradient.to_dense(), 0))
-    return parts, stores, held
+            candidates.append(_MaybeReplica(parameter, gradient.to_dense(), 0))
+    return parts, stores, candidates
 
 
 def _of_distinct(
     channel: Channel | None,
-    held: list[_Held],
+    candidates: list[_MaybeReplica],
     most: int,
     order: float,
     device: torch.device,
 ) -> Tensor:
-    """The powers of what all ranks hold, with zeros for a copy of another rank's."""
-    own = norms.powers([part.gradient for part in held], order, device)
+    """The `norms.powers` of all ranks' `candidates`, with zeros for replicas of a lower rank's.
+
+    Replicas are recognised by a fingerprint of their values, gradient and position. `most` is the
+    largest number of candidates on any rank.
+    """
+    own = norms.powers([part.gradient for part in candidates], order, device)
     if channel is None:
         return own
-    marks = [
-        _fingerprint(p.values) + 3 * _fingerprint(p.gradient) + math.log1p(p.position) for p in held
+    fingerprints = [
+        _fingerprint(p.values) + 3 * _fingerprint(p.gradient) + math.log1p(p.position)
+        for p in candidates
     ]
     rows = own.new_zeros(most, own.shape[1] + 1)
-    if held:
-        column = torch.stack([mark.to(device) for mark in marks])[:, None]
-        rows[: len(held)] = torch.cat([own, column], 1)
+    if candidates:
+        column = torch.stack([fingerprint.to(device) for fingerprint in fingerprints])[:, None]
+        rows[: len(candidates)] = torch.cat([own, column], 1)
     plan = Plan(channel, [chunk_cuts(channel.size, channel.size, rows.numel())], rows.dtype, device)
     table = rows.new_empty(plan.numel)
     plan.gather(table, [rows.flatten()], lambda: "clip gradients")()
     table = table.view(-1, rows.shape[1])
-    # The sort is stable, so the copies of a tensor follow each other in the order of the ranks.
-    marks_in_order, order_of = table[:, -1].sort(stable=True)
+    # The sort is stable, so the replicas of a tensor follow each other in the order of the ranks.
+    in_order, order_of = table[:, -1].sort(stable=True)
     ranks, position = order_of // most, torch.arange(len(table), device=device)
-    is_first = marks_in_order != marks_in_order.roll(1)
+    is_first = in_order != in_order.roll(1)
     first = (position * is_first).cummax(0).values
     return table[order_of, :-1] * (ranks == ranks[first])[:, None]
 

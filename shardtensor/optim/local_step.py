@@ -1,9 +1,10 @@
-"""Stepping torch's SGD, Adam and AdamW on this rank's plain parts.
+"""Stepping torch's SGD, Adam and AdamW on this rank's shards, as plain tensors ("parts").
 
-They treat each element by itself, so a step on the parts is the step. Their `foreach` forms would
-otherwise pass each of a dozen operators, with every tensor, through our dispatch. A hook may give
-a step other arguments, so it gets a stand-in as its `self`. The optimizer itself never changes, and
-whoever looks at it, a closure or a signal's handler, sees sharded state.
+These optimizers are elementwise, so stepping each part gives the same result as stepping the whole
+tensor. Their `foreach` forms would otherwise send a dozen operators, each with every tensor,
+through our dispatch. A step pre-hook may replace the step's arguments, so ours replaces `self` with
+a shallow copy of the optimizer that holds the parts. The optimizer itself never changes, so a
+closure or a signal handler that looks at it sees sharded state.
 """
 
 from typing import Any
@@ -20,12 +21,12 @@ from shardtensor.tensor.queue import queue_for
 from shardtensor.tensor.storage import Storage, write_position
 
 Group = dict[str, Any]
-# What `GradScaler` lends a fused optimizer for a step.
-_LENT = "grad_scale", "found_inf"
+# The attributes that `GradScaler` sets on a fused optimizer for the length of a step.
+_SCALER_ATTRIBUTES = "grad_scale", "found_inf"
 
 
 class _State:
-    """All that a step asks of `state`: that of a part, or of another parameter."""
+    """Replaces `optimizer.state` in a step. It finds the state of a part, or of any parameter."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._own = optimizer.state
@@ -37,7 +38,7 @@ class _State:
 
 
 class LocalStep:
-    """See `scope.LocalStep`."""
+    """Implements `scope.LocalStep`. The step runs on `stand_in`, the copy of the optimizer."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer, self.stand_in = optimizer, object.__new__(type(optimizer))
@@ -53,19 +54,19 @@ class LocalStep:
         vars(self.stand_in).update(vars(optimizer), param_groups=groups, state=state)
 
     def _split(self, group: Group, state: _State) -> tuple[list[Tensor], list[Tensor]]:
-        """The parts, and the parameters that take the general way. All ranks decide alike."""
+        """Split a group into plain parts and the other parameters. All ranks decide alike."""
         optimizer, parts, rest = self._optimizer, [], []
         is_sgd = type(optimizer) is SGD
         needs_state = not is_sgd or group["momentum"] != 0
-        lent = [vars(optimizer).get(name) for name in _LENT]
-        writes_gradients = lent[0] is not None or (is_sgd and group["nesterov"])
+        from_scaler = [vars(optimizer).get(name) for name in _SCALER_ATTRIBUTES]
+        writes_gradients = from_scaler[0] is not None or (is_sgd and group["nesterov"])
         step: _Step | None = None
         for parameter in group["params"]:
             if (gradient := internals.get_grad(parameter)) is None:
                 continue
             own = optimizer.state.get(parameter) or {}
             if isinstance(parameter, Sharded) and (own or not needs_state):
-                step = step or _Step(optimizer, group, lent)
+                step = step or _Step(optimizer, group, from_scaler)
                 if (
                     part := step.add(parameter, gradient, own, state, writes_gradients)
                 ) is not None:
@@ -78,12 +79,14 @@ class LocalStep:
 
 
 class _Step:
-    """What one group's parameters have in common."""
+    """Prepares the parts of one parameter group for one step."""
 
-    def __init__(self, optimizer: Optimizer, group: Group, lent: list[Any]) -> None:
-        options = [value for name, value in group.items() if name in optimizer.defaults] + lent
+    def __init__(self, optimizer: Optimizer, group: Group, from_scaler: list[Any]) -> None:
+        options = [
+            value for name, value in group.items() if name in optimizer.defaults
+        ] + from_scaler
         options = [v for value in options for v in (value if type(value) is tuple else [value])]
-        self._lent_on = {tensor.device for tensor in lent if tensor is not None}
+        self._scaler_devices = {tensor.device for tensor in from_scaler if tensor is not None}
         self._is_possible = not group["differentiable"]
         self._is_possible &= not any(isinstance(value, Sharded) for value in options)
         self._is_fused = bool(group["fused"])
@@ -99,10 +102,15 @@ class _Step:
     def add(
         self, parameter: Sharded, gradient: Any, own: Group, state: _State, writes_gradient: bool
     ) -> Tensor | None:
-        """Returns the parameter's part, with its gradient and state, and records the write."""
+        """Return the parameter's part, with gradient and state, or None if it must dispatch.
+
+        The step will bypass our dispatch, so this adds its write to each storage's digest, the hash
+        of writes that the ranks compare.
+        """
         store = parameter._store
         if store.queue not in self._queues:
-            if queue_for(store) is not None:  # the ranks meet here
+            # The ranks synchronise here; a queue means no direct writes.
+            if queue_for(store) is not None:
                 return None
             self._queues[store.queue] = store
         window, form, change = parameter._window, store.form, self._digest
@@ -116,7 +124,7 @@ class _Step:
         for name, value in (("", parameter), ("", gradient), *own.items()):
             if isinstance(value, Sharded):
                 other, its = value._store, value._window
-                # Each must be all of a storage, of which this rank has the same elements.
+                # Each tensor must cover its storage, and be sharded like the parameter.
                 if other.form != form or its.form != window.form or other.device != store.device:
                     return None
                 if its.dtype is not store.dtype or other.dtype is not store.dtype:
@@ -127,7 +135,7 @@ class _Step:
                 stores.append(other)
             elif not name or not isinstance(value, Tensor) or value.dim():
                 return None
-            elif not self._is_fused and value.is_cpu:  # the count of steps
+            elif not self._is_fused and value.is_cpu:  # Adam's `step` counter
                 change += int(value)
         parts = [other.read(can_wait=False) for other in stores]
         change = hash((change, stores[1].digest.identity, *[s.digest.value for s in stores]))
@@ -142,17 +150,23 @@ class _Step:
     def finish(self) -> None:
         for store in self._queues.values() if self._stepped else ():
             device_numbers.compare_later([self._on_device], store)
-        if not self._is_fused:  # as torch's own kernels do
+        # Torch's unfused kernels bump the version, and its fused ones do not.
+        if not self._is_fused:
             torch.autograd.graph.increment_version(self._stepped)
 
     def _has_exact_kernels(self, store: Storage) -> bool:
-        """On a CPU, sums of 16-bit floats depend on their place. See [Note: the vector tail]."""
-        if not store.dtype.is_floating_point or self._lent_on - {store.device}:  # as under offload
+        """Whether stepping the part gives the same bits as stepping the whole tensor.
+
+        On a CPU, unfused kernels round 16-bit floats differently depending on an element's
+        position. See [Note: the vector tail] in deferred/elementwise.py.
+        """
+        # As with CPU offload.
+        if not store.dtype.is_floating_point or self._scaler_devices - {store.device}:
             return False
         if not self._is_possible or store.sharding.index is None:
             return False
         return self._is_fused or store.dtype.itemsize > 2 or store.device.type != "cpu"
 
 
-# A subclass may do anything, and so takes the general way.
+# Only these exact classes: a subclass's step need not be elementwise.
 scope.local_steps.update(dict.fromkeys([SGD, Adam, AdamW], LocalStep))

@@ -1,4 +1,7 @@
-"""Choosing owners, and moving a batch of tensors to them and back. See [Note: owners]."""
+"""Choosing the rank that steps each tensor (its owner), and moving batches there and back.
+
+See [Note: owners] in __init__.py.
+"""
 
 import collections
 import itertools
@@ -14,7 +17,7 @@ from shardtensor.comm import transport
 from shardtensor.comm.sharding import Sharding
 from shardtensor.layout import Cuts
 
-# The most weights that an owner receives at once, unless one tensor is larger.
+# The most bytes of weights that an owner receives at once, unless one tensor is larger.
 BATCH_BYTES = 64 << 20
 
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
@@ -27,12 +30,12 @@ def cost_of(shape: torch.Size) -> int:
 
 
 def no_loads(ranks: int) -> Any:
-    """The work of each rank so far. Fractions break ties so that owners spread over the hosts."""
+    """The ranks' initial work: fractions that break ties so as to spread owners over hosts."""
     return np.arange(ranks) * _GOLDEN_RATIO % 1
 
 
 def choose_owner(loads: Any, shape: torch.Size) -> int:
-    """The rank with the least work. Call it for the costliest tensors first."""
+    """Give a tensor to the rank with the least work. Call this for the costliest tensors first."""
     index = int(loads.argmin())
     loads[index] += cost_of(shape)
     return index
@@ -54,8 +57,12 @@ def split(owners: Sequence[int], sizes: Sequence[int]) -> list[list[int]]:
 class Route:
     """How flat tensors of one dtype, on one mesh and device, travel to their owners and back.
 
-    Each way is one all-to-all within a row of the mesh, so the Python calls do not grow with it.
-    An owner takes the parts from its own row, and the columns hand its result to the other rows.
+    A row of the mesh is a group of ranks that hold one copy of the tensors between them. Under HSDP
+    there are several rows, and a column is the ranks that hold the same shard.
+
+    Each direction is one all-to-all within a row, so the number of Python calls does not grow with
+    the mesh. An owner gathers from its own row, and the columns pass its result on to the other
+    rows.
     """
 
     def __init__(self, sharding: Sharding, cuts: Sequence[Cuts], owners: Sequence[int]) -> None:
@@ -88,7 +95,7 @@ class Route:
         return [torch.cat(pieces[n::count]) for n in range(count)]
 
     def spread(self, wholes: Sequence[Tensor], like: Tensor) -> list[Tensor]:
-        """The reverse. `like` gives the dtype and the device."""
+        """Reverse `collect`: return this rank's part of every tensor, with the type of `like`."""
         if len(wholes) <= 1:
             sent = wholes[0] if wholes else like.new_empty(0)
         else:
@@ -98,7 +105,7 @@ class Route:
         parts = (like.new_zeros if has_columns else like.new_empty)(sum(self._lengths))
         arrived = parts.narrow(0, self._start, sum(self._to_owners))
         self._exchange(arrived, sent, self._to_owners, self._from_shards)
-        if has_columns and parts.numel():  # a sum of bytes, of which all but one are zero
+        if has_columns and parts.numel():  # only one row is not zero, so summing bytes is exact
             column = self._sharding.column_channel()
             transport.all_reduce(column, [parts.view(torch.uint8)], _purpose)()
         found = dict(zip(self._order, parts.split_with_sizes(self._lengths), strict=True))

@@ -1,4 +1,4 @@
-"""The user's optimizer class, applied to one tensor. See [Note: owners]."""
+"""The user's optimizer class, applied to one tensor. See [Note: owners] in __init__.py."""
 
 import math
 from collections.abc import Callable
@@ -14,14 +14,14 @@ from shardtensor.tensor.base import user_attributes
 
 Group = dict[str, Any]
 State = dict[Any, Any]
-# The user's class with its defaults. It takes a list of groups.
+# Constructs the user's optimizer class, with its defaults, from a list of groups.
 Make = Callable[[list[Group]], Optimizer]
 
-_MEMBERS = ("params", "param_names")
+_PARAMETER_KEYS = ("params", "param_names")
 
 
 def settings_of(group: Group) -> Group:
-    return {key: value for key, value in group.items() if key not in _MEMBERS}
+    return {key: value for key, value in group.items() if key not in _PARAMETER_KEYS}
 
 
 def names_in(group: Group) -> list[str | None]:
@@ -29,12 +29,12 @@ def names_in(group: Group) -> list[str | None]:
 
 
 def entry(parameter: Tensor, name: str | None) -> Any:
-    """A parameter as a group's list takes it."""
+    """An element of a group's `params`: the parameter, or a pair with its name if it has one."""
     return parameter if name is None else (name, parameter)
 
 
 def blank(like: Tensor, window: Window) -> Parameter:
-    """A plain parameter with the attributes of `like`. It is NaN, so that a use of it shows."""
+    """A plain parameter with the attributes of `like`, filled with NaN to expose any use of it."""
     values = torch.empty_strided(window.shape, window.stride, dtype=like.dtype, device=like.device)
     is_inexact = like.dtype.is_floating_point or like.dtype.is_complex
     parameter = Parameter(values.fill_(math.nan if is_inexact else 0), like.requires_grad)
@@ -43,14 +43,14 @@ def blank(like: Tensor, window: Window) -> Parameter:
 
 
 class Instance:
-    """An optimizer of one parameter. The caller keeps its settings and its state."""
+    """The user's optimizer for one parameter. The caller stores its settings and its state."""
 
     def __init__(self, make: Make, given: Group, parameter: Tensor, name: str | None) -> None:
         self._parameter = parameter
         self._optimizer = make([{**given, "params": [entry(parameter, name)]}])
 
     def drop_values(self) -> None:
-        """Free the memory of a `blank` parameter, which keeps its shape."""
+        """Free the memory of a parameter from `blank`, but leave it its shape."""
         values = self._parameter.data
         one = values.as_strided((min(values.numel(), 1),), (1,)).clone()
         self._parameter.data = one.as_strided(values.shape, (0,) * values.dim())
@@ -58,7 +58,7 @@ class Instance:
     def step_on(
         self, weights: Tensor, gradient: Tensor, settings: Group, state: State
     ) -> tuple[Tensor, Group, State]:
-        """`step` with these values in a `blank` parameter. It also returns the new weights."""
+        """`step`, with these values put in the `blank` parameter. Also returns the new weights."""
         parameter, idle = self._parameter, self._parameter.data
         parameter.data = weights
         parameter.grad = gradient
@@ -69,18 +69,18 @@ class Instance:
             parameter.grad, parameter.data = None, idle
 
     def step(self, settings: Group, state: State) -> tuple[Group, State]:
-        """Returns the settings that the step has changed, and the new state."""
+        """Step once, and return the settings that the step has changed, and the new state."""
         (group,) = self._optimizer.param_groups
-        members = {key: group[key] for key in _MEMBERS if key in group}
+        parameters = {key: group[key] for key in _PARAMETER_KEYS if key in group}
         group.clear()
-        group.update(settings, **members)
-        if state:  # or else that of the constructor stays, if there is any
+        group.update(settings, **parameters)
+        if state:  # otherwise leave any state that the constructor has made
             self._optimizer.state[self._parameter] = state
         self._optimizer.step()
         return self._outcome(settings)
 
     def load(self, settings: Group, state: State) -> tuple[Group, State]:
-        """The same for loading, in which a class may cast or convert the state."""
+        """Like `step`, for `load_state_dict`, in which a class may cast or convert the state."""
         groups = [{**settings, "params": [0]}]
         self._optimizer.load_state_dict(
             {"state": {0: state} if state else {}, "param_groups": groups}
@@ -88,7 +88,8 @@ class Instance:
         return self._outcome(settings)
 
     def _outcome(self, before: Group) -> tuple[Group, State]:
-        # Comparing tensors would wait for the device. The trial refuses a class that changes one.
+        # Skip tensors, since comparing them would wait for the device. trial.py refuses a class
+        # that changes a tensor among its settings.
         changes = {
             key: value
             for key, value in settings_of(self._optimizer.param_groups[0]).items()

@@ -1,4 +1,8 @@
-"""`WholeTensorOptimizer`: torch's interface, in front of the owners. See [Note: owners]."""
+"""`WholeTensorOptimizer`, the `torch.optim.Optimizer` that the user sees.
+
+Each sharded parameter is stepped on one rank, its owner, by an instance of the user's class. A
+`Team` does this for the parameters of one mesh. See [Note: owners] in __init__.py.
+"""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -22,13 +26,13 @@ from shardtensor.tensor.queue import together
 class WholeTensorOptimizer(Optimizer):
     """Runs `optimizer_class(params, **defaults)` on whole tensors, each on one rank.
 
-    It is for optimizers that need whole matrices, such as Muon, Shampoo and SOAP. The ranks share
-    the arithmetic and the state, and the result is that of the class itself. A class that does not
-    treat each tensor separately raises `UnsupportedError`. All ranks call `step()` and
-    `load_state_dict()`.
+    It is for optimizers that need whole matrices, such as Muon, Shampoo and SOAP. The computation
+    and the state are divided among the ranks, and the result is the same as that of
+    `optimizer_class` on unsharded parameters. A class that does not treat each tensor separately
+    raises `UnsupportedError`. All ranks must call `step()` and `load_state_dict()`.
     """
 
-    # See `optimizer_state.follow`.
+    # Tells `follow` in construct/optimizer_state.py not to reshard this optimizer's state.
     _places_its_own_state = True
 
     def __init__(
@@ -43,9 +47,9 @@ class WholeTensorOptimizer(Optimizer):
         # Each group's settings as the user gave them, which is how the constructor expects them.
         self._given: list[Group] = []
         self._teams: dict[Any, Team] = {}
-        # With the key of what each was made for.
+        # Each parameter's instance, with the `_key_of` that the parameter had when it was made.
         self._instances: dict[Tensor, tuple[Any, Instance]] = {}
-        # The keys of the parameters at the last step.
+        # The `_key_of` of each parameter at the last step.
         self._stepped: dict[Tensor, Any] = {}
         self._is_made = False
         super().__init__(params, {})
@@ -75,17 +79,18 @@ class WholeTensorOptimizer(Optimizer):
             loss = None if closure is None else closure()
         keys = {p: _key_of(p) for group in self.param_groups for p in group["params"]}
         if self._stepped and not keys.items() <= self._stepped.items():
-            self._try(is_late=True)
+            self._run_trial(is_late=True)
         self._stepped = keys
         with joined.repeating(self):
             self._run(lambda team, jobs: team.step(jobs, self._writes_gradients), Instance.step)
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load the state of this class or of `optimizer_class`. Each rank keeps what it owns."""
+        """Load a state dict of this class or of `optimizer_class`. Each rank stores its share."""
         states: list[Any] = []
 
-        # Torch would cast all the state, and move it to the device, on every rank.
+        # Hide the state from torch, which would cast all of it and move it to the device, on every
+        # rank.
         def withhold(_: Optimizer, given: dict[str, Any]) -> dict[str, Any]:
             numbers = (number for group in given["param_groups"] for number in group["params"])
             states.extend(given["state"].get(number, {}) for number in numbers)
@@ -107,36 +112,38 @@ class WholeTensorOptimizer(Optimizer):
                     team.settle(parameter, self.state.get(parameter, {}))
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = "_make", "_name", "_given", "_is_made", "_writes_gradients"
+        pickled = "_make", "_name", "_given", "_is_made", "_writes_gradients"
         fresh: dict[str, Any] = {"_teams": {}, "_instances": {}, "_stepped": {}}
-        return {**super().__getstate__(), **{name: vars(self)[name] for name in kept}, **fresh}
+        return {**super().__getstate__(), **{name: vars(self)[name] for name in pickled}, **fresh}
 
     def _owners(self) -> dict[Tensor, Owner]:
-        """For a checkpoint, which reads each parameter's state on its owner alone."""
+        """Each parameter's owner, so that a checkpoint's state is read on that rank only."""
         return {p: team.owners[p] for team, parameters in self._by_team() for p in parameters}
 
     def _admit(self, first: int, is_late: bool) -> Optimizer:
-        """Have the class check and complete the groups from `first` on."""
+        """Let the user's class validate the groups from `first` on, and fill in their defaults."""
         groups = self.param_groups[first:]
         miniature = trial.miniature(self._make, self._given[first:], groups)
-        self._try(is_late)
+        self._run_trial(is_late)
         for group, completed in zip(groups, miniature.param_groups, strict=True):
             group.update({**settings_of(completed), **group})
         return miniature
 
-    def _try(self, is_late: bool) -> None:
+    def _run_trial(self, is_late: bool) -> None:
+        """Raise unless the user's class treats each tensor separately. See trial.py."""
         given = list(map(self._given_for, range(len(self.param_groups))))
         arguments = self._make, self._name, given, self.param_groups, is_late
         self._writes_gradients = trial.check(*arguments)
 
     def _given_for(self, position: int) -> Group:
-        is_known = position < len(self._given)  # or else it was appended to `param_groups`
+        is_known = position < len(self._given)  # false if the script appended to `param_groups`
         return self._given[position] if is_known else settings_of(self.param_groups[position])
 
     def _by_team(self) -> Iterator[tuple[Team, list[Sharded]]]:
         """The sharded parameters of each mesh that this rank is in, in one order on all ranks.
 
-        It is not fixed earlier, since a script may shard its model after it makes the optimizer.
+        This is worked out on each call, since a script may shard its model after making the
+        optimizer.
         """
         found: dict[Any, list[Sharded]] = {}
         for parameter in (p for group in self.param_groups for p in group["params"]):
@@ -148,8 +155,8 @@ class WholeTensorOptimizer(Optimizer):
             self._teams[members].enrol(found[members])
             yield self._teams[members], found[members]
 
-    def _run(self, together: Callable[[Team, list[Job]], None], alone: Callable[..., Any]) -> None:
-        """Make one call for each parameter: on its owner if it is sharded, and otherwise here."""
+    def _run(self, on_team: Callable[[Team, list[Job]], None], locally: Callable[..., Any]) -> None:
+        """Step or load every parameter: sharded ones through their team, and plain ones locally."""
         jobs: dict[Tensor, Job] = {}
         for position, group in enumerate(self.param_groups):
             settings = settings_of(group)
@@ -159,10 +166,10 @@ class WholeTensorOptimizer(Optimizer):
         try:
             with torch.no_grad(), internals.without_subclass_functions():
                 for team, parameters in self._by_team():
-                    together(team, [jobs[parameter] for parameter in parameters])
+                    on_team(team, [jobs[parameter] for parameter in parameters])
             for parameter, job in jobs.items():
                 if not isinstance(parameter, Sharded):
-                    job.changes, job.state = alone(job.instance(), job.settings, job.state)
+                    job.changes, job.state = locally(job.instance(), job.settings, job.state)
         finally:
             for parameter, job in jobs.items():
                 self.state[parameter] = job.state
@@ -190,7 +197,7 @@ class WholeTensorOptimizer(Optimizer):
 
 
 def _key_of(parameter: Tensor) -> Any:
-    """What an instance is made for. If that changes, as by `model.to()`, another takes over."""
+    """The layout that an instance is made for. If `model.to()` changes it, a new one is made."""
     if not isinstance(parameter, Sharded):
         return None
     return parameter._window, parameter.device, parameter._store.sharding.members

@@ -1,4 +1,7 @@
-"""A parameter's optimizer state, as sharded tensors that lie on its owner. See [Note: owners]."""
+"""A parameter's optimizer state, as ShardedTensors that lie entirely on one rank, its owner.
+
+See [Note: owners] in __init__.py.
+"""
 
 import io
 import pickle
@@ -20,7 +23,7 @@ _STATE = digest.of_text("optimizer state")
 
 
 class Packed(NamedTuple):
-    """State of any structure: its tensors, and a pickle that has their positions in their place."""
+    """State of any structure, as its tensors and a pickle that refers to them by position."""
 
     outline: bytes
     tensors: list[Any]
@@ -41,7 +44,7 @@ class _Pickler(pickle.Pickler):
         self.found: dict[int, tuple[int, Tensor]] = {}
 
     def persistent_id(self, value: Any) -> int | None:
-        # Other kinds of tensor pickle themselves as plain ones.
+        # Other tensors, such as sparse ones, reduce to plain tensors, which then arrive here.
         if isinstance(value, Sharded) or (type(value) is Tensor and value.layout == torch.strided):
             return self.found.setdefault(id(value), (len(self.found), value))[0]
         return None
@@ -70,7 +73,7 @@ class Form(NamedTuple):
 
 
 class Owner:
-    """The rank at `index` of a mesh that is seen as one `row`, in its role for one parameter."""
+    """The rank that steps one parameter. It is at `index` in `row`, the flattened mesh."""
 
     def __init__(self, parameter: Sharded, row: Sharding, index: int) -> None:
         self.parameter, self.row, self.index = parameter, row, index
@@ -78,7 +81,7 @@ class Owner:
         self._made = 0
 
     def make(self, form: Form, plain: Tensor | None = None) -> Sharded:
-        """A sharded tensor that is all on the owner, and there has the memory of `plain`."""
+        """A ShardedTensor that lies entirely on the owner, and there uses the memory of `plain`."""
         source, self._made = self.parameter._store, self._made + 1
         device = source.device
         if device.type != form.device_type:
@@ -95,7 +98,7 @@ class Owner:
         return self.make(Form(window, window.numel, self.parameter.device.type))
 
     def take(self, tensor: Tensor) -> Sharded:
-        """A tensor that is plain or has any layout, moved to the owner. All ranks call this."""
+        """Move a plain or sharded tensor to the owner, unless it is there. All ranks call this."""
         if isinstance(tensor, Sharded):
             store = tensor._store
             cuts = layout.lone_cuts(store.numel, self.row.shards, self.index)

@@ -1,4 +1,8 @@
-"""What the ranks of one mesh do together for an optimizer. See [Note: owners]."""
+"""The collective side of `WholeTensorOptimizer`: what the ranks of one mesh do in a step or load.
+
+Each parameter is stepped on one rank, its owner, by an `Instance` of the user's optimizer class.
+See [Note: owners] in __init__.py.
+"""
 
 import collections
 import functools
@@ -41,25 +45,29 @@ class _Report(NamedTuple):
     """What an owner tells the other ranks about one job."""
 
     changes: Group
-    # The new state, unless only its values have changed. Each of its tensors is given as the
-    # position of an old one, or as a `Form`.
+    # The new state, or None if the old tensors were only updated in place. Each tensor is given as
+    # the position of an old one, or as the `Form` of a new one.
     state: Packed | None = None
     failure: str | None = None
 
 
 class Team:
+    """The ranks of one mesh, and which of them owns each of its parameters."""
+
     def __init__(self, sharding: Sharding) -> None:
-        # The mesh as one row, since every rank may be an owner, whichever copy it holds.
+        # The mesh flattened to one dimension, since under HSDP a rank of any replica may be an
+        # owner.
         members = sharding.members
         self.row = Sharding(members, len(members), 1, sharding.mesh, sharding.shard_dim or 0)
         self.owners: dict[Tensor, Owner] = {}
-        # Frozen parameters are balanced apart, so that they leave no rank without work.
+        # The work of each rank, for frozen and for trained parameters. They are balanced
+        # separately, so that no rank ends up with only frozen ones.
         self._loads = [batches.no_loads(len(members)) for _ in range(2)]
         # The layouts of the last step's parameters, and their batches.
         self._planned: tuple[list[Any], list[tuple[list[int], batches.Route]]] = [], []
 
     def enrol(self, parameters: list[Sharded]) -> None:
-        """Give owners to those that have none. The others keep theirs."""
+        """Choose an owner for each parameter that has none yet."""
         new = [parameter for parameter in parameters if parameter not in self.owners]
         for parameter in sorted(new, key=lambda p: -batches.cost_of(p.shape)):
             index = batches.choose_owner(self._loads[parameter.requires_grad], parameter.shape)
@@ -75,23 +83,26 @@ class Team:
 
     @together()
     def load(self, jobs: list[Job]) -> None:
-        with _Session(self, jobs, "load the optimizer state of", []) as session:
-            for position in session.own:
-                session.run(position, Instance.load)
+        with _Exchange(self, jobs, "load the optimizer state of", []) as exchange:
+            for position in exchange.own:
+                exchange.run(position, Instance.load)
 
     def step(self, jobs: list[Job], returns_gradients: bool) -> None:
         if self.row.party is not None:
-            self.row.party.is_together()  # the step's meeting comes before any read
+            self.row.party.is_together()  # synchronise for the step before any read
         found = {i: g for i, job in enumerate(jobs) if (g := job.parameter.grad) is not None}
         stores = [g._store for g in found.values() if isinstance(g, Sharded)]
-        with _Session(self, jobs, "step", stores, hash((returns_gradients, *found))) as session:
-            for position in session.own:
-                if position not in found:  # its instance may count the step all the same
-                    session.run(position, Instance.step)
+        with _Exchange(self, jobs, "step", stores, hash((returns_gradients, *found))) as exchange:
+            for position in exchange.own:
+                if position not in found:  # no gradient, but its instance may count steps
+                    exchange.run(position, Instance.step)
             for positions, route in self._plan(jobs, list(found)):
-                _update(session, positions, route, [found[i] for i in positions], returns_gradients)
+                _update(
+                    exchange, positions, route, [found[i] for i in positions], returns_gradients
+                )
 
     def _plan(self, jobs: list[Job], active: list[int]) -> list[tuple[list[int], batches.Route]]:
+        """Split the `active` jobs into batches. The result is cached until a layout changes."""
         parameters = {i: jobs[i].parameter for i in active}
         key = [
             (i, id(p), id(p._store), p._store.form, p._window.key, p.device)
@@ -107,7 +118,7 @@ class Team:
             turns[p._store] += 1
         plan = []
         for kind in sorted(kinds, key=lambda kind: kind[0]):
-            # All wait for a batch's slowest owner, so tensors of like cost go together.
+            # All ranks wait for a batch's slowest owner, so batch tensors of similar cost.
             alike = sorted(kinds[kind], key=lambda i: -batches.cost_of(parameters[i].shape))
             ranks = [self.owners[parameters[i]].rank for i in alike]
             for batch in batches.split(ranks, [parameters[i]._window.nbytes for i in alike]):
@@ -119,8 +130,12 @@ class Team:
         return plan
 
 
-class _Session:
-    """A context for the time between two meetings, in which owners borrow the state."""
+class _Exchange:
+    """The span of a step or load in which the owners work on the state's memory directly.
+
+    At the start, the ranks check that they agree on the tensors and owners. At the end, each owner
+    tells the others what has changed.
+    """
 
     def __init__(
         self, team: Team, jobs: list[Job], action: str, reads: list[Any], identity: int = 0
@@ -130,7 +145,7 @@ class _Session:
         self.own = [i for i, owner in enumerate(self._owners) if owner.is_here]
         self._states = [team.settle(job.parameter, job.state) for job in jobs]
         self._reports: dict[int, _Report] = {}
-        # The tensors of the new states, on their owner.
+        # The plain tensors of each new state. Only its owner has them.
         self._results: dict[int, list[Tensor]] = {}
         self._error: Exception | None = None
         stores = [job.parameter._store for job in jobs] + reads
@@ -138,7 +153,7 @@ class _Session:
         identity = hash((identity, *(owner.index for owner in self._owners)))
         agree(self._channel, action, stores, identity=identity)
 
-    def __enter__(self) -> "_Session":
+    def __enter__(self) -> "_Exchange":
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
@@ -146,7 +161,7 @@ class _Session:
             self._publish()
 
     def run(self, position: int, call: Callable[[Instance, Group, State], Any]) -> None:
-        """Call a job's instance on its owner. An error waits until all ranks can hear of it."""
+        """Call a job's instance on its owner. An error is raised on all ranks, by `_publish`."""
         job, (outline, held) = self.jobs[position], self._states[position]
         lent = [tensor._store.view(tensor._window) for tensor in held]
         try:
@@ -156,7 +171,8 @@ class _Session:
             self._error = self._error or error
             self._reports[position] = _Report({}, failure=f"{type(error).__name__}: {error}")
             return
-        # An instance may also have given an old tensor other memory, through `.data`.
+        # Match new tensors to old ones by memory, not by `id`: an instance may have assigned
+        # `.data`.
         old = {_place_of(tensor._store.view(tensor._window)): n for n, tensor in enumerate(held)}
         sources = [old[at] if (at := _place_of(t)) in old else Form.of(t) for t in new.tensors]
         if (new.outline, sources) != (outline, list(range(len(held)))):
@@ -194,17 +210,17 @@ class _Session:
 
 
 def _update(
-    session: _Session,
+    exchange: _Exchange,
     positions: list[int],
     route: batches.Route,
     given: list[Tensor],
     returns_gradients: bool,
 ) -> None:
-    """Step one batch. `given` are its gradients."""
-    jobs = [session.jobs[position] for position in positions]
+    """Gather one batch on its owners, step it and scatter it back. `given` are its gradients."""
+    jobs = [exchange.jobs[position] for position in positions]
     parameters = [job.parameter for job in jobs]
     sources = [list(map(_flat, parameters, tensors)) for tensors in (parameters, given)]
-    histories = [
+    digests = [
         digest_of([weights, gradient, *filter(_is_number, job.settings.values())])
         for job, weights, gradient in zip(jobs, *sources, strict=True)
     ]
@@ -222,18 +238,18 @@ def _update(
         return changes, state
 
     for n, i in enumerate(route.own):
-        session.run(positions[i], functools.partial(step, n))
+        exchange.run(positions[i], functools.partial(step, n))
 
     for targets, flats in [*zip((parameters, given), wholes, strict=True)][: 1 + returns_gradients]:
         _record("scatter", targets)
         results = list(map(_like, parameters, route.spread(flats, parts[0])))
-        for result, history in zip(results, histories, strict=True):
-            result._store.record(_OP, result._window, history, replaces=True)
+        for result, inputs in zip(results, digests, strict=True):
+            result._store.record(_OP, result._window, inputs, replaces=True)
         torch._foreach_copy_(targets, results)
 
 
 def _layout(parameter: Sharded) -> tuple[layout.Window, layout.Cuts]:
-    """That of a copy without gaps, which is how a parameter and its gradient travel."""
+    """The layout of a dense copy of the parameter, in which it and its gradient are sent."""
     return gradients.layout_for(parameter._window, parameter._store.cuts, parameter._store.dtype)
 
 
@@ -245,7 +261,7 @@ def _like(parameter: Sharded, part: Tensor | None = None) -> Any:
 
 
 def _flat(parameter: Sharded, tensor: Tensor) -> Sharded:
-    """A parameter or its gradient in the `_layout`, which it nearly always has."""
+    """`tensor`, the parameter or its gradient, in the `_layout`. It rarely needs a copy."""
     if isinstance(tensor, Sharded) and (store := tensor._store).whole is None:
         is_alike = store.sharding.matches(parameter._store.sharding) and store.dtype == tensor.dtype
         if is_alike and (tensor._window, store.cuts) == _layout(parameter):
@@ -254,7 +270,7 @@ def _flat(parameter: Sharded, tensor: Tensor) -> Sharded:
 
 
 def _is_number(setting: Any) -> bool:
-    """Whether the ranks can compare a setting. The text of an object may have its address."""
+    """Whether the ranks can compare a setting. Other objects' reprs may contain addresses."""
     if isinstance(setting, list | tuple):
         return all(map(_is_number, setting))
     return isinstance(setting, int | float) or (isinstance(setting, Tensor) and setting.is_cpu)

@@ -1,7 +1,8 @@
 """Trying an optimizer class on tiny tensors, to see that it treats each of them separately.
 
-One instance for all the tensors must give, bit for bit, what one instance for each gives when it is
-used as an owner uses it. See [Note: owners].
+`WholeTensorOptimizer` makes one instance of the class for each tensor, on the rank that owns it;
+see [Note: owners] in __init__.py. Instances that are used in that way must give, bit for bit, what
+one joint instance for all the tensors gives.
 """
 
 import copy
@@ -30,13 +31,13 @@ from shardtensor.optim.owned.instance import (
 from shardtensor.optim.owned.state import pack
 from shardtensor.tensor.base import Sharded
 
-# Enough for a class that only prepares in its first steps, or that looks back every sixth.
+# Enough for a class that only warms up in its first steps, or that acts every sixth, as Lookahead.
 _STEPS = 7
 _COUPLED = "makes a tensor's update depend on other tensors, or on what its constructor has read"
 
 
 class _Refusal(Exception):
-    """What the class does that owners cannot follow."""
+    """Its message says what the class does that one instance for each tensor cannot reproduce."""
 
 
 def miniature(make: Make, given: list[Group], groups: list[Group]) -> Optimizer:
@@ -54,9 +55,9 @@ def refusal(name: str, reason: object) -> UnsupportedError:
 
 
 def check(make: Make, name: str, given: list[Group], groups: list[Group], is_late: bool) -> bool:
-    """Raise if owners would change the result. Returns whether the class writes to gradients.
+    """Raise if separate instances change the result. Return whether the class writes to gradients.
 
-    If it `is_late`, some instances are made after others have stepped.
+    `is_late` says that some instances will be made after others have stepped, so that is tried too.
     """
     kinds = {}
     for settings, group in zip(given, groups, strict=True):
@@ -83,6 +84,8 @@ def check(make: Make, name: str, given: list[Group], groups: list[Group], is_lat
 
 
 class _Watch(internals.DispatchMode):
+    """Refuses collectives, and random draws from the default generator."""
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if "c10d" in op.namespace:
@@ -93,7 +96,7 @@ class _Watch(internals.DispatchMode):
 
 
 class _Twin:
-    """A tiny parameter of the joint instance, and the same with an instance of its own."""
+    """A tiny parameter of the joint instance, and a copy of it that has an instance of its own."""
 
     def __init__(self, make: Make, given: Group, parameter: Tensor, name: str | None) -> None:
         self.parameter, self.weights = parameter, parameter.detach().clone()
@@ -139,12 +142,13 @@ class _Trial:
     def step(self, number: int) -> None:
         joint, everyone = self._joint, [twin for _, twins in self._apart for twin in twins]
         for position, twin in enumerate(everyone):
-            # Norms on both sides of any threshold for clipping, and a step without a gradient.
+            # Use norms on both sides of any clipping threshold, and one step in which some
+            # gradients are None.
             is_idle, scale = number == 3 and position % 2, 10.0 ** ((position + number) % 4 - 2)
             twin.give(None if is_idle else self._noise(twin.parameter, scale))
         with _Watch():
             joint.step()
-        for settings, twins in reversed(self._apart):  # owners keep no order
+        for settings, twins in reversed(self._apart):  # the result must not depend on the order
             for changes in [twin.step(settings) for twin in reversed(twins)]:
                 settings.update(changes)
 
@@ -163,7 +167,7 @@ class _Trial:
 
     def _add_twins(self, given: Group) -> None:
         group = self._joint.param_groups[len(self._apart)]
-        if group.get("lr") == 0:  # as before a warm-up
+        if group.get("lr") == 0:  # as before a warm-up; it would hide any difference
             group["lr"] = 0.01
         twins = []
         for parameter, name in zip(group["params"], names_in(group), strict=True):
@@ -193,13 +197,15 @@ def _tiny_group(given: Group, group: Group) -> Group:
     for (dims, dtype, _), (like, name) in _samples(group).items():
         for rows in (4, 8):
             window = Window.row_major((rows, 6, *[2] * dims)[:dims], dtype)
-            # Owners build their instances on NaN, so a constructor that reads the weights shows.
+            # Zeros here and NaN in the twins' instances expose a constructor that reads the
+            # weights.
             entries.append(entry(blank(like, window).zero_(), name))
     return {**copy.deepcopy(given), "params": entries}
 
 
 def _are_same(first: Any, second: Any) -> bool:
-    # A round trip makes equal strings one object in both, so that their pickles are equal.
+    # A pickle depends on which equal strings are one object. A round trip makes that the same in
+    # both.
     one, other = (pack(pack(value).unpack()) for value in (first, second))
     return one.outline == other.outline and all(
         torch.equal(a, b) or torch.equal(a.nan_to_num(math.pi), b.nan_to_num(math.pi))
