@@ -67,20 +67,26 @@ class World:
             self.processes.append(process)
 
     def outcomes(self, function, *args, timeout=240, patience=None, **kwargs):
-        """Call a module's function on every rank. Returns "ok", "failed" or "died", and a value."""
+        """Call a module's function on every rank. Returns "ok", "failed" or "died", and a value.
+
+        The ranks' warnings are raised again here, where pytest's filters and summary see them.
+        """
         for pipe in self.pipes:
             pipe.send((function.__module__, function.__name__, args, kwargs))
-        results, deadline = {}, time.monotonic() + timeout
+        results, heard, deadline = {}, {}, time.monotonic() + timeout
         while waiting := [pipe for pipe in self.pipes if pipe not in results]:
             ready = multiprocessing.connection.wait(waiting, max(deadline - time.monotonic(), 0))
             if not ready:
                 break
             try:
-                results[ready[0]] = ready[0].recv()
+                *results[ready[0]], warned = ready[0].recv()
+                heard.update(dict.fromkeys(warned))
             except (EOFError, ConnectionError):
                 results[ready[0]] = "died", None, []
             if patience is not None and results[ready[0]][0] != "ok":
                 deadline = min(deadline, time.monotonic() + patience)
+        for warning in heard:
+            warnings.warn_explicit(*warning)
         replies = [results.get(pipe, ("hung", None, [])) for pipe in self.pipes]
         if all(status == "ok" for status, _, _ in replies):
             for race in opposite_launches([launches for _, _, launches in replies]):
@@ -205,15 +211,25 @@ def _serve(rank, size, device, folder, pipe):
     dist.init_process_group(_BACKENDS[device], address, limit, size, rank)
     while True:
         module, name, args, kwargs = pipe.recv()
-        try:
-            function = getattr(importlib.import_module(module), name)
-            torch.manual_seed(0)
-            torch.autograd.set_multithreading_enabled(True)  # a mixture of devices turns it off
-            result = function(*args, **kwargs)
-            simulated_device.require_no_races()
-            pipe.send(("ok", result, take_launches()))
-        except BaseException:
-            pipe.send(("failed", traceback.format_exc(), take_launches()))
+        with warnings.catch_warnings(record=True) as caught:
+            try:
+                function = getattr(importlib.import_module(module), name)
+                torch.manual_seed(0)
+                torch.autograd.set_multithreading_enabled(True)  # a mixture of devices turns it off
+                result = function(*args, **kwargs)
+                simulated_device.require_no_races()
+                pipe.send(("ok", result, take_launches(), _portable(caught)))
+            except BaseException:
+                pipe.send(("failed", traceback.format_exc(), take_launches(), _portable(caught)))
+
+
+def _portable(caught):
+    """Arguments for `warn_explicit`. A built-in category needs no import where it arrives."""
+
+    def built_in(category):
+        return next(base for base in category.__mro__ if base.__module__ == "builtins")
+
+    return [(str(w.message), built_in(w.category), w.filename, w.lineno) for w in caught]
 
 
 def close_crowded_worlds():
