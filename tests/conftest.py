@@ -5,6 +5,7 @@ import threading
 import hypothesis
 import pytest
 import ranks
+from places import place, server  # noqa: F401 (fixtures)
 from simulated_device import extension
 
 os.environ.setdefault("SHARDTENSOR_TIMEOUT", "120")
@@ -46,8 +47,11 @@ def pytest_sessionstart():
         threading.Thread(target=extension.build, daemon=True).start()
 
 
-def pytest_make_collect_report():
-    ranks.start_forking_process()  # here, it inherits the files that pytest captures output in
+def pytest_make_collect_report(collector):
+    # Pytest captures output while it collects a file. Ranks that descend from a process started
+    # then write to the same capture, so their output is shown with a test that fails.
+    if isinstance(collector, pytest.File):
+        ranks.start_forking_process()
 
 
 def pytest_collection_finish():

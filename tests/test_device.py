@@ -14,6 +14,7 @@ import pytest
 import ranks
 import torch
 import torch.distributed as dist
+from loops import step_and_clear
 from ranks import on_accelerators
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
@@ -26,6 +27,7 @@ from twins import (
     assert_same_state,
     backward_twins,
     batch,
+    both_ways,
     build_twins,
     mlp,
 )
@@ -198,7 +200,7 @@ def move_and_train(wrapped, dtype, device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
-@pytest.mark.parametrize("wrapped", [False, True])
+@both_ways
 @on_accelerators(2)
 def test_a_model_moves_and_trains(wrapped, dtype, device):
     move_and_train(wrapped, dtype, device)
@@ -244,8 +246,7 @@ def test_the_host_never_waits_in_a_steady_step(policy, implementation, clipping,
         model(x).sum().backward()
         model(x).sum().backward()
         norm = clip(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
+        step_and_clear(optimizer)
         return norm
 
     step()
@@ -313,7 +314,7 @@ def train_on_two_devices(wrapped, device):
     assert_same_gradients(model, dense)
 
 
-@pytest.mark.parametrize("wrapped", [False, True])
+@both_ways
 def test_parameters_on_the_cpu_and_on_a_device_train_together(wrapped):
     ranks.run_afresh(2, train_on_two_devices, wrapped, ranks.accelerator, on=ranks.accelerator)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import operator_table
 import torch
+from loops import output_sum
 from ranks import on_ranks
 from twins import assert_close, assert_same_gradients, backward_twins, batch, mlp
 
@@ -87,7 +88,7 @@ def test_a_wrapped_model_that_the_first_release_pickled_still_trains():
     assert stored["type"] is shardtensor.ShardedTensor
     assert_close(model.double()(batch(0)), dense.double()(batch(0).double()))
     shardtensor.wrap(model.float())
-    backward_twins(model, dense.float(), lambda m, rank: m(batch(rank)).sum())
+    backward_twins(model, dense.float(), output_sum)
     assert_same_gradients(model, dense)
 
 

@@ -1,8 +1,11 @@
 """A sharded model or tensor beside its dense twin."""
 
 import contextlib
+import cProfile
 import ctypes
 import gc
+import io
+import pstats
 import sys
 import threading
 
@@ -10,11 +13,16 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import shardtensor
 from shardtensor import ShardedTensor
 from shardtensor.cli.measure import measured
 from shardtensor.comm import channel
+
+HALF = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+DDP_CLASSES = shardtensor.DistributedDataParallel, nn.parallel.DistributedDataParallel
+both_ways = pytest.mark.parametrize("wrapped", [False, True])
 
 
 def whole(tensor):
@@ -78,6 +86,11 @@ def no_gather():
     assert [event for event in record.events if event.kind == "gather"] == []
 
 
+def reloaded(value):
+    torch.save(value, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), "cpu")
+
+
 def assert_cut(model):
     """Every parameter is sharded, and its parts add up to one copy."""
     for name, parameter in model.named_parameters():
@@ -90,6 +103,26 @@ def assert_cut(model):
 
 def mlp():
     return nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 7), nn.Tanh(), nn.Linear(7, 3))
+
+
+def linears(count, width=5, kind=nn.Linear, **options):
+    return nn.Sequential(*(kind(width, width, **options) for _ in range(count)))
+
+
+def tanh_blocks(count=3, width=5):
+    return nn.Sequential(*(nn.Sequential(nn.Linear(width, width), nn.Tanh()) for _ in range(count)))
+
+
+def twins(wrapped, build=mlp, **options):
+    """`build_twins` for a test that runs `both_ways`. The options are those of `init()`."""
+    model, dense = build_twins(build, **options)
+    return shardtensor.wrap(model) if wrapped else model, dense
+
+
+def wrapped_twins(build=mlp, **options):
+    """`build_twins`, and then `wrap()` with these options."""
+    model, dense = build_twins(build)
+    return shardtensor.wrap(model, **options), dense
 
 
 class Project(torch.autograd.Function):
@@ -175,6 +208,18 @@ def tiny_config(kind, **overrides):
 
 def meetings():
     return channel.channel_of(range(dist.get_world_size())).meetings
+
+
+def calls_in(work):
+    """Counts Python calls, except in torch's fake backend, which in 2.16 loops over the ranks."""
+    with cProfile.Profile() as profile:
+        work()
+    return sum(
+        count
+        for (file, *_), (*_, callers) in pstats.Stats(profile).stats.items()
+        for (caller, *_), (count, *_) in callers.items()
+        if not (file.endswith("fake.py") or caller.endswith("fake.py"))
+    )
 
 
 @contextlib.contextmanager

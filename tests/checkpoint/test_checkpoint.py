@@ -11,49 +11,17 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import version_1
 from ranks import on_every_device, on_ranks
+from saved_job import VERSIONS, build, make, train
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from twins import (
-    assert_same_bits,
-    assert_same_state,
-    batch,
-    build_twins,
-    mlp,
-)
+from torch.distributed.device_mesh import DeviceMesh
+from twins import assert_same_bits, assert_same_state, build_twins, mlp
 
 import shardtensor
 from shardtensor import CheckpointError, ShardedTensor
 
-VERSIONS = [Path(__file__).parents[1] / "fixtures" / f"version_{number}" for number in (1, 2)]
 every_version = pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
-
-
-def build():
-    model = mlp().insert(2, nn.Dropout(0.2)).append(nn.Linear(3, 1))
-    model.register_buffer("count", torch.randn(2))
-    return model
-
-
-def train(model, optimizer, steps, rank=0):
-    losses = []
-    for step in steps:
-        optimizer.zero_grad()
-        losses.append(model(batch(rank, step)).square().mean())
-        losses[-1].backward()
-        optimizer.step()
-    return [loss.item() for loss in losses]
-
-
-def make(kind, seed):
-    torch.manual_seed(seed)
-    with shardtensor.init(lazy=kind == "lazy", enabled=kind in ("sharded", "lazy")):
-        model = build().eval()
-    if kind == "fsdp2":
-        fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
-    return model, torch.optim.AdamW(model.parameters(), lr=0.1 + seed)
 
 
 def save_as(kind, folder):

@@ -7,17 +7,16 @@ import random
 import resource
 import signal
 import threading
-import uuid
 from unittest import mock
 
 import fsspec
 import pytest
 import ranks
-import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from places import reach
 from ranks import on_every_device, on_ranks
-from test_checkpoint import make, train
+from saved_job import make, save_seed, seed_in, train
 from twins import assert_same_bits, assert_same_state
 
 import scripts
@@ -25,62 +24,6 @@ import shardtensor
 from shardtensor import CheckpointError
 from shardtensor.checkpoint import locations
 from shardtensor.checkpoint.locations import Folder
-
-
-@pytest.fixture(scope="module")
-def server():
-    """The environment that leads to an S3 server on this machine."""
-    from moto.server import create_backend_app
-    from werkzeug.serving import make_server
-
-    # S3 alone: moto's own server looks through all of its services at each request.
-    moto = make_server("127.0.0.1", 0, create_backend_app("s3"), threaded=True)
-    threading.Thread(target=moto.serve_forever, daemon=True).start()
-    yield {
-        "AWS_ENDPOINT_URL": f"http://localhost:{moto.port}",
-        "AWS_ACCESS_KEY_ID": "test",
-        "AWS_SECRET_ACCESS_KEY": "test",
-        "AWS_DEFAULT_REGION": "us-east-1",
-        "AWS_EC2_METADATA_DISABLED": "true",
-    }
-    moto.shutdown()
-
-
-@pytest.fixture(params=["disk", "s3"])
-def place(request, tmp_path):
-    """A new folder, and the environment that a rank needs to reach it."""
-    if request.param == "disk":
-        return str(tmp_path), {}
-    bucket, variables = uuid.uuid4().hex, request.getfixturevalue("server")
-    client_of(variables).mkdir(bucket)
-    return f"s3://{bucket}/run", variables
-
-
-def client_of(variables):
-    address = variables["AWS_ENDPOINT_URL"]
-    return fsspec.filesystem("s3", endpoint_url=address, key="test", secret="test")
-
-
-def reach(place):
-    if not place[1].items() <= os.environ.items():  # a new client takes longer than a save
-        os.environ.update(place[1])
-        fsspec.get_filesystem_class("s3").clear_instance_cache()  # which lead to an earlier server
-    return place[0]
-
-
-def save_seed(seed, place, in_background=False):
-    model, folder = make("sharded", seed)[0], reach(place)
-    if in_background:
-        shardtensor.async_save(model, folder).result()
-    else:
-        shardtensor.save(model, folder)
-
-
-def seed_in(place):
-    model, _ = make("plain", 5)
-    shardtensor.load(model, reach(place))
-    twins = {seed: make("plain", seed)[0].parameters() for seed in range(3)}
-    return next(s for s, twin in twins.items() if all(map(torch.equal, model.parameters(), twin)))
 
 
 def files_in(place):
@@ -276,7 +219,7 @@ def test_a_background_save_holds_the_values_of_its_moment(tmp_path):
 
 SCRIPT = """
 import sys, time, torch, shardtensor
-from test_checkpoint import make
+from saved_job import make
 from shardtensor.checkpoint.locations import Folder
 
 create = Folder.create

@@ -12,21 +12,18 @@ from unittest import mock
 
 import pytest
 import ranks
-import test_checkpoint_faults
 import torch
 import torch.distributed as dist
 from fsspec.implementations.local import LocalFileSystem
+from places import client_of, reach
 from ranks import on_ranks
-from test_checkpoint import make
-from test_checkpoint_faults import client_of, reach, save_seed, seed_in
+from saved_job import make, save_seed, seed_in
 from torch import nn
 
 import shardtensor
 from shardtensor import CheckpointError, CheckpointNotFoundError
 from shardtensor.checkpoint import finding, locations, values
 from shardtensor.checkpoint.locations import Folder
-
-place, server = test_checkpoint_faults.place, test_checkpoint_faults.server
 
 
 def save_and_load_behind_caches(place):

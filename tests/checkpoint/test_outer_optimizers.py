@@ -4,10 +4,10 @@ import copy
 
 import pytest
 import torch
-import torch.distributed as dist
+from loops import train_steps
 from ranks import on_every_device
 from torch import nn
-from twins import assert_close, assert_same_state, batch, mlp
+from twins import assert_close, assert_same_state, mlp
 
 import shardtensor
 from shardtensor import ShardedTensor
@@ -78,24 +78,17 @@ def start(kind, around):
     return model, kind(torch.optim.SGD(model.parameters(), 0.1, momentum=0.9))
 
 
-def train(model, optimizer, steps):
-    for step in steps:
-        model(batch(dist.get_rank(), step)).sin().mean().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-
 @pytest.mark.parametrize("kind", [Bare, Delegating, Nesting])
 @on_every_device(2)
 def test_it_trains_saves_and_resumes_as_under_ddp(kind, tmp_path):
-    train(*(reference := start(kind, nn.parallel.DistributedDataParallel)), range(6))
+    train_steps(*(reference := start(kind, nn.parallel.DistributedDataParallel)), range(6))
     model, optimizer = start(kind, shardtensor.DistributedDataParallel)
-    train(model, optimizer, range(3))
+    train_steps(model, optimizer, range(3))
     shardtensor.save(model, tmp_path, optimizer=optimizer)
     model, optimizer = start(kind, shardtensor.DistributedDataParallel)
     shardtensor.load(model, tmp_path, optimizer=optimizer)
     assert isinstance(optimizer.slow(model.module[0].weight)["slow"], ShardedTensor)
-    train(model, optimizer, range(3, 6))
+    train_steps(model, optimizer, range(3, 6))
     assert_same_state(model, reference[0], assert_close)
 
 
@@ -103,10 +96,10 @@ def test_it_trains_saves_and_resumes_as_under_ddp(kind, tmp_path):
 @on_every_device(2)
 def test_whole_state_is_sharded_whenever_it_is_loaded(is_nested):
     kind = Nesting if is_nested else lambda inner: inner
-    train(*(reference := start(kind, nn.parallel.DistributedDataParallel)), range(2))
+    train_steps(*(reference := start(kind, nn.parallel.DistributedDataParallel)), range(2))
     model, optimizer = start(kind, shardtensor.DistributedDataParallel)
     for _ in range(2):  # before the first forward, and after it
         optimizer.load_state_dict(copy.deepcopy(reference[1].state_dict()))
-        train(model, optimizer, [2])
+        train_steps(model, optimizer, [2])
         tensors = [tensor for state in optimizer.state.values() for tensor in state.values()]
         assert {type(tensor) for tensor in tensors} == {ShardedTensor}

@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 import transformers
+from causal_models import tiny_causal
 from twins import assert_same_state, build_twins, tiny_config
 
 import scripts
@@ -184,9 +185,7 @@ def test_plan_lists_the_initialisers_that_gather(folder, capsys):
 
 
 def save_for_export(folder):
-    model = build_twins(lambda: transformers.AutoModelForCausalLM.from_config(tiny_config("gpt2")))[
-        0
-    ]
+    model = build_twins(lambda: tiny_causal("gpt2"))[0]
     model.register_buffer("ids", torch.arange(3))
     shardtensor.save(model, folder / "saved", optimizer=torch.optim.SGD(model.parameters()))
     experts = torch.nn.ParameterDict({"own": torch.full((2,), float(dist.get_rank()))})
@@ -197,7 +196,7 @@ def test_export_writes_what_plain_transformers_loads(folder, capsys):
     ranks.run(3, save_for_export, folder)
     tiny_config("gpt2").save_pretrained("out")
     torch.manual_seed(0)
-    dense = transformers.AutoModelForCausalLM.from_config(tiny_config("gpt2"))
+    dense = tiny_causal("gpt2")
     assert main(["export", "saved", "out", "--dtype", "bfloat16", "--max-shard-size", "8kB"]) == 0
     assert len(list(folder.glob("out/model-*-of-*.safetensors"))) > 2
     loaded = transformers.AutoModelForCausalLM.from_pretrained("out", dtype=torch.bfloat16)

@@ -11,7 +11,7 @@ import pytest
 import ranks
 import torch
 import torch.distributed.checkpoint as dcp
-from test_checkpoint import VERSIONS
+from saved_job import VERSIONS
 from torch import nn
 
 import shardtensor

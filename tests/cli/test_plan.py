@@ -6,6 +6,7 @@ import pytest
 import ranks
 import torch
 import transformers
+from loops import step_and_clear
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from twins import peak_memory, tiny_config
 
@@ -46,8 +47,7 @@ def train(config, step):
         for _ in range(1 + step["accumulate"]):
             ids = torch.randint(config.vocab_size, (step["batch"], step["tokens"]))
             model(ids, labels=ids, use_cache=False).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
+        step_and_clear(optimizer)
 
 
 def measure(kind, overrides, step):

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
+from loops import output_sum
 from ranks import on_accelerators, on_ranks
 from torch import nn
 from twins import (
@@ -21,7 +22,6 @@ from twins import (
     assert_same_gradients,
     assert_same_state,
     backward_twins,
-    batch,
     build_twins,
     mlp,
     tensor_twins,
@@ -89,7 +89,7 @@ def test_reads_and_moves_work_on_torchs_collectives(size, device):
 def test_a_model_trains_on_gloos_collectives():
     with mock.patch.multiple(collectives, SMALL_NUMEL=20, MOST_PADDING=16):
         model, dense = build_twins(mlp)
-        backward_twins(shardtensor.wrap(model), dense, lambda m, rank: m(batch(rank)).sum())
+        backward_twins(shardtensor.wrap(model), dense, output_sum)
     assert_same_gradients(model, dense)
 
 

@@ -9,6 +9,7 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
+from loops import output_sum, sgd_step
 from ranks import on_every_device, on_ranks
 from torch import nn
 from twins import (
@@ -17,7 +18,6 @@ from twins import (
     assert_same_bits,
     assert_same_state,
     backward_twins,
-    batch,
     build_twins,
     mlp,
     no_gather,
@@ -335,10 +335,8 @@ def test_views_that_a_module_holds_go_on_following_their_parameter(adopt, others
     assert model.weight.to_local().numel() < 25 and type(model.apart) is torch.Tensor
     assert shardtensor.summary(model).count("a plain tensor shares its memory") == 2
     for _ in range(3):
-        backward_twins(model.eval(), dense.eval(), lambda m, rank: m(batch(rank)).sum())
-        for twin in (model, dense):
-            torch.optim.SGD(twin.parameters(), 0.01).step()
-            twin.zero_grad()
+        backward_twins(model.eval(), dense.eval(), output_sum)
+        sgd_step(model, dense, lr=0.01)
     assert_same_state(model, dense, assert_close)
     assert_close(model.flipped, dense.flipped)
     assert_close(model.flat, dense.flat)

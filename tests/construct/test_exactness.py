@@ -7,6 +7,7 @@ import pickle
 import pytest
 import torch
 import torch.distributed as dist
+from loops import mean_square
 from ranks import on_ranks
 from torch import nn
 from twins import (
@@ -113,7 +114,7 @@ def test_parameters_with_gaps_train_and_are_saved(is_built_plain, tmp_path):
     held = model[2].weight.to_local().untyped_storage().nbytes()
     assert bytes_on_rank(model[2].weight, dist.get_rank()) == held > own.nbytes
     optimizers = [torch.optim.AdamW(m.parameters(), foreach=True) for m in (model, dense)]
-    backward_twins(shardtensor.wrap(model), dense, lambda m, rank: m(batch(rank)).square().mean())
+    backward_twins(shardtensor.wrap(model), dense, mean_square)
     with no_gather():
         for optimizer in optimizers:
             optimizer.step()

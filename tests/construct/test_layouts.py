@@ -19,7 +19,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-from twins import assert_same_bits, build_twins, meetings, tiny_config, whole
+from twins import assert_same_bits, build_twins, linears, meetings, tiny_config, whole
 
 import shardtensor
 from shardtensor import internals
@@ -241,7 +241,7 @@ def test_what_does_not_fit_is_refused_before_anything_changes(message):
 
 
 def autoencoder():
-    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(4)))
+    model = linears(4, 4)
     model[1].weight.data = model[0].weight.data
     model[2].weight = nn.Parameter(model[0].weight.t())
     model[3].bias = nn.Parameter(model[0].weight[2])

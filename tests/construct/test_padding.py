@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from ranks import on_ranks
 from torch import nn
-from twins import assert_close, assert_same_gradients, backward_twins, build_twins
+from twins import assert_close, assert_same_gradients, backward_twins, build_twins, wrapped_twins
 
 import shardtensor
 
@@ -49,8 +49,7 @@ def without_fast_paths():
 
 @on_ranks(2)
 def test_padded_places_are_zero_exactly_where_they_are_in_one_process():
-    model, dense = build_twins(encoder)
-    shardtensor.wrap(model)
+    model, dense = wrapped_twins(encoder)
     x, padding = padded_batch(0)
 
     def are_zero(context, **options):

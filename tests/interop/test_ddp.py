@@ -6,9 +6,11 @@ import io
 import pytest
 import torch
 import torch.distributed as dist
+from loops import step_and_clear
 from ranks import on_every_device, on_ranks
 from torch import nn
 from twins import (
+    DDP_CLASSES,
     assert_close,
     assert_same_bits,
     assert_same_gradients,
@@ -22,11 +24,9 @@ import shardtensor
 from shardtensor import ShardedTensor
 from shardtensor.interop.hf import saving as hf_saving
 
-CLASSES = shardtensor.DistributedDataParallel, nn.parallel.DistributedDataParallel
-
 
 def pair(**options):
-    for kind in CLASSES:
+    for kind in DDP_CLASSES:
         torch.manual_seed(dist.get_rank())
         model = mlp().append(nn.BatchNorm1d(3))
         optimizer = torch.optim.AdamW(model.parameters(), 0.01, eps=1e-3)
@@ -38,8 +38,7 @@ def train(model, optimizer):
         with model.no_sync():
             model(batch(dist.get_rank(), step + 5)).square().mean().backward()
         model(batch(dist.get_rank(), step)).sin().mean().backward()
-        optimizer.step()
-        optimizer.zero_grad()
+        step_and_clear(optimizer)
         with torch.no_grad():
             model.module(batch(dist.get_rank(), step + 9))  # this broadcasts no buffers
 
@@ -47,7 +46,7 @@ def train(model, optimizer):
 @on_every_device(2)
 def test_it_trains_as_ddp_does_and_takes_what_that_has_saved():
     (model, optimizer), (reference, theirs) = pair()
-    assert isinstance(model, CLASSES[1]) and isinstance(model.module[0].weight, ShardedTensor)
+    assert isinstance(model, DDP_CLASSES[1]) and isinstance(model.module[0].weight, ShardedTensor)
     train(model, optimizer), train(reference, theirs)
     assert_same_state(model, reference, assert_close)
     train(reference, theirs)
@@ -67,17 +66,17 @@ def test_what_it_cannot_honour_raises():
     with pytest.raises(shardtensor.UnsupportedError, match="communication hook"):
         model.register_comm_hook(None, print)
     with pytest.raises(shardtensor.UnsupportedError, match="mixed_precision"):
-        CLASSES[0](mlp(), mixed_precision=object())
+        DDP_CLASSES[0](mlp(), mixed_precision=object())
     with pytest.raises(TypeError, match="buckets"):
-        CLASSES[0](mlp(), buckets=3)
+        DDP_CLASSES[0](mlp(), buckets=3)
 
 
 @on_ranks(2)
 def test_parameters_that_ddp_is_told_to_ignore_stay_the_ranks_own():
     model = mlp()
-    CLASSES[1]._set_params_and_buffers_to_ignore_for_model(model, ["0.bias"])
+    DDP_CLASSES[1]._set_params_and_buffers_to_ignore_for_model(model, ["0.bias"])
     own = model[0].bias.data.fill_(dist.get_rank()).clone()
-    assert type(CLASSES[0](model).module[0].bias) is nn.Parameter
+    assert type(DDP_CLASSES[0](model).module[0].bias) is nn.Parameter
     assert_same_bits(model[0].bias, own)
 
 
@@ -106,13 +105,13 @@ UNCOMPARED = "reducer", "logger", "module", "bucket_bytes_cap_", "use_side_strea
 @pytest.mark.parametrize("is_built_sharded", [False, True])
 @on_every_device(2)
 def test_arguments_mean_what_they_do_to_torchs_class(is_built_sharded):
-    known = inspect.signature(CLASSES[1]).parameters.keys()
+    known = inspect.signature(DDP_CLASSES[1]).parameters.keys()
     places = {} if batch(0).is_cpu else {"device_ids": [batch(0).device]}
     for options in (given | places for given in ARGUMENTS if given.keys() <= known):
         models = []
-        for kind in CLASSES:
+        for kind in DDP_CLASSES:
             torch.manual_seed(0)
-            with shardtensor.init(enabled=is_built_sharded and kind is CLASSES[0]):
+            with shardtensor.init(enabled=is_built_sharded and kind is DDP_CLASSES[0]):
                 module = Weighted()
             models.append(kind(module, **options))
         assert_same_state(*models)
@@ -137,9 +136,9 @@ def test_bad_arguments_raise_before_anything_is_sharded():
         ({"device_ids": [0, 1]}, "one device"),
     ):
         with pytest.raises(shardtensor.ShardError, match=text):
-            CLASSES[0](model, **options)
+            DDP_CLASSES[0](model, **options)
     with pytest.raises(shardtensor.UsageError, match="first forward"):
-        CLASSES[0](nn.Sequential(model, nn.LazyLinear(2)))
+        DDP_CLASSES[0](nn.Sequential(model, nn.LazyLinear(2)))
     assert all(type(p) is nn.Parameter for p in model.parameters())
 
 
@@ -169,7 +168,7 @@ def test_a_parameter_that_is_added_afterwards_is_the_ranks_own():
 
 @on_ranks(2)
 def test_buffers_that_were_compared_or_saved_can_still_be_resized(tmp_path):
-    model = CLASSES[0](Weighted())
+    model = DDP_CLASSES[0](Weighted())
     model(batch(0))
     model.module.body[0].bias.data[:3] += model.module.weights
     shardtensor.save(model, tmp_path / "ours")

@@ -6,6 +6,7 @@ import pytest
 import ranks
 import torch
 import torch.distributed as dist
+from loops import mean_square, step_and_clear
 from ranks import on_ranks
 from safetensors.torch import load_file, save_model
 from torch import nn
@@ -18,6 +19,7 @@ from twins import (
     backward_twins,
     batch,
     build_twins,
+    linears,
     mlp,
     peak_memory,
     publish_encoder,
@@ -56,7 +58,7 @@ def test_one_rank_gets_plain_parameters_and_training_goes_on(form, tmp_path):
     for name, tensor in load_file(tmp_path / "model.safetensors").items():
         assert torch.equal(tensor, dense.state_dict()[name])
     if form != "fsdp2":
-        backward_twins(model, dense, lambda m, rank: m(batch(rank)).square().mean())
+        backward_twins(model, dense, mean_square)
         assert_same_gradients(model, dense)
 
 
@@ -82,7 +84,7 @@ def test_what_goes_wrong_on_the_one_rank_is_an_error_on_all():
 
 def gather_much():
     with shardtensor.init():
-        model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(10)))
+        model = linears(10, 1024)
     with peak_memory() as cost, shardtensor.gathered(model, only_rank=0):
         pass
     return cost.peak_bytes / model[0].weight.nbytes
@@ -110,8 +112,7 @@ def with_accelerate(folder):
                 accelerator.backward(prepared(inputs).square().mean())
                 if accelerator.sync_gradients:
                     accelerator.clip_grad_norm_(prepared.parameters(), 0.1)
-                optimizer.step()
-                optimizer.zero_grad()
+                step_and_clear(optimizer)
     shardtensor.save(model, folder / "run", optimizer=optimizer)
     shardtensor.load(model, folder / "run", optimizer=optimizer)
     if accelerator.is_main_process:  # and the other rank does not have to come
@@ -140,8 +141,7 @@ def with_diffusers(folder):
         for step in range(3):
             noise = torch.randn(2, 3, 8, 8)
             nn.functional.mse_loss(twin(noise, step).sample, noise).backward()
-            optimizer.step()
-            optimizer.zero_grad()
+            step_and_clear(optimizer)
     if dist.get_rank() == 0:
         model.save_pretrained(folder / "alone")
         assert_same_state(UNet2DModel.from_pretrained(folder / "alone"), dense, assert_close)

@@ -1,12 +1,13 @@
 import pytest
 import torch
 import torch.distributed as dist
+from loops import train_twins
 from ranks import on_ranks
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor, Replicate, Shard
-from twins import assert_close, assert_same_state, backward_twins, batch, build_twins, mlp
+from twins import assert_close, assert_same_state, build_twins, mlp
 
 import shardtensor
 
@@ -38,11 +39,7 @@ def test_fsdp2_takes_the_shards_and_trains_on(name):
     assert model[4].weight is model[2].weight
     assert dist.get_rank() > 0 or model[0].weight.to_local().data_ptr() == address
     optimizers = [torch.optim.Adam(twin.parameters(), lr=0.01) for twin in (model, dense)]
-    for _ in range(3):
-        backward_twins(model, dense, lambda m, rank: m(batch(rank)).square().mean())
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
+    train_twins(model, dense, optimizers, 3)
     for got, want in zip(model.parameters(), dense.parameters(), strict=True):
         assert_close(got.full_tensor(), want)
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from causal_models import causal_twins, tokens, with_lora
 from ranks import on_every_device, on_ranks
-from test_hugging_face import tokens, twins, with_lora
 from torch import nn
-from twins import assert_close
+from twins import assert_close, both_ways
 
 import shardtensor
 from shardtensor.comm import rounds
@@ -30,7 +30,7 @@ WAYS = {
 def pairs(wrapped, kind="llama"):
     """A model and its assistant, sharded and plain."""
     sizes = {"initializer_range": 0.5, "pad_token_id": 0}
-    both = twins(kind, **sizes), twins(kind, **sizes, num_hidden_layers=1)
+    both = causal_twins(kind, **sizes), causal_twins(kind, **sizes, num_hidden_layers=1)
     ours, theirs = zip(*both, strict=True)
     return [shardtensor.wrap(model) if wrapped else model for model in ours], theirs
 
@@ -46,7 +46,7 @@ def generate(model, prompt, **options):
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("wrapped", [False, True])
+@both_ways
 @on_ranks(3)
 def test_a_rank_that_ends_early_gets_the_plain_tokens(wrapped, way):
     ours, theirs = pairs(wrapped)
@@ -88,7 +88,7 @@ class Chat(nn.Module):
 )
 @on_ranks(3)
 def test_other_forms_of_a_model_generate_so_too(form):
-    model, dense = twins()
+    model, dense = causal_twins()
     rank = dist.get_rank()
     prompt, options = tokens(rank), {"max_new_tokens": 2 + 2 * rank}
     want = generate(dense, prompt, **options)
@@ -116,7 +116,7 @@ def test_other_forms_of_a_model_generate_so_too(form):
 
 @on_ranks(2)
 def test_one_rank_generates_alone_and_an_error_on_one_lets_the_other_finish():
-    model, dense = twins()
+    model, dense = causal_twins()
     prompt, rank = tokens(0), dist.get_rank()
     want = dense.generate(prompt, max_new_tokens=3)
     with shardtensor.gathered(model):

@@ -4,65 +4,40 @@ import os
 import shutil
 from functools import partial
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
+from causal_models import Causal, causal_twins, tensor_parallel, tiny_causal, tokens, with_lora
+from loops import sgd_step
 from ranks import on_accelerators, on_every_device, on_ranks
 from safetensors.torch import load_file, save_file
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from twins import (
     assert_close,
     assert_cut,
     assert_same_gradients,
     assert_same_state,
     backward_twins,
-    build_twins,
+    both_ways,
     no_gather,
     tiny_config,
 )
 
 import shardtensor
 
-transformers = pytest.importorskip("transformers")
-peft = pytest.importorskip("peft")
-Causal = transformers.AutoModelForCausalLM
-
-
-def twins(kind="llama", **overrides):
-    return build_twins(lambda: Causal.from_config(tiny_config(kind, **overrides)).eval())
-
-
-def tensor_parallel(dense):
-    """A copy under FSDP2 over tensor parallelism, on two ranks each."""
-    model, mesh = copy.deepcopy(dense), init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
-    plan = {
-        "gate_proj": ColwiseParallel(),
-        "up_proj": ColwiseParallel(),
-        "down_proj": RowwiseParallel(),
-    }
-    for layer in model.model.layers:
-        parallelize_module(layer.mlp, mesh["tp"], plan)
-        fully_shard(layer, mesh=mesh["dp"])
-    return fully_shard(model, mesh=mesh["dp"])
-
 
 def publish(folder, kind="llama", form="one file", **overrides):
     if dist.get_rank() == 0:
-        model = Causal.from_config(tiny_config(kind, **overrides))
+        model = tiny_causal(kind, **overrides)
         model.generation_config.max_new_tokens = 7
         model.save_pretrained(folder, max_shard_size="5KB" if form == "several files" else "1GB")
         if form == "pickle":
             os.remove(folder / "model.safetensors")
             torch.save(model.state_dict(), folder / "pytorch_model.bin")
     dist.barrier()
-
-
-def tokens(rank):
-    generator = torch.Generator().manual_seed(rank)
-    ids = torch.randint(3, 100, (2, 6 + rank), generator=generator, device="cpu")
-    return ids.to(torch.get_default_device())
 
 
 def loss(model, rank):
@@ -145,7 +120,7 @@ def test_what_cannot_be_loaded_is_refused_by_name(tmp_path):
 @pytest.mark.parametrize("tied", [False, True])
 @on_ranks(3)
 def test_resizing_the_embeddings(tied, inside):
-    model, dense = twins(tie_word_embeddings=tied)
+    model, dense = causal_twins(tie_word_embeddings=tied)
     torch.manual_seed(1)
     dense.resize_token_embeddings(110)
     torch.manual_seed(1)
@@ -157,10 +132,10 @@ def test_resizing_the_embeddings(tied, inside):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("wrapped", [False, True])
+@both_ways
 @on_ranks(2)
 def test_gradient_checkpointing(wrapped, reentrant):
-    model, dense = twins()
+    model, dense = causal_twins()
     model.train().gradient_checkpointing_enable({"use_reentrant": reentrant})
     for _ in range(2):
         backward_twins(shardtensor.wrap(model) if wrapped else model, dense, loss)
@@ -170,7 +145,7 @@ def test_gradient_checkpointing(wrapped, reentrant):
 @pytest.mark.parametrize("kind", ["gpt2", "mixtral"])
 @on_ranks(3)
 def test_plain_transformers_loads_what_is_saved(kind, tmp_path):
-    model, dense = twins(kind)
+    model, dense = causal_twins(kind)
     shardtensor.hf.save_pretrained(model, tmp_path, dtype=torch.bfloat16, max_shard_size="5KB")
     assert_same_state(Causal.from_pretrained(tmp_path), copy.deepcopy(dense).bfloat16())
     dist.barrier()
@@ -191,7 +166,7 @@ def test_plain_transformers_loads_what_is_saved(kind, tmp_path):
 
 @on_ranks(2)
 def test_the_models_own_save_works_on_one_rank(tmp_path):
-    model, dense = twins()
+    model, dense = causal_twins()
     if dist.get_rank() == 0:
         model.save_pretrained(tmp_path)
         assert_same_state(type(dense).from_pretrained(tmp_path), dense)
@@ -202,7 +177,7 @@ def test_the_models_own_save_works_on_one_rank(tmp_path):
 @pytest.mark.parametrize("limit", ["5KB", "1GB"])
 @on_ranks(2)
 def test_a_save_that_fails_while_its_files_move_in_leaves_the_earlier_model(limit, tmp_path):
-    model, dense = twins()
+    model, dense = causal_twins()
     shardtensor.hf.save_pretrained(model, tmp_path, max_shard_size=limit)
     if dist.get_rank() == 0:  # no file can take the place of a folder
         os.remove(tmp_path / "generation_config.json")
@@ -218,28 +193,22 @@ def test_a_save_that_fails_while_its_files_move_in_leaves_the_earlier_model(limi
     assert_same_state(Causal.from_pretrained(tmp_path), dense)
 
 
-def with_lora(model, **options):
-    torch.manual_seed(1)
-    return peft.get_peft_model(
-        model, peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], **options)
-    )
-
-
 @pytest.mark.parametrize("dora", [False, True])
 @on_ranks(2)
 def test_lora_trains_saves_and_merges(dora, tmp_path):
-    model, dense = (with_lora(twin, use_dora=dora) for twin in twins())
+    model, dense = (with_lora(twin, use_dora=dora) for twin in causal_twins())
     shardtensor.wrap(model)
     for _ in range(2):
         backward_twins(model, dense, loss)
-        for twin in (model, dense):
-            torch.optim.SGD(twin.parameters(), lr=1).step()
+        sgd_step(model, dense, lr=1, clears=False)
     if dist.get_rank() == 0:
         model.save_pretrained(tmp_path / "own")
     shardtensor.hf.save_pretrained(model, tmp_path)
     for folder in (tmp_path, tmp_path / "own"):
         torch.manual_seed(0)
-        assert_same_state(peft.PeftModel.from_pretrained(twins()[1], folder), dense, assert_close)
+        assert_same_state(
+            peft.PeftModel.from_pretrained(causal_twins()[1], folder), dense, assert_close
+        )
     merged = model.merge_and_unload()
     assert_cut(merged)
     assert_same_state(merged, dense.merge_and_unload(), assert_close)
@@ -248,7 +217,7 @@ def test_lora_trains_saves_and_merges(dora, tmp_path):
 
 @on_ranks(2)
 def test_pissa_is_saved_as_a_plain_lora(tmp_path):
-    model, dense = (with_lora(twin, init_lora_weights="pissa") for twin in twins())
+    model, dense = (with_lora(twin, init_lora_weights="pissa") for twin in causal_twins())
     savers = shardtensor.hf.save_pretrained, peft.PeftModel.save_pretrained
     folders = tmp_path / "sharded", tmp_path / f"plain{dist.get_rank()}"
     for twin, save, folder in zip((model, dense), savers, folders, strict=True):
@@ -328,7 +297,7 @@ def test_views_in_a_pickle_load_right(tmp_path):
 @pytest.mark.parametrize("layout", ["fsdp2", "tensor parallel", "stages"])
 @on_every_device(4)
 def test_a_model_in_any_layout_is_saved_whole(layout, tmp_path):
-    model, dense = twins(tie_word_embeddings=layout == "fsdp2")
+    model, dense = causal_twins(tie_word_embeddings=layout == "fsdp2")
     if layout == "fsdp2":
         shardtensor.to_fsdp2(model)(tokens(0))
     elif layout == "tensor parallel":

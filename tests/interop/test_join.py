@@ -7,14 +7,13 @@ import pytest
 import ranks
 import torch
 import torch.distributed as dist
+from loops import mean_sine, step_and_clear
 from ranks import on_every_device, on_ranks
 from torch import nn
 from torch.distributed.algorithms.join import Join
-from twins import assert_close, assert_same_state, batch, mlp
+from twins import DDP_CLASSES, assert_close, assert_same_state, batch, mlp
 
 import shardtensor
-
-CLASSES = shardtensor.DistributedDataParallel, nn.parallel.DistributedDataParallel
 
 
 def build(kind):
@@ -22,21 +21,17 @@ def build(kind):
     return kind(nn.Sequential(*mlp(), nn.BatchNorm1d(3)))
 
 
-def loss_of(model, step):
-    return model(batch(dist.get_rank(), step)).sin().mean()
-
-
 @pytest.mark.parametrize("divides_by_all", [True, False])
 @on_every_device(3)
 def test_ranks_train_on_after_others_have_run_out(divides_by_all):
-    models = [build(kind) for kind in CLASSES]
+    models = [build(kind) for kind in DDP_CLASSES]
     clips = shardtensor.clip_grad_norm_, nn.utils.clip_grad_norm_
     for model, clip in zip(models, clips, strict=True):
         optimizer = torch.optim.AdamW(model.parameters(), 0.05, eps=1e-3)
         schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
         with model.join(divide_by_initial_world_size=divides_by_all):
             for step in range([1, 4, 2][dist.get_rank()]):
-                loss_of(model, step).backward()
+                mean_sine(model, dist.get_rank(), step).backward()
                 (clip if step % 2 else nn.utils.clip_grad_norm_)(model.parameters(), 0.05)
                 optimizer.step()
                 schedule.step()
@@ -50,7 +45,7 @@ def test_ranks_train_on_after_others_have_run_out(divides_by_all):
 @pytest.mark.parametrize("has_owners", [False, True])
 @on_ranks(2)
 def test_epochs_with_accumulation_and_a_rank_without_batches(has_owners):
-    models = [build(kind) for kind in CLASSES]
+    models = [build(kind) for kind in DDP_CLASSES]
     for model in models:
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         if has_owners and model is models[0]:
@@ -61,10 +56,9 @@ def test_epochs_with_accumulation_and_a_rank_without_batches(has_owners):
             with Join([model]):
                 for step in range(counts[dist.get_rank()]):
                     with contextlib.nullcontext() if step % 2 else model.no_sync():
-                        loss_of(model, step).backward()
+                        mean_sine(model, dist.get_rank(), step).backward()
                     if step % 2:
-                        optimizer.step()
-                        optimizer.zero_grad()
+                        step_and_clear(optimizer)
     assert_same_state(*models, assert_close)
     assert all(p.grad is None for p in models[0].parameters())
 
@@ -82,7 +76,7 @@ class Branching(nn.Module):
 @on_ranks(2)
 def test_plain_accumulation_unused_branches_and_a_head_outside(scales):
     results = []
-    for kind in CLASSES:
+    for kind in DDP_CLASSES:
         torch.manual_seed(0)
         model, head = kind(Branching(), find_unused_parameters=True), nn.Linear(3, 1)
         parameters = [*model.parameters(), *(() if scales else head.parameters())]
@@ -105,26 +99,25 @@ def test_plain_accumulation_unused_branches_and_a_head_outside(scales):
 @on_ranks(2)
 def test_a_moving_average_stops_on_a_rank_that_has_joined():
     averages = []
-    for kind in CLASSES:
+    for kind in DDP_CLASSES:
         model = build(kind)
         weight, optimizer = model.module[0].weight, torch.optim.SGD(model.parameters(), 0.1)
         averages.append(average := copy.deepcopy(weight.data))
         with Join([model]):
             for step in range(1 + 2 * dist.get_rank()):
-                loss_of(model, step).backward()
-                optimizer.step()
-                optimizer.zero_grad()
+                mean_sine(model, dist.get_rank(), step).backward()
+                step_and_clear(optimizer)
                 average.lerp_(weight.data, 0.1).add_(weight.data * (step + 1))
     assert_close(*averages)
     dist.barrier()
 
 
 def write_with_a_temporary():
-    model = build(CLASSES[0])
+    model = build(DDP_CLASSES[0])
     weight = model.module[0].weight
     with Join([model]):
         for step in range(1 + dist.get_rank()):
-            loss_of(model, step).backward()
+            mean_sine(model, dist.get_rank(), step).backward()
             weight.data.sub_(weight.grad * 0.1)
 
 
@@ -136,15 +129,14 @@ def test_a_write_that_joined_ranks_cannot_follow_raises():
 def join_with_no_backend_for_the_host(device):
     backend = dist.get_backend_config().split(",")[-1]
     group, results = dist.new_group(backend=backend), []
-    for kind in CLASSES:
+    for kind in DDP_CLASSES:
         torch.manual_seed(0)
         results.append(model := kind(mlp().to(device), process_group=group))
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         with Join([model]):
             for step in range(1 + 2 * dist.get_rank()):
                 model(batch(dist.get_rank(), step).to(device)).sin().mean().backward()
-                optimizer.step()
-                optimizer.zero_grad()
+                step_and_clear(optimizer)
     assert_same_state(*results, assert_close)
 
 

@@ -7,10 +7,9 @@ from unittest import mock
 
 import pytest
 import ranks
-import test_checkpoint_faults
 import torch
 import torch.distributed as dist
-from test_checkpoint_faults import reach
+from places import reach
 from twins import assert_close, assert_same_state, mlp, whole
 
 import shardtensor
@@ -18,7 +17,6 @@ from shardtensor.checkpoint import commit
 
 lightning = pytest.importorskip("lightning")
 callbacks, plugins = lightning.pytorch.callbacks, lightning.pytorch.plugins
-place, server = test_checkpoint_faults.place, test_checkpoint_faults.server
 
 
 class Module(lightning.LightningModule):

@@ -11,8 +11,9 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 import transformers
+from causal_models import QUIET, Causal, losses_of
+from loops import step_and_clear
 from ranks import on_ranks
-from test_trainer import QUIET, losses_of
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from transformers.quantizers.quantizer_torchao import TorchAoHfQuantizer
@@ -32,7 +33,6 @@ import shardtensor
 from shardtensor import ShardedTensor
 from shardtensor.tensor import quantised
 
-Causal = transformers.AutoModelForCausalLM
 KINDS = ["nf4", "fp4 twice", "int8", "torchao", "torchao in groups"]
 
 
@@ -107,8 +107,7 @@ def train(model, call):
     optimizer = torch.optim.SGD(trained, 0.5)
     for step in range(2):
         call(input_ids=tokens(step), labels=tokens(step)).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
+        step_and_clear(optimizer)
     return [whole(parameter) for parameter in trained]
 
 

@@ -1,7 +1,6 @@
 """Generated scripts, in which some ranks act alone and others are late, give DDP's result."""
 
 import copy
-import io
 import random
 import time
 import warnings
@@ -13,7 +12,7 @@ import torch
 import torch.distributed as dist
 from hypothesis import settings
 from torch import nn
-from twins import batch, mlp
+from twins import batch, mlp, reloaded
 
 import shardtensor
 from shardtensor.comm import rounds
@@ -119,11 +118,6 @@ KINDS = [
 ]
 
 
-def stored(value):
-    torch.save(value, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), "cpu")
-
-
 def execute(source, kind, lateness):
     def fresh(seed):
         generator = torch.Generator().manual_seed(seed)
@@ -144,7 +138,7 @@ def execute(source, kind, lateness):
     net, weights, lists = kind(model), list(model.parameters()), [[] for _ in range(LISTS)]
     torch.manual_seed(1 + rank)
     names = {
-        **dict(torch=torch, nn=nn, dist=dist, copy=copy, time=time, stored=stored),  # noqa: C408
+        **dict(torch=torch, nn=nn, dist=dist, copy=copy, time=time, stored=reloaded),  # noqa: C408
         **locals(),
         "optimizer": torch.optim.Adam(weights, 0.01, eps=0.01),
         "inputs": lambda: batch(rank, 3),

@@ -11,7 +11,17 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 import transformers
-from test_hugging_face import Causal, tensor_parallel, twins, with_lora
+from causal_models import (
+    QUIET,
+    Causal,
+    arguments_on,
+    causal_twins,
+    losses_of,
+    tensor_parallel,
+    tiny_causal,
+    token_rows,
+    with_lora,
+)
 from torch.distributed.tensor import DTensor
 from twins import (
     assert_close,
@@ -25,14 +35,9 @@ from twins import (
 import shardtensor
 from shardtensor import ShardedTensor, UnsupportedError
 
-QUIET = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "logging_steps": 1}
 # 49 MiB in float32, in blocks of 4.
 LARGE = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 12, "head_dim": 128}
 LARGE_BYTES = 49 << 20
-
-
-def losses_of(trainer):
-    return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
 
 def train(folder, kind, resume=None, lora=False, **options):
@@ -44,8 +49,8 @@ def train(folder, kind, resume=None, lora=False, **options):
     class Combined(shardtensor.hf.Trainer, Counting):
         pass
 
-    model, dense = twins()
-    data = [{"input_ids": row, "labels": row} for row in torch.randint(3, 100, (48, 8))]
+    model, dense = causal_twins()
+    data = token_rows(48, 8)
     model = dense if kind == "plain" else model
     model = with_lora(model) if lora else model
     if kind in ("fsdp2", "tensor parallel"):
@@ -95,7 +100,7 @@ def test_the_trainer_follows_ddp_and_resumes_on_other_ranks_and_layouts(lora, tm
 
 def refuse_layouts(folder):
     arguments = transformers.TrainingArguments(folder, **QUIET)
-    model = shardtensor.to_fsdp2(twins()[0])
+    model = shardtensor.to_fsdp2(causal_twins()[0])
     model.gain = torch.nn.Parameter(torch.ones(2))
     with pytest.raises(UnsupportedError, match="gain is a plain parameter"):
         shardtensor.hf.Trainer(model, arguments)
@@ -181,7 +186,7 @@ def save_in_its_own_way(folder):
                 torch.save(self.model.state_dict(), f"{output_dir}/own.pt")
 
     for other in (OwnFile, OwnStep):
-        model, dense = twins()
+        model, dense = causal_twins()
         combined = type("Combined", (shardtensor.hf.Trainer, other), {})
         trainer = combined(model, transformers.TrainingArguments(folder, **QUIET))
         trainer.save_model(target := f"{folder}/{other.__name__}")
@@ -278,17 +283,11 @@ def test_the_models_that_trl_loads_by_name_are_never_whole(tmp_path):
 
 
 def move_a_plain_model(folder, device, makes_model):
-    class Arguments(transformers.TrainingArguments):
-        @property
-        def device(self):  # transformers knows a fixed list of accelerators
-            assert super().device.type == "cpu"
-            return torch.device(device, torch.accelerator.current_device_index())
-
     def build():
-        return Causal.from_config(tiny_config("llama", num_hidden_layers=8))
+        return tiny_causal("llama", num_hidden_layers=8)
 
     given = {"model_init": build} if makes_model else {"model": build()}
-    trainer = shardtensor.hf.Trainer(args=Arguments(folder, **QUIET), **given)
+    trainer = shardtensor.hf.Trainer(args=arguments_on(device, folder), **given)
     assert trainer.model.device.type == device
     assert torch.accelerator.max_memory_allocated() < 0.75 * sum(
         max(parameter.nbytes, 1024 * (device == "cuda")) for parameter in build().parameters()
@@ -312,8 +311,8 @@ def push(folder, is_sharded, resume=None):
 
     hub = mock.Mock(upload_folder=upload_folder)
     hub.create_repo.return_value.repo_id = "local/model"
-    model = Causal.from_config(tiny_config("mixtral"))  # whose files have a tensor for each expert
-    data = [{"input_ids": row, "labels": row} for row in torch.randint(3, 100, (8, 4))]
+    model = tiny_causal("mixtral")  # whose files have a tensor for each expert
+    data = token_rows(8, 4)
     options = {"max_steps": 2, "save_steps": 1, "learning_rate": 1, "optim": "sgd", **QUIET}
     arguments = transformers.TrainingArguments(
         folder, push_to_hub=True, hub_always_push=True, per_device_train_batch_size=2, **options

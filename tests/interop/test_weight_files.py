@@ -7,15 +7,14 @@ import zipfile
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
+from causal_models import Causal, tiny_causal
 from ranks import on_ranks
 from safetensors.torch import load_file
-from twins import assert_cut, assert_same_bits, assert_same_state, tiny_config
+from twins import assert_cut, assert_same_bits, assert_same_state
 
 import shardtensor
 from shardtensor.interop.hf.tensor_files import unread_tensors
-
-transformers = pytest.importorskip("transformers")
-Causal = transformers.AutoModelForCausalLM
 
 
 def repack(state, file, compression=zipfile.ZIP_STORED, cut_short=None):
@@ -29,7 +28,7 @@ def repack(state, file, compression=zipfile.ZIP_STORED, cut_short=None):
 @on_ranks(2)
 def test_a_pickle_that_a_zip_tool_has_packed_again(compression, tmp_path):
     torch.manual_seed(0)
-    dense = Causal.from_config(tiny_config("llama"))
+    dense = tiny_causal("llama")
     state = {**dense.state_dict(), "epoch": 3}
     state["lm_head.weight"] = state["lm_head.weight"].repeat(1, 3)[:, 16:32]
     if dist.get_rank() == 0:
@@ -46,7 +45,7 @@ def test_a_pickle_that_a_zip_tool_has_packed_again(compression, tmp_path):
 @on_ranks(2)
 def test_an_unused_entry_that_has_no_plain_memory(kind, tmp_path):
     torch.manual_seed(0)
-    dense = Causal.from_config(tiny_config("llama"))
+    dense = tiny_causal("llama")
     unused = torch.empty(3, device="meta") if kind == "meta" else torch.eye(3).to_sparse()
     if dist.get_rank() == 0:
         dense.config.save_pretrained(tmp_path)
@@ -88,7 +87,7 @@ def test_the_newer_dtypes_of_safetensors(name, tmp_path):
     models = []
     for _ in range(2):
         torch.manual_seed(0)
-        models.append(Causal.from_config(tiny_config("llama")))
+        models.append(tiny_causal("llama"))
         models[-1].register_buffer("scales", scales)
     save_both(shardtensor.shard(models[0]), models[1], tmp_path)
     assert_same_bits(unread_tensors(tmp_path / "stock" / "model.safetensors")["scales"], scales)

@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from loops import give_gradients
 from ranks import on_ranks, run
 from torch import nn
 from twins import assert_same_bits, assert_same_state, build_twins, mlp, no_gather
@@ -23,14 +24,6 @@ def build():
     return model
 
 
-def give_gradients(model, step):
-    generator = torch.Generator().manual_seed(step)
-    for at, parameter in enumerate(model.parameters()):
-        values = torch.randn(parameter.shape, generator=generator)
-        is_late = at == 1 and step < 2  # it gets its state while the others have theirs
-        parameter.grad = None if is_late else torch.zeros_like(parameter.detach()).copy_(values)
-
-
 def compare(name, options, dtype):
     (model, dense), (general, _) = (build_twins(lambda: build().to(dtype)) for _ in range(2))
     kind = getattr(torch.optim, name)
@@ -38,7 +31,8 @@ def compare(name, options, dtype):
         optimizer = cls(twin.parameters(), lr=0.01, **options)
         with no_gather():
             for step in range(4):
-                give_gradients(twin, step)
+                # One parameter gets its state while the others already have theirs.
+                give_gradients(twin, step, skip=[1] if step < 2 else [])
                 optimizer.step()
     for reference in (general,) if options.get("fused") else (general, dense):
         assert_same_state(model, reference)

@@ -1,7 +1,6 @@
 """`WholeTensorOptimizer` beside its class on a dense twin, or under DDP."""
 
 import copy
-import io
 import warnings
 from unittest import mock
 
@@ -9,13 +8,22 @@ import pytest
 import ranks
 import torch
 import torch.distributed as dist
+from loops import give_gradients
 from ranks import on_accelerators, on_every_device, on_ranks
-from test_scale import calls_in
 from torch import nn
 from torch.distributed.tensor import Replicate
 from torch.optim import SGD, AdamW, Muon, Optimizer
 from torch.utils.flop_counter import FlopCounterMode
-from twins import assert_same_bits, assert_same_state, batch, build_twins, mlp, whole
+from twins import (
+    assert_same_bits,
+    assert_same_state,
+    batch,
+    build_twins,
+    calls_in,
+    mlp,
+    reloaded,
+    whole,
+)
 
 import shardtensor
 from shardtensor import ShardedTensor, WholeTensorOptimizer, internals
@@ -70,13 +78,6 @@ def matrices():
     return nn.Sequential(*(nn.Linear(n, n + 1, bias=False) for n in range(5, 9)))
 
 
-def give_gradients(model, step, skip=()):
-    generator = torch.Generator().manual_seed(step)
-    for position, p in enumerate(model.parameters()):
-        values = torch.randn(p.shape, generator=generator, device="cpu")
-        p.grad = None if position in skip else torch.empty_like(p).copy_(values)
-
-
 def step_twins(models, optimizers, steps):
     for step in steps:
         for model, optimizer in zip(models, optimizers, strict=True):
@@ -90,13 +91,8 @@ def twin_optimizers(models, kind, **options):
     return ours, kind(models[1].parameters(), **options)
 
 
-def as_saved(value):
-    torch.save(value, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), "cpu")
-
-
 def assert_same_saved(got, want):
-    got, want = as_saved(got.state_dict()), as_saved(want.state_dict())
+    got, want = reloaded(got.state_dict()), reloaded(want.state_dict())
     assert got["param_groups"] == want["param_groups"]
     torch.testing.assert_close(got["state"], want["state"], rtol=0, atol=0)
 
@@ -253,9 +249,9 @@ def test_state_dicts_pass_between_it_and_its_class():
     optimizers = twin_optimizers(models, AdamW)
     step_twins(models, optimizers, range(2))
     stock = AdamW(models[0].parameters())
-    stock.load_state_dict(as_saved(optimizers[1].state_dict()))
+    stock.load_state_dict(reloaded(optimizers[1].state_dict()))
     ours = optimizers[0].state_dict()
-    for state in (copy.deepcopy(ours), as_saved(ours), stock.state_dict()):
+    for state in (copy.deepcopy(ours), reloaded(ours), stock.state_dict()):
         fresh = WholeTensorOptimizer(models[0].parameters(), AdamW, lr=1.0)
         fresh.load_state_dict(state)
         assert_same_saved(fresh, optimizers[1])

@@ -5,9 +5,9 @@ import pickle
 
 import pytest
 import torch
+from loops import train_twins
 from ranks import on_accelerators
-from torch import nn
-from twins import assert_close, assert_same_state, backward_twins, batch, no_gather
+from twins import assert_close, assert_same_state, backward_twins, batch, linears, no_gather
 
 import shardtensor
 from shardtensor import ShardedTensor
@@ -18,14 +18,11 @@ WIDTH = 520
 
 def build():
     torch.manual_seed(0)
-    return nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(24)))
+    return linears(24, WIDTH)
 
 
-def step_twins(models, optimizers, device):
-    backward_twins(*models, lambda m, rank: m(batch(rank, 0, WIDTH).to(device)).square().sum())
-    for optimizer in optimizers:
-        optimizer.step()
-        optimizer.zero_grad()
+def loss_on(device):
+    return lambda model, rank: model(batch(rank, 0, WIDTH).to(device)).square().sum()
 
 
 def growth(memory, action):
@@ -54,7 +51,7 @@ def test_loaded_state(order, device):
     assert growth(memory, lambda: [actions[name]() for name in order.split()]) < 1.8
     dense.to(device).zero_grad()
     theirs.load_state_dict(state)
-    step_twins((model, dense), (made[0], theirs), device)
+    train_twins(model, dense, (made[0], theirs), 1, loss_on(device))
     assert_same_state(model, dense, assert_close)
 
 
@@ -77,7 +74,7 @@ class FromShapes(torch.optim.Optimizer):
 def test_state_that_is_made_from_a_shape(device):
     models = shardtensor.wrap(build().to(device)), build().to(device)
     ours, theirs = (FromShapes(model.parameters()) for model in models)
-    backward_twins(*models, lambda m, rank: m(batch(rank, 0, WIDTH).to(device)).square().sum())
+    backward_twins(*models, loss_on(device))
     assert growth(torch.get_device_module(device), ours.step) < 0.7
     theirs.step()
     with no_gather():

@@ -1,7 +1,6 @@
 """Any ranks may read while the others do something else, and see what they would under DDP."""
 
 import copy
-import io
 import os
 import subprocess
 import sys
@@ -15,6 +14,7 @@ import ranks
 import safetensors.torch
 import torch
 import torch.distributed as dist
+from loops import mean_square, output_sum
 from ranks import on_accelerators, on_every_device, on_ranks
 from torch import nn
 from twins import (
@@ -23,19 +23,18 @@ from twins import (
     assert_same_state,
     backward_twins,
     batch,
+    both_ways,
     build_twins,
     meetings,
     mlp,
+    reloaded,
+    twins,
+    wrapped_twins,
 )
 
 import scripts
 import shardtensor
 from shardtensor.comm.channel import channel_of
-
-
-def saved(value):
-    torch.save(value, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), "cpu")
 
 
 def evaluate(model, _):
@@ -48,18 +47,17 @@ READS = {
     "row": lambda m, _: m[0].weight[-1].tolist(),
     "norms": lambda m, _: nn.utils.get_total_norm([p.grad for p in m.parameters()]),
     "temporary": lambda m, _: (m[2].weight.grad.pow(2) + m[2].weight * 3).abs_().cpu().tolist(),
-    "state": lambda m, optimizer: saved([m.state_dict(), optimizer.state_dict()["state"]]),
+    "state": lambda m, optimizer: reloaded([m.state_dict(), optimizer.state_dict()["state"]]),
     "copy": lambda m, _: evaluate(copy.deepcopy(m), None),
     "forward": evaluate,
 }
 
 
 @pytest.mark.parametrize("others", ["train on", "wait in a barrier"])
-@pytest.mark.parametrize("wrapped", [False, True])
+@both_ways
 @on_every_device(3)
 def test_some_ranks_read_what_ddp_would_give(wrapped, others):
-    model, dense = build_twins(mlp)
-    model = shardtensor.wrap(model) if wrapped else model
+    model, dense = twins(wrapped)
     optimizers = [
         torch.optim.Adam(twin.parameters(), eps=0.01, fused=True) for twin in (model, dense)
     ]
@@ -72,7 +70,7 @@ def test_some_ranks_read_what_ddp_would_give(wrapped, others):
             dist.barrier()
 
     for readers in ([0], [1, 2]):
-        backward_twins(model, dense, lambda m, rank: m(batch(rank)).square().mean())
+        backward_twins(model, dense, mean_square)
         read(readers)
         for optimizer in optimizers:
             optimizer.step()
@@ -145,8 +143,7 @@ def test_a_slow_rank_still_gets_the_first_ranks_buffers():
 
 @on_ranks(2)
 def test_a_copy_that_one_rank_keeps_outlasts_a_step():
-    model, dense = build_twins(mlp)
-    shardtensor.wrap(model)
+    model, dense = wrapped_twins()
     kept = []
     for twin in (model, dense):
         if dist.get_rank() == 0:
@@ -155,7 +152,9 @@ def test_a_copy_that_one_rank_keeps_outlasts_a_step():
         twin(batch(0)).sum().backward()
         torch.optim.SGD(twin.parameters(), 1).step()
     if kept:
-        torch.testing.assert_close(*([evaluate(twin, None), saved(state)] for twin, state in kept))
+        torch.testing.assert_close(
+            *([evaluate(twin, None), reloaded(state)] for twin, state in kept)
+        )
     dist.barrier()
     assert_same_state(model, dense)
 
@@ -209,15 +208,14 @@ def test_a_rank_keeps_its_part_of_a_dropped_tensor_until_all_have_dropped_it():
 
 @on_ranks(2)
 def test_a_thread_saves_a_copy_while_the_ranks_train_on():
-    model, dense = build_twins(mlp)
-    shardtensor.wrap(model)
+    model, dense = wrapped_twins()
     jobs, optimizers = [], [torch.optim.SGD(twin.parameters(), 0.01) for twin in (model, dense)]
     with ThreadPoolExecutor() as pool:
         for _ in range(6):
             for twin, optimizer in zip((model, dense), optimizers, strict=True):
                 if dist.get_rank() == 0:
                     state = {name: value.clone() for name, value in twin.state_dict().items()}
-                    jobs.append(pool.submit(saved, state))
+                    jobs.append(pool.submit(reloaded, state))
                     jobs.append(pool.submit(evaluate, copy.deepcopy(twin), None))
                 twin(batch(0)).sum().backward()
                 optimizer.step()
@@ -228,13 +226,12 @@ def test_a_thread_saves_a_copy_while_the_ranks_train_on():
 
 @on_ranks(2)
 def test_all_ranks_copy_a_model_that_one_has_copied_before():
-    model, dense = build_twins(mlp)
-    shardtensor.wrap(model)
+    model, dense = wrapped_twins()
     if dist.get_rank() == 0:
         copy.deepcopy(model)
-    backward_twins(model, dense, lambda m, rank: m(batch(rank)).sum())
+    backward_twins(model, dense, output_sum)
     model, dense = copy.deepcopy(model), copy.deepcopy(dense)
-    backward_twins(model, dense, lambda m, rank: m(batch(rank)).sum())
+    backward_twins(model, dense, output_sum)
     assert_close(model[0].weight.grad, dense[0].weight.grad)
 
 
@@ -290,7 +287,7 @@ def test_a_copy_keeps_its_values_when_the_original_gets_others_with_one_digest(w
     copied = weight.detach().clone()
     OVERWRITES[way](weight, 3, tmp_path)
     with shardtensor.on_gather("allow"):
-        assert dist.get_rank() or saved(copied).max() == 1
+        assert dist.get_rank() or reloaded(copied).max() == 1
     dist.barrier()
 
 
@@ -351,7 +348,9 @@ def test_a_save_asks_nothing_of_the_store_once_it_is_connected():
         with mock.patch.object(server.client, "_store", wraps=server.store) as store:
             if dist.get_rank() == 0:
                 halves = {name: value.half() for name, value in model.state_dict().items()}
-                torch.testing.assert_close(saved(halves), copy.deepcopy(dense).half().state_dict())
+                torch.testing.assert_close(
+                    reloaded(halves), copy.deepcopy(dense).half().state_dict()
+                )
             dist.barrier()
         assert not (is_counted and store.method_calls)
 
@@ -384,7 +383,7 @@ def test_the_server_computes_and_reads_beside_the_scripts_collective(device):
     averages = [[weight.detach() * 0.5 for weight in twin.parameters()] for twin in (model, dense)]
     contexts = torch.sim.contexts_on_first_device()
     if dist.get_rank() == 0:
-        torch.testing.assert_close(*map(saved, averages))
+        torch.testing.assert_close(*map(reloaded, averages))
     torch.sim.queue_collective().join()
     assert torch.sim.contexts_on_first_device() == contexts
     assert all(average._store.private is None for average in averages[0])
@@ -396,7 +395,7 @@ def test_a_thread_saves_the_live_weights_while_the_ranks_train_on():
     optimizer = torch.optim.SGD(shardtensor.wrap(model).parameters(), 1e-6)
     with ThreadPoolExecutor(1) as pool:
         state, before = model.state_dict(), shardtensor.full_state_dict(model)
-        jobs = [pool.submit(saved, state) for _ in range(30 * (dist.get_rank() == 0))]
+        jobs = [pool.submit(reloaded, state) for _ in range(30 * (dist.get_rank() == 0))]
         model(batch(0)).sum().backward()
         for _ in range(100):
             optimizer.step()

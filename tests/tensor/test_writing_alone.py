@@ -9,6 +9,7 @@ import pytest
 import ranks
 import torch
 import torch.distributed as dist
+from loops import output_sum, train_steps
 from ranks import on_accelerators, on_every_device, on_ranks
 from torch import nn
 from twins import (
@@ -17,10 +18,12 @@ from twins import (
     assert_same_state,
     backward_twins,
     batch,
+    both_ways,
     build_twins,
     mlp,
     no_gather,
     tensor_twins,
+    wrapped_twins,
 )
 
 import shardtensor
@@ -35,9 +38,7 @@ def is_sharded(tensor):
 
 
 def train(model, optimizer=None):
-    model(batch(dist.get_rank())).sum().backward()
-    (optimizer := optimizer or torch.optim.SGD(model.parameters(), 0.1)).step()
-    optimizer.zero_grad()
+    train_steps(model, optimizer or torch.optim.SGD(model.parameters(), 0.1), [0], output_sum)
 
 
 @on_every_device(2)
@@ -125,7 +126,7 @@ WRITES = {
 
 
 @pytest.mark.parametrize("name", WRITES)
-@pytest.mark.parametrize("wrapped", [False, True])
+@both_ways
 @on_ranks(2)
 def test_a_weight_that_still_differs_raises_on_all_ranks_and_names_the_line(name, wrapped):
     model, dense = build_twins(mlp)
@@ -242,8 +243,7 @@ def test_noise_is_each_ranks_own_under_the_ddp_class_and_sharded_with_one_seed()
 
 
 def differ_and_then_agree():
-    model, _ = build_twins(mlp)
-    shardtensor.wrap(model)
+    model, _ = wrapped_twins()
     own, channel = model[0].weight.detach() * dist.get_rank(), channel_of(range(2))
     copies = channel.party.copies
     with mock.patch.object(copies, "reunite", wraps=copies.reunite) as reunite:
@@ -332,7 +332,7 @@ def test_a_rank_is_told_once_of_large_copies():
     dist.barrier()
 
 
-@pytest.mark.parametrize("wrapped", [False, True])
+@both_ways
 @on_every_device(2)
 def test_each_rank_trains_beside_its_own_frozen_weight(wrapped):
     """As after merging an adapter and taking it out again, which rounds."""
@@ -351,7 +351,7 @@ def test_each_rank_trains_beside_its_own_frozen_weight(wrapped):
         assert_close(model[0].weight.grad, dense[0].weight.grad / 2)
 
 
-@pytest.mark.parametrize("wrapped", [False, True])
+@both_ways
 @on_ranks(2)
 def test_one_rank_calls_its_own_copy_or_a_frozen_model_with_gradients_on(wrapped):
     model, dense = build_twins(mlp)

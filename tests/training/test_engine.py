@@ -9,6 +9,7 @@ import random
 import pytest
 import torch
 import torch.distributed as dist
+from loops import mean_square, output_sum, sgd_step, step_and_clear
 from ranks import on_every_device, on_ranks
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -26,41 +27,35 @@ from twins import (
     assert_same_state,
     backward_twins,
     batch,
+    both_ways,
     build_twins,
-    mlp,
+    linears,
     no_gather,
+    twins,
     whole,
+    wrapped_twins,
 )
 
 import shardtensor
 from shardtensor import ShardedTensor
 from shardtensor.training.unit import UNIT, State
 
-both_ways = pytest.mark.parametrize("wrapped", [False, True])
-
 
 class Does(nn.Module):
     def __init__(self, action, count=2):
         super().__init__()
         self.action, self.stem = action, nn.Linear(5, 5)
-        self.blocks = nn.Sequential(*(nn.Linear(5, 5) for _ in range(count)))
+        self.blocks = linears(count)
 
     def forward(self, *args):
         return self.action(self, *args)
-
-
-def twins(wrapped, build=mlp, **options):
-    model, dense = build_twins(build)
-    return shardtensor.wrap(model, **options) if wrapped else model, dense
 
 
 def train(model, dense, loss):
     for _ in range(3):
         backward_twins(model, dense, loss)
         assert_same_gradients(model, dense)
-        for twin in (model, dense):
-            torch.optim.SGD(twin.parameters(), 0.3).step()
-            twin.zero_grad()
+        sgd_step(model, dense, lr=0.3)
     assert all(isinstance(parameter, ShardedTensor) for parameter in model.parameters())
 
 
@@ -129,7 +124,7 @@ def test_a_fused_loss_outside_forward():
         def backward(ctx, scale):
             return tuple(slope * scale for slope in ctx.slopes)
 
-    model, dense = twins(True, lambda: Does(lambda m, x: m.blocks(x).tanh()))
+    model, dense = wrapped_twins(lambda: Does(lambda m, x: m.blocks(x).tanh()))
     train(model, dense, lambda m, rank: Fused.apply(m(batch(rank)), m.stem.weight) / 9)
 
 
@@ -142,8 +137,7 @@ def test_a_loop_inside_forward_keeps_the_optimizer_sharded(wrapped):
             for _ in range(3):
                 model(batch(0)).square().mean().backward()
                 with no_gather():
-                    optimizer.step()
-                    optimizer.zero_grad()
+                    step_and_clear(optimizer)
             return optimizer.state[model[0].weight]["exp_avg"]
 
     model, dense = twins(wrapped)
@@ -159,13 +153,12 @@ def test_a_backward_inside_a_wrapped_forward_is_complete_when_it_returns():
         for _ in range(3):
             rank_losses(model).backward()
             model.seen.append([p.grad is None for p in model.parameters()])
-            model.optimizer.step()
-            model.optimizer.zero_grad()
+            step_and_clear(model.optimizer)
 
     def loss(model, rank):
         return model.blocks[rank](model.stem(batch(rank))).square().mean()
 
-    model, dense = twins(True, lambda: Does(loop, 3), units=["blocks"])
+    model, dense = wrapped_twins(lambda: Does(loop, 3), units=["blocks"])
     for twin in (model, dense):
         twin.optimizer, twin.seen = torch.optim.AdamW(twin.parameters(), 0.1), []
         twin.stem.bias.register_post_accumulate_grad_hook(lambda _, t=twin: t.seen.append("hook"))
@@ -182,7 +175,7 @@ def test_functional_call_with_tensors_that_are_made_from_the_weights():
         scaled = {name: p * 1.5 for name, p in twin.named_parameters()}
         return torch.func.functional_call(twin, scaled, batch(rank)).square().mean()
 
-    train(*twins(True), loss)
+    train(*wrapped_twins(), loss)
 
 
 @on_every_device(2)
@@ -191,7 +184,7 @@ def test_a_view_that_forward_keeps_follows_the_weight():
         kept = vars(model).setdefault("kept", model.stem.weight.detach().t())
         return model.blocks(model.stem(x) @ kept)
 
-    train(*twins(True, lambda: Does(cached)), lambda m, rank: m(batch(rank)).square().mean())
+    train(*wrapped_twins(lambda: Does(cached)), mean_square)
 
 
 @both_ways
@@ -235,7 +228,7 @@ def watch_memory(layers):
 
 @on_every_device(2)
 def test_many_forwards_share_one_copy():
-    model, dense = twins(True, lambda: Does(lambda m, x: m.blocks(m.stem(x)).tanh()))
+    model, dense = wrapped_twins(lambda: Does(lambda m, x: m.blocks(m.stem(x)).tanh()))
     counts, unit = watch_memory([model.stem]), vars(model)[UNIT]
 
     def rollout(twin, rank):
@@ -264,7 +257,7 @@ def test_other_saved_tensor_hooks_keep_no_whole_weights(name):
                 return model.blocks(x)
             return checkpoint_sequential(model.blocks, 2, x, use_reentrant=reentrant)
 
-    model, dense = twins(True, lambda: Does(run, 8))
+    model, dense = wrapped_twins(lambda: Does(run, 8))
     counts = watch_memory(model.blocks)
     train(model, dense, lambda m, rank: m(batch(rank).requires_grad_()).square().mean())
     assert max(counts) <= 2
@@ -278,7 +271,7 @@ def test_a_checkpointed_block_is_gathered_once_in_backward(reentrant):
             x = checkpoint(block, x, use_reentrant=reentrant)
         return x
 
-    model = twins(True, lambda: Does(run))[0]
+    model = wrapped_twins(lambda: Does(run))[0]
     for _ in range(2):
         loss = model(batch(0).requires_grad_()).sum()
         with shardtensor.trace() as record:
@@ -294,10 +287,10 @@ def test_forward_may_assign_its_weights_to_modules():
         model.stem.weight.retain_grad()
         return model.borrower(model.stem(x))
 
-    model, dense = twins(True, lambda: Does(swap))
+    model, dense = wrapped_twins(lambda: Does(swap))
     for twin in (model, dense):
         twin.borrower = nn.Linear(5, 5, bias=False).requires_grad_(False)
-    train(model, dense, lambda m, rank: m(batch(rank)).square().mean())
+    train(model, dense, mean_square)
     assert model.borrower.weight is model.stem.weight
 
 
@@ -310,13 +303,13 @@ def test_a_saved_parameter_follows_its_data_as_in_torch():
         bias.data = original
         return result
 
-    model, dense = twins(True, lambda: Does(binary))
-    train(model, dense, lambda m, rank: m(batch(rank)).square().mean())
+    model, dense = wrapped_twins(lambda: Does(binary))
+    train(model, dense, mean_square)
 
 
 @on_ranks(2)
 def test_a_unit_that_is_left_whole_raises_at_the_end_of_the_pass():
-    model = twins(True, lambda: Does(lambda m, x: m.blocks(x)))[0]
+    model = wrapped_twins(lambda: Does(lambda m, x: m.blocks(x)))[0]
     unit = vars(model.blocks[0])[UNIT]
     model.blocks[0].register_forward_pre_hook(lambda *_: unit.acquire(object(), None) and None)
     with pytest.raises(shardtensor.ShardError, match=r"blocks\.0 still has its whole weights"):
@@ -339,7 +332,7 @@ def test_autocast_watches_only_operators_on_weights_and_their_views(is_frozen):
         with Watch():
             return x @ model.stem.weight[:3].t()
 
-    model, dense = twins(True, lambda: Does(run).requires_grad_(not is_frozen))
+    model, dense = wrapped_twins(lambda: Does(run).requires_grad_(not is_frozen))
     inputs = [batch(0).requires_grad_() for _ in range(2)]
     with torch.autocast("cpu"):
         outputs = model(inputs[0]), dense(inputs[1])
@@ -389,7 +382,7 @@ def test_gradients_stay_the_same_objects_through_no_sync(wrapped, is_plain):
     kept = [p.grad for p in model.parameters()]
     with shardtensor.no_sync(model):
         backward_twins(model, dense, lambda m, rank: m(batch(rank, 1)).sum())
-    backward_twins(model, dense, lambda m, rank: m(batch(rank)).sum())
+    backward_twins(model, dense, output_sum)
     for got, want in zip(kept, dense.parameters(), strict=True):
         assert_close(got, want.grad)
 
@@ -407,7 +400,7 @@ def test_a_forward_before_the_first_no_sync_has_its_backward_average(wrapped):
 
 @on_ranks(2)
 def test_zeroed_gradients_are_not_gathered_for_no_sync():
-    model = twins(True)[0]
+    model = wrapped_twins()[0]
     model(batch(0)).sum().backward()
     model.zero_grad(set_to_none=False)
     with shardtensor.no_sync(model), shardtensor.trace() as record:
@@ -417,7 +410,7 @@ def test_zeroed_gradients_are_not_gathered_for_no_sync():
 
 @on_every_device(2)
 def test_clipping_when_a_ranks_own_parameter_first_has_a_gradient():
-    model, rank = twins(False, lambda: nn.Linear(5, 5))[0], dist.get_rank()
+    model, rank = build_twins(lambda: nn.Linear(5, 5))[0], dist.get_rank()
     expert = nn.Parameter(torch.ones(5))
     for user in (None, 1, 0):
         model.zero_grad()
@@ -432,7 +425,7 @@ def test_clipping_when_a_ranks_own_parameter_first_has_a_gradient():
 def test_a_new_order_of_units_costs_in_proportion_to_them():
     def calls_for_a_unit(count):
         run = lambda m, order: sum(m.blocks[at](batch(0)) for at in order)  # noqa: E731
-        model = twins(True, lambda: Does(run, count))[0]
+        model = wrapped_twins(lambda: Does(run, count))[0]
         for seed in range(2):
             with cProfile.Profile() as profile:
                 model(random.Random(seed).sample(range(count), count)).sum().backward()
@@ -453,7 +446,7 @@ def test_one_long_sample_is_soon_forgotten():
             model(batch(0), count).sum().backward()
         return len(record.events)
 
-    model, usual = twins(True, lambda: Does(loop))[0], 2 + dist.get_rank()
+    model, usual = wrapped_twins(lambda: Does(loop))[0], 2 + dist.get_rank()
     before = [transfers(usual) for _ in range(3)][-1]
     transfers(3 if dist.get_rank() else 50)
     assert [transfers(usual) for _ in range(12)][-1] <= before

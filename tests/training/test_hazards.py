@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from loops import mean_square, output_sum, sgd_step
 from ranks import on_accelerators, on_every_device, on_ranks
 from torch import nn
 from twins import (
@@ -123,7 +124,7 @@ def test_a_thread_that_evaluates_has_weights_of_its_own():
         may_go_on.wait(60)
 
     def step():
-        backward_twins(model, dense, lambda m, rank: m(batch(rank)).square().mean())
+        backward_twins(model, dense, mean_square)
         for twin in (model, dense):
             for parameter in twin.parameters():
                 parameter.data.sub_(parameter.grad)
@@ -204,9 +205,7 @@ def test_two_towers_on_two_streams(device, kept):
     for _ in range(3):
         for _ in range(2):
             backward_twins(model, dense, lambda m, rank: m(batch(rank).to(device), side))
-        for twin in (model, dense):
-            torch.optim.SGD(twin.parameters(), 0.5).step()
-            twin.zero_grad()
+        sgd_step(model, dense, lr=0.5)
     assert_same_state(model, dense, assert_close)
 
 
@@ -219,7 +218,7 @@ def test_a_weights_hook_runs_when_a_custom_function_differentiates_what_it_has_s
     model, dense = build_twins(lambda: nn.Sequential(*(Solver(nn.Linear(5, 5)) for _ in "ab")))
     shardtensor.wrap(model)
     for _ in range(3):
-        backward_twins(model, dense, lambda twin, rank: twin(batch(rank)).sum())
+        backward_twins(model, dense, output_sum)
         assert_same_gradients(model, dense)
         for twin in (model, dense):
             twin[0][0].bias.register_hook(lambda gradient: gradient * 2)

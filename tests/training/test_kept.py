@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+from loops import mean_square, step_and_clear, train_twins
 from ranks import on_every_device, on_ranks
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
@@ -15,7 +16,9 @@ from twins import (
     backward_twins,
     batch,
     build_twins,
+    linears,
     no_gather,
+    wrapped_twins,
 )
 
 import shardtensor
@@ -25,11 +28,11 @@ UNIT_BYTES = 64 * 64 * 4
 
 
 def blocks(kind=nn.Linear, count=6):
-    return nn.Sequential(*(kind(64, 64, bias=False) for _ in range(count)))
+    return linears(count, 64, kind, bias=False)
 
 
 def loss_of(model, rank):
-    return model(batch(rank, width=64)).square().mean()
+    return mean_square(model, rank, width=64)
 
 
 def units_gathered(run):
@@ -46,8 +49,7 @@ def kept_bytes(model):
 
 @on_every_device(2)
 def test_units_travel_once_between_steps_however_many_batches_there_are():
-    model, dense = build_twins(blocks)
-    shardtensor.wrap(model, keep_gathered="1GiB")
+    model, dense = wrapped_twins(blocks, keep_gathered="1GiB")
     optimizers = [torch.optim.SGD(twin.parameters(), 0.1) for twin in (model, dense)]
     for _ in range(3):
         assert units_gathered(lambda: backward_twins(model, dense, loss_of)) == list("012345")
@@ -55,9 +57,7 @@ def test_units_travel_once_between_steps_however_many_batches_there_are():
             for _ in range(10):
                 backward_twins(model, dense, loss_of)
         assert_same_gradients(model, dense)
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
+        step_and_clear(*optimizers)
 
 
 OPTIMIZERS = {
@@ -73,14 +73,9 @@ def test_an_optimizers_step_is_not_taken_for_a_write_to_kept_memory(kind):
     def build():  # too large to be packed
         return nn.Sequential(nn.Linear(64, 640), nn.Linear(640, 64))
 
-    model, dense = build_twins(build)
-    shardtensor.wrap(model, keep_gathered="1GiB")
+    model, dense = wrapped_twins(build, keep_gathered="1GiB")
     optimizers = [OPTIMIZERS[kind](twin.parameters()) for twin in (model, dense)]
-    for _ in range(4):
-        backward_twins(model, dense, loss_of)
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
+    train_twins(model, dense, optimizers, 4, loss_of)
     assert_same_state(model, dense, assert_close)
 
 
@@ -153,8 +148,7 @@ def test_a_write_through_a_flat_buffer_outdates_the_kept_cast():
 
 @on_ranks(2)
 def test_a_rank_that_has_kept_units_from_a_lone_forward_stays_in_step():
-    model, dense = build_twins(blocks)
-    shardtensor.wrap(model, keep_gathered="1MB")
+    model, dense = wrapped_twins(blocks, keep_gathered="1MB")
     if dist.get_rank() == 0:
         with torch.no_grad():
             assert_close(loss_of(model, 0), loss_of(dense, 0))
@@ -228,7 +222,7 @@ def test_an_uncounted_write_to_a_kept_unit_raises_when_the_shards_are_next_read(
 
 @on_ranks(2)
 def test_a_lone_forward_stays_within_the_budget():
-    model, _ = build_twins(lambda: nn.Sequential(*(nn.Linear(256, 256) for _ in range(2))))
+    model, _ = build_twins(lambda: linears(2, 256))
     shardtensor.wrap(model, keep_gathered="1MB")
     model(batch(0, width=256)).sum().backward()
     (buffer,) = vars(model[0])[UNIT].memory.gathered.buffers.values()

@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 import torch.distributed as dist
+from loops import mean_square
 from ranks import on_every_device, on_ranks
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -13,28 +14,24 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 from twins import (
+    HALF,
     assert_close,
     assert_same_bits,
     assert_same_gradients,
     assert_same_state,
     backward_twins,
     batch,
+    both_ways,
     build_twins,
     mlp,
     no_gather,
+    twins,
     whole,
+    wrapped_twins,
 )
 
 import shardtensor
 from shardtensor import ShardedTensor
-
-both_ways = pytest.mark.parametrize("wrapped", [False, True])
-HALF = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
-
-
-def twins(wrapped, build=mlp, **options):
-    model, dense = build_twins(build, **options)
-    return shardtensor.wrap(model) if wrapped else model, dense
 
 
 @both_ways
@@ -61,7 +58,7 @@ def test_ddp_around_a_model_finds_its_gradients(wrapped):
     model, dense = twins(wrapped)
     around = DistributedDataParallel(model)
     for _ in range(3):
-        backward_twins(around, dense, lambda m, rank: m(batch(rank)).square().mean())
+        backward_twins(around, dense, mean_square)
     assert_same_gradients(model, dense)
 
 
@@ -76,7 +73,7 @@ NOISES = {
 @pytest.mark.parametrize("name", NOISES)
 @on_every_device(2)
 def test_noise_is_the_ranks_own_and_an_edit_is_the_first_ranks(name):
-    model, dense = twins(False)
+    model, dense = build_twins(mlp)
     results = []
     for twin in (model, dense):
         torch.manual_seed(dist.get_rank())
@@ -98,7 +95,7 @@ def test_the_names_of_functions_change_nothing():
         with torch.no_grad(), no_gather():
             model.weight.copy_(model.weight * 2)
 
-    model, dense = twins(False, lambda: Scaled(5, 5))
+    model, dense = build_twins(lambda: Scaled(5, 5))
     for twin in (model, dense):
         forward(twin)
     backward_twins(model, dense, lambda m, rank: m.encode(batch(rank)).square().mean())
@@ -124,7 +121,7 @@ def test_buffers_follow_those_of_ddp(broadcasts):
 
 @on_every_device(2)
 def test_a_buffer_whose_size_differs_by_rank_stays_the_ranks_own():
-    model, _ = twins(True)
+    model, _ = wrapped_twins()
     rank = dist.get_rank()
     model.register_buffer("cache", torch.full((2 + rank,), 5.0 + rank))
     model.register_buffer("count", torch.tensor(rank))
@@ -135,7 +132,7 @@ def test_a_buffer_whose_size_differs_by_rank_stays_the_ranks_own():
 @pytest.mark.filterwarnings("error")
 @on_every_device(2)
 def test_ignored_parameters_stay_the_ranks_own():
-    model, dense = twins(False)
+    model, dense = build_twins(mlp)
     torch.manual_seed(dist.get_rank())
     expert = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
     before = expert[0].weight.detach().clone()
@@ -194,7 +191,7 @@ def test_clipping_counts_copies_on_other_meshes_once_and_equal_parts_each():
 @pytest.mark.parametrize("order", [2, math.inf])
 @on_every_device(2)
 def test_a_nan_in_one_shard_reaches_every_ranks_norm(order):
-    model, _ = twins(True)
+    model, _ = wrapped_twins()
     model(batch(0)).sum().backward()
     model[0].weight.grad[-1, 0] = torch.nan
     assert nn.utils.get_total_norm([p.grad for p in model.parameters()], order).isnan()

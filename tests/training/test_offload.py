@@ -4,12 +4,12 @@ import pytest
 import ranks
 import torch
 import torch.distributed as dist
-import transformers
+from causal_models import arguments_on, losses_of, tiny_causal, token_rows
+from loops import step_and_clear
 from ranks import on_accelerators
-from test_trainer import QUIET, losses_of
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
-from twins import assert_close, assert_same_state, backward_twins, batch, build_twins, tiny_config
+from twins import assert_close, assert_same_state, backward_twins, batch, build_twins, tanh_blocks
 
 import shardtensor
 from shardtensor.comm import collectives
@@ -20,7 +20,7 @@ ACROSS = {"check_device": False, "atol": 1e-5, "rtol": 1e-3}
 
 
 def blocks():
-    return nn.Sequential(*(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh()) for _ in range(DEPTH)))
+    return tanh_blocks(DEPTH, WIDTH)
 
 
 def loss_of(model, rank):
@@ -41,9 +41,7 @@ def test_the_device_holds_a_few_units_and_the_result_is_the_same(device, pins, t
             backward_twins(model, dense, loss_of)
         norm = shardtensor.clip_grad_norm_(model.parameters(), 1e-3)
         assert_close(norm, nn.utils.clip_grad_norm_(dense.parameters(), 1e-3), **ACROSS)
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
+        step_and_clear(*optimizers)
     assert_same_state(model, dense, assert_close, **ACROSS)
     shardtensor.save(model, tmp_path, optimizer=optimizers[0])
     shardtensor.load(model, tmp_path, optimizer=optimizers[0])
@@ -127,16 +125,10 @@ def test_another_policy_is_refused():
 
 
 def with_the_trainer(folder, device, options):
-    class Arguments(transformers.TrainingArguments):
-        @property
-        def device(self):  # transformers knows a fixed list of accelerators
-            assert super().device.type == "cpu"
-            return torch.device(device, torch.accelerator.current_device_index())
-
-    model = transformers.AutoModelForCausalLM.from_config(tiny_config("llama"))
-    data = [{"input_ids": row, "labels": row} for row in torch.randint(3, 100, (8, 4))]
-    arguments = Arguments(
-        folder, max_steps=2, learning_rate=0.01, optim="sgd", save_strategy="no", **QUIET
+    model = tiny_causal("llama")
+    data = token_rows(8, 4)
+    arguments = arguments_on(
+        device, folder, max_steps=2, learning_rate=0.01, optim="sgd", save_strategy="no"
     )
     trainer = shardtensor.hf.Trainer(model, arguments, train_dataset=data, **options)
     trainer.train()

@@ -11,10 +11,20 @@ import pytest
 import ranks
 import torch
 import torch.distributed as dist
+from loops import output_sum, train_twins
 from ranks import on_accelerators, on_ranks
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
-from twins import assert_close, backward_twins, batch, build_twins, mlp, no_gather
+from twins import (
+    assert_close,
+    backward_twins,
+    batch,
+    both_ways,
+    build_twins,
+    linears,
+    mlp,
+    no_gather,
+)
 
 import shardtensor
 from shardtensor.training import unit
@@ -22,7 +32,7 @@ from shardtensor.training.unit import UNIT
 
 
 def blocks(width=128, count=6):
-    return nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(count)))
+    return linears(count, width, bias=False)
 
 
 @on_ranks(2)
@@ -33,10 +43,7 @@ def test_steady_steps_plan_nothing_and_keep_their_links():
         lambda layer, _: nodes.append(torch.Tensor.grad_fn.__get__(layer.weight))
     )
     with mock.patch.object(unit, "UnitPlan", wraps=unit.UnitPlan) as planning:
-        for _ in range(3):
-            backward_twins(model, dense, lambda m, rank: m(batch(rank)).sum())
-            optimizer.step()
-            optimizer.zero_grad()
+        train_twins(model, dense, [optimizer], 3, output_sum)
         assert planning.call_count == 0 and nodes[0] is nodes[2]
         model[2].bias = nn.Parameter(model[2].bias.detach() * 2)
         model(batch(0))
@@ -82,7 +89,7 @@ class Logging(nn.Module):
         return [parameter.detach().norm() for parameter in self.parameters()]
 
 
-@pytest.mark.parametrize("wrapped", [False, True])
+@both_ways
 @on_accelerators(2)
 def test_a_forward_that_walks_over_the_parameters_holds_few_of_them(device, wrapped):
     (model, dense), module = build_twins(Logging, device=device), torch.get_device_module(device)

@@ -11,29 +11,26 @@ import torch
 import torch.distributed as dist
 from ranks import on_accelerators, on_ranks
 from torch import nn
-from twins import assert_same_gradients, backward_twins, batch, build_twins, mlp
+from twins import (
+    assert_same_gradients,
+    backward_twins,
+    batch,
+    both_ways,
+    mlp,
+    tanh_blocks,
+    twins,
+    wrapped_twins,
+)
 
 import shardtensor
 from shardtensor import UnsupportedError
 from shardtensor.interop.ddp import ForTrainers
 
 
-def blocks():
-    return nn.Sequential(*(nn.Sequential(nn.Linear(5, 5), nn.Tanh()) for _ in range(3)))
-
-
 def goes_on(model, dense, inputs=batch):
     model.zero_grad(), dense.zero_grad()
     backward_twins(model, dense, lambda m, rank: m(inputs(rank)).square().sum())
     assert_same_gradients(model, dense)
-
-
-def twins(wrapped, build=blocks, **options):
-    model, dense = build_twins(build, **options)
-    return shardtensor.wrap(model) if wrapped else model, dense
-
-
-both_ways = pytest.mark.parametrize("wrapped", [False, True])
 
 
 @both_ways
@@ -53,7 +50,7 @@ def test_a_sparse_gradient(wrapped):
 def test_zero_redundancy_optimizer(wrapped):
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
-    model, dense = twins(wrapped)
+    model, dense = twins(wrapped, tanh_blocks)
     goes_on(model, dense)
     with pytest.raises(UnsupportedError, match=r"ZeroRedundancyOptimizer.*optimizer_class"):
         ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=1).step()
@@ -72,13 +69,13 @@ needs_torchscript = pytest.mark.skipif(
 @needs_torchscript
 @on_ranks(2)
 def test_a_torchscript_module_unless_it_has_no_parameters():
-    model = copy.deepcopy(dense := blocks())
+    model = copy.deepcopy(dense := tanh_blocks())
     plain, model[1] = model[1], torch.jit.script(model[1])
     for enter in (shardtensor.shard, shardtensor.wrap, shardtensor.DistributedDataParallel):
         with pytest.raises(UnsupportedError, match="1 is a TorchScript module"):
             enter(model)
     assert all(type(p) is nn.Parameter for p in model.parameters())
-    frozen = nn.Sequential(blocks(), torch.jit.script(nn.Linear(5, 5).requires_grad_(False)))
+    frozen = nn.Sequential(tanh_blocks(), torch.jit.script(nn.Linear(5, 5).requires_grad_(False)))
     shardtensor.wrap(frozen, ignored_params=frozen[1].parameters())(batch(0)).sum().backward()
     model[1], plain[1] = plain, torch.jit.script(nn.Tanh())
     goes_on(shardtensor.DistributedDataParallel(model), dense)
@@ -88,7 +85,7 @@ def test_a_torchscript_module_unless_it_has_no_parameters():
 @both_ways
 @on_ranks(2)
 def test_tracing_and_scripting(wrapped):
-    model, dense = twins(wrapped)
+    model, dense = twins(wrapped, tanh_blocks)
     with pytest.raises(UnsupportedError, match=r"trace.*full_state_dict"):
         torch.jit.trace(model, batch(0))
     with (
@@ -109,7 +106,7 @@ def test_tracing_and_scripting(wrapped):
 @on_ranks(2)
 def test_one_graph_around_gathers(wrapped):
     torch.compiler.reset()
-    model, dense = twins(wrapped)
+    model, dense = twins(wrapped, tanh_blocks)
     for whole in (model, lambda x: model(x) * 2):
         with pytest.raises(UnsupportedError, match=r"fullgraph=True.*each block"):
             torch.compile(whole, backend="eager", fullgraph=True)(batch(0))
@@ -130,7 +127,7 @@ class Block(nn.Module):
 @on_ranks(2)
 def test_a_block_that_compiles_itself_to_one_graph_is_not_refused():
     torch.compiler.reset()
-    model, dense = twins(True, lambda: nn.Sequential(Block(), Block()))
+    model, dense = wrapped_twins(lambda: nn.Sequential(Block(), Block()))
     for block in model:
         block.compile(backend="aot_eager", fullgraph=True)
     goes_on(model, dense)
@@ -138,7 +135,7 @@ def test_a_block_that_compiles_itself_to_one_graph_is_not_refused():
 
 @on_ranks(2)
 def test_a_head_that_is_added_after_a_trainer_has_run():
-    model = ForTrainers(blocks()).module.append(nn.Linear(5, 2))
+    model = ForTrainers(tanh_blocks()).module.append(nn.Linear(5, 2))
     with pytest.raises(UnsupportedError, match="plain trainable"):
         model(batch(0))
 
@@ -153,16 +150,16 @@ def test_float8_gathers_of_torchao():
 
     for refused in (
         lambda: shardtensor.wrap(build(True)),
-        lambda: twins(True, lambda: build(True)),
+        lambda: wrapped_twins(lambda: build(True)),
     ):
         with pytest.raises(UnsupportedError, match="enable_fsdp_float8_all_gather=False"):
             refused()
-    goes_on(*twins(True, lambda: build(False)), lambda rank: torch.full((16, 16), 1.0 + rank))
+    goes_on(*wrapped_twins(lambda: build(False)), lambda rank: torch.full((16, 16), 1.0 + rank))
 
 
 @on_ranks(2)
 def test_a_graphed_module():
-    model = blocks()
+    model = tanh_blocks()
     model[2].forward = mock.Mock(__module__="torch.cuda.graphs")
     with pytest.raises(UnsupportedError, match="2 has been through make_graphed_callables"):
         shardtensor.DistributedDataParallel(model)
@@ -171,7 +168,7 @@ def test_a_graphed_module():
 @both_ways
 @on_accelerators(2)
 def test_a_capture(wrapped, device):
-    model, dense = twins(wrapped, device=device)
+    model, dense = twins(wrapped, tanh_blocks, device=device)
     x, module = batch(0).to(device), torch.get_device_module(device)
     with mock.patch.object(module, "is_current_stream_capturing", lambda: True):
         for use in (lambda: model(x), model[0][0].weight.full_tensor):
@@ -189,7 +186,7 @@ def compile_to_reduce_overhead():
         asked.append(config_patches.get("triton.cudagraphs", config.triton.cudagraphs))
         return graph.forward
 
-    model, dense = twins(True)
+    model, dense = wrapped_twins(tanh_blocks)
     for block in model:
         block.forward = torch.compile(block.forward, mode="reduce-overhead")
     with (

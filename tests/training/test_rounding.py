@@ -7,19 +7,18 @@ import pytest
 import torch
 from ranks import on_every_device, on_ranks
 from torch import nn
-from torch.distributed.fsdp import MixedPrecisionPolicy
 from twins import (
+    HALF,
     assert_close,
     assert_same_bits,
     assert_same_state,
     batch,
     build_twins,
     generator_states,
+    wrapped_twins,
 )
 
 import shardtensor
-
-HALF = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
 
 
 class Pair(nn.Module):
@@ -34,9 +33,8 @@ class Pair(nn.Module):
         return self.query(x) + self.key(x)
 
 
-def twins(action, units=()):
-    model, dense = build_twins(lambda: Pair(action))
-    return shardtensor.wrap(model, units=list(units), precision=HALF), dense
+def pair_twins(action, units=()):
+    return wrapped_twins(lambda: Pair(action), units=list(units), precision=HALF)
 
 
 EXACT = {
@@ -75,7 +73,7 @@ EXACT = {
 @pytest.mark.parametrize("name", EXACT)
 @on_every_device(2)
 def test_small_writes_reach_the_shards_and_forward(name, units):
-    model, dense = twins(EXACT[name], units)
+    model, dense = pair_twins(EXACT[name], units)
     for _ in range(3):
         got, want = model(batch(0)), dense(batch(0))
         got.sum().backward()
@@ -94,7 +92,7 @@ ROUNDED = {
 @pytest.mark.parametrize("name", ROUNDED)
 @on_every_device(2)
 def test_a_write_of_rounded_values_raises_and_changes_nothing(name):
-    model, dense = twins(ROUNDED[name])
+    model, dense = pair_twins(ROUNDED[name])
     with pytest.raises(shardtensor.UnsupportedError, match=r"key\.weight"):
         model(batch(0))
     assert_same_state(model, dense)
@@ -107,7 +105,7 @@ def test_a_buffer_gets_the_noise_that_forward_has_used(draw):
         sample = draw(key) * 2
         return sample.tolist(), generator_states(), torch.empty(5, 5).copy_(sample).tolist()
 
-    model, _ = twins(record)
+    model, _ = pair_twins(record)
     model(batch(0))
     used, states, recorded = model.result
     assert used == recorded and all(map(torch.equal, states, generator_states()))
@@ -122,7 +120,7 @@ def test_a_save_from_inside_forward_is_exact():
         buffer = torch.empty(5, 5).copy_(key)
         return *loaded, copy.deepcopy(key), model.key.state_dict()["weight"], buffer
 
-    model, dense = twins(save)
+    model, dense = pair_twins(save)
     model(batch(0))
     want = dense.key.weight
     for pair in zip(model.result, (want, want[1], want, want, want), strict=True):

@@ -1,8 +1,6 @@
 """What a rank does, and holds, does not grow with the world. Other ranks are simulated."""
 
 import collections
-import cProfile
-import pstats
 import random
 import sys
 import tracemalloc
@@ -15,25 +13,13 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.utils._python_dispatch import TorchDispatchMode
-from twins import meetings
+from twins import calls_in, linears, meetings
 
 import shardtensor
 from shardtensor import internals
 from shardtensor.comm import tree
 
 BLOCKS = 4
-
-
-def calls_in(work):
-    """Apart from those of torch's fake backend, which in 2.16 loops over the ranks."""
-    with cProfile.Profile() as profile:
-        work()
-    return sum(
-        count
-        for (file, *_), (*_, callers) in pstats.Stats(profile).stats.items()
-        for (caller, *_), (count, *_) in callers.items()
-        if not (file.endswith("fake.py") or caller.endswith("fake.py"))
-    )
 
 
 class Operators(TorchDispatchMode):
@@ -122,7 +108,7 @@ def test_a_steady_step_makes_fewer_python_calls_than_fsdp2s(implementation, shar
 
 def calls_to_wrap(count):
     with shardtensor.init(lazy=True):
-        model = nn.Sequential(*(nn.Linear(1, 1) for _ in range(count)))
+        model = linears(count, 1)
     return calls_in(lambda: shardtensor.wrap(model, units=list(model)))
 
 

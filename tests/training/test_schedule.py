@@ -8,6 +8,7 @@ import pytest
 import ranks
 import torch
 import torch.distributed as dist
+from loops import sgd_step, step_and_clear
 from ranks import on_every_device
 from torch import nn
 from torch.distributed.nn.functional import all_reduce
@@ -19,6 +20,7 @@ from twins import (
     batch,
     build_twins,
     meetings,
+    wrapped_twins,
 )
 
 import shardtensor
@@ -37,9 +39,8 @@ class Routed(nn.Module):
         return self.head(x).square().mean()
 
 
-def twins(count=4, **options):
-    model, dense = build_twins(lambda: Routed(count))
-    return shardtensor.wrap(model, **options), dense
+def routed_twins(count=4, **options):
+    return wrapped_twins(lambda: Routed(count), **options)
 
 
 def along(*paths):
@@ -48,7 +49,7 @@ def along(*paths):
 
 @on_every_device(3)
 def test_ranks_skip_repeat_and_reorder_units():
-    model, dense = twins()
+    model, dense = routed_twins()
     fired = []
     for parameter in model.parameters():
         parameter.register_post_accumulate_grad_hook(lambda p: fired.append((p, p.grad.clone())))
@@ -66,7 +67,7 @@ def test_ranks_skip_repeat_and_reorder_units():
 
 @on_every_device(2)
 def test_optimizers_step_in_hooks_on_ranks_that_did_not_use_the_parameter():
-    model, dense = twins()
+    model, dense = routed_twins()
 
     def step(parameter):
         parameter.data.sub_(parameter.grad, alpha=0.1)
@@ -81,7 +82,7 @@ def test_optimizers_step_in_hooks_on_ranks_that_did_not_use_the_parameter():
 
 @on_every_device(2)
 def test_a_hook_on_the_accumulator_finds_the_mean():
-    model, dense = twins()
+    model, dense = routed_twins()
     node = torch.autograd.graph.get_gradient_edge(model.blocks[1].weight).node
     seen = []
     node.register_hook(lambda *_: seen.append(model.blocks[1].weight.grad.clone()))
@@ -93,19 +94,18 @@ def test_a_hook_on_the_accumulator_finds_the_mean():
 @pytest.mark.parametrize("count", [2, 12])
 @on_every_device(2)
 def test_a_steady_step_meets_five_times(count):
-    model, _ = twins(count)
+    model, _ = routed_twins(count)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     for _ in range(3):
         before = meetings()
         model(batch(dist.get_rank())).backward()
-        optimizer.step()
-        optimizer.zero_grad()
+        step_and_clear(optimizer)
     assert meetings() - before == 5  # twice for each pass, and once before the optimizer writes
 
 
 @on_every_device(2)
 def test_the_list_learns_another_order_and_drops_what_nobody_uses():
-    model, _ = twins()
+    model, _ = routed_twins()
     for _ in range(20):
         before = meetings()
         with shardtensor.trace() as record:
@@ -137,7 +137,7 @@ def test_the_models_own_collectives_work_in_a_unit_that_all_ranks_run():
             path = [0, 1, 2, 3] if (step + dist.get_rank()) % 2 else [3]
             model(batch(0) + dist.get_rank(), path).backward()
 
-    model, dense = twins()
+    model, dense = routed_twins()
     run(model)
     run(dense)
     for parameter in dense.parameters():
@@ -146,7 +146,7 @@ def test_the_models_own_collectives_work_in_a_unit_that_all_ranks_run():
 
 
 def stall_in_a_collective():
-    model, _ = twins()
+    model, _ = routed_twins()
     os.environ["SHARDTENSOR_TIMEOUT"] = "2"
     if dist.get_rank() == 1:
         with contextlib.suppress(RuntimeError):
@@ -167,7 +167,7 @@ def test_a_stall_in_the_models_own_collective_names_the_remedy():
 
 @on_every_device(2)
 def test_a_sum_of_a_parameter_inside_forward_meets_ranks_on_other_paths():
-    model, dense = twins()
+    model, dense = routed_twins()
     other, plain = build_twins(lambda: nn.Linear(5, 5))
     for _ in range(3):
         for twin, extra, ranks_ in ((model, other, [dist.get_rank()]), (dense, plain, [0, 1])):
@@ -180,7 +180,7 @@ def test_a_sum_of_a_parameter_inside_forward_meets_ranks_on_other_paths():
 
 @on_every_device(2)
 def test_disagreements_are_caught_before_a_result_reaches_the_user():
-    (model, dense), (other, _), rank = twins(), twins(), dist.get_rank()
+    (model, dense), (other, _), rank = routed_twins(), routed_twins(), dist.get_rank()
     with pytest.raises(shardtensor.MismatchError, match=r"(?s)rank 0.*step.*rank 1.*forward"):
         model(batch(0)).backward()
         model(batch(0)) if rank else torch.optim.SGD(model.parameters(), 0).step()
@@ -199,7 +199,7 @@ def test_disagreements_are_caught_before_a_result_reaches_the_user():
 
 @on_every_device(2)
 def test_a_part_that_was_sent_after_a_write_does_not_mix_with_older_ones():
-    model, _ = twins()
+    model, _ = routed_twins()
     weight = model.blocks[3].weight
 
     def write(number, x):
@@ -223,7 +223,7 @@ def test_the_step_after_an_exception_is_right(error, where):
             fail() if where == "forward" else x.register_hook(fail)
         return x
 
-    model, dense = twins()
+    model, dense = routed_twins()
     for _ in range(2):
         with pytest.raises(error):
             model(batch(0), None, between).backward()
@@ -235,8 +235,7 @@ def test_the_step_after_an_exception_is_right(error, where):
             twin.zero_grad()
         backward_twins(model, dense, along(None, None))
         assert_same_gradients(model, dense)
-        for twin in (model, dense):
-            torch.optim.SGD(twin.parameters(), 0.1).step()
+        sgd_step(model, dense, lr=0.1, clears=False)
 
 
 @on_every_device(2)
@@ -244,7 +243,7 @@ def test_a_backward_that_fails_on_one_rank_raises_on_the_other():
     def fail(_):
         raise ValueError
 
-    model, dense = twins()
+    model, dense = routed_twins()
     rank = dist.get_rank()
     with pytest.raises(ValueError if rank else shardtensor.MismatchError):
         model(

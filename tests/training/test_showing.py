@@ -7,13 +7,13 @@ import torch
 import transformers
 from ranks import on_ranks
 from torch import nn
-from twins import batch, build_twins, tiny_config
+from twins import batch, build_twins, linears, tiny_config
 
 import shardtensor
 
 
 def blocks():
-    model = nn.Sequential(*(nn.Linear(16, 16, bias=False) for _ in range(3)))
+    model = linears(3, 16, bias=False)
     model.gain = nn.Parameter(torch.tensor(1.0))
     return model
 
@@ -35,7 +35,7 @@ def test_a_summary_begins_with_units_memory_and_traffic():
 @on_ranks(2)
 def test_a_summary_counts_memory_that_exists_and_every_optimizer_of_a_step():
     with shardtensor.init(lazy=True):
-        model = nn.Sequential(*(nn.Linear(16, 16, bias=False) for _ in range(2)))
+        model = linears(2, 16, bias=False)
         model[1].weight = nn.Parameter(model[0].weight.data)
         model.register_buffer("table", torch.zeros(512).expand(64, 512))
     assert "holds 0 B of parameters" in shardtensor.summary(shardtensor.wrap(model))

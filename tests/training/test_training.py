@@ -6,6 +6,7 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
+from loops import mean_square, sgd_step, step_and_clear, train_twins
 from ranks import on_every_device, on_ranks
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -18,14 +19,16 @@ from twins import (
     assert_same_state,
     backward_twins,
     batch,
+    both_ways,
     build_twins,
+    linears,
     mlp,
+    twins,
+    wrapped_twins,
 )
 
 import shardtensor
 from shardtensor import ShardedTensor
-
-both_ways = pytest.mark.parametrize("wrapped", [False, True])
 
 OPTIMIZERS = [
     *(
@@ -43,19 +46,10 @@ OPTIMIZERS = [
 ]
 
 
-def twins(wrapped, build=mlp, **options):
-    model, dense = build_twins(build, **options)
-    return shardtensor.wrap(model) if wrapped else model, dense
-
-
-def loss(model, rank, step=0):
-    return model(batch(rank, step)).square().mean()
-
-
 @pytest.mark.parametrize(("name", "options"), OPTIMIZERS, ids=str)
 @on_every_device(3)
 def test_every_optimizer_follows_the_dense_one(name, options):
-    model, dense = twins(False)
+    model, dense = build_twins(mlp)
     options = {**options, "momentum": 0.9} if name == "SGD" else options
     optimizers = [
         getattr(torch.optim, name)(
@@ -64,7 +58,7 @@ def test_every_optimizer_follows_the_dense_one(name, options):
         for m in (model, dense)
     ]
     for step in range(3):
-        backward_twins(model, dense, lambda m, rank, step=step: loss(m, rank, step))
+        backward_twins(model, dense, lambda m, rank, step=step: mean_square(m, rank, step))
         with shardtensor.trace() as record:
             for optimizer in optimizers:
                 optimizer.step()
@@ -83,7 +77,7 @@ def test_lbfgs_with_a_loss_that_all_ranks_share(wrapped):
 
         def closure(twin=twin):
             twin.zero_grad()
-            total = loss(twin, 0)
+            total = mean_square(twin, 0)
             total.backward()
             return total
 
@@ -93,16 +87,15 @@ def test_lbfgs_with_a_loss_that_all_ranks_share(wrapped):
 
 @on_every_device(2)
 def test_a_scheduler_that_moves_the_rate_and_the_momentum():
-    model, dense = twins(True)
+    model, dense = wrapped_twins()
     schedulers = [
         torch.optim.lr_scheduler.OneCycleLR(torch.optim.AdamW(m.parameters()), 0.1, total_steps=10)
         for m in (model, dense)
     ]
     for _ in range(4):
-        backward_twins(model, dense, loss)
+        backward_twins(model, dense, mean_square)
         for scheduler in schedulers:
-            scheduler.optimizer.step()
-            scheduler.optimizer.zero_grad()
+            step_and_clear(scheduler.optimizer)
             scheduler.step()
     assert_same_state(model, dense, assert_close, atol=1e-4, rtol=0)
 
@@ -114,7 +107,7 @@ def test_accumulation_clipping_and_unfreezing(wrapped):
     for is_frozen in (True, False, False):
         for twin in (model, dense):
             twin[2].requires_grad_(not is_frozen)
-        backward_twins(model, dense, loss)
+        backward_twins(model, dense, mean_square)
         assert_same_gradients(model, dense)
     assert_close(*(nn.utils.clip_grad_norm_(twin.parameters(), 0.1) for twin in (model, dense)))
     assert_same_gradients(model, dense)
@@ -125,7 +118,7 @@ def test_accumulation_clipping_and_unfreezing(wrapped):
 def test_all_ranks_skip_a_step_if_one_shard_is_infinite(wrapped):
     model, dense = twins(wrapped)
     optimizer, scaler = torch.optim.SGD(model.parameters(), lr=1), torch.amp.GradScaler("cpu")
-    scaler.scale(loss(model, dist.get_rank())).backward()
+    scaler.scale(mean_square(model, dist.get_rank())).backward()
     model[0].weight.grad[0, 0] = torch.inf
     scaler.step(optimizer)
     scaler.update()
@@ -232,7 +225,9 @@ def test_autograd_grad_through_checkpoints(wrapped):
 @on_every_device(2)
 def test_gradients_of_gradients(wrapped):
     def penalty(model, rank):
-        slopes = torch.autograd.grad(loss(model, rank), list(model.parameters()), create_graph=True)
+        slopes = torch.autograd.grad(
+            mean_square(model, rank), list(model.parameters()), create_graph=True
+        )
         return sum(slope.square().sum() for slope in slopes)
 
     model, dense = twins(wrapped)
@@ -246,7 +241,7 @@ def test_gradients_of_gradients(wrapped):
 def test_a_mean_gradient_can_be_differentiated(wrapped):
     model, dense = twins(wrapped)
     for twin, ranks in ((model, [dist.get_rank()]), (dense, [0, 1])):
-        (sum(loss(twin, rank) for rank in ranks) / len(ranks)).backward(create_graph=True)
+        (sum(mean_square(twin, rank) for rank in ranks) / len(ranks)).backward(create_graph=True)
         total = sum(parameter.grad.square().sum() for parameter in twin.parameters())
         twin.zero_grad()
         total.backward()
@@ -261,7 +256,9 @@ def test_no_sync_sends_gradients_once(wrapped):
         with shardtensor.trace() as record:
             for step in range(3):
                 with shardtensor.no_sync(model) if step < 2 else contextlib.nullcontext():
-                    backward_twins(model, dense, lambda m, rank, step=step: loss(m, rank, step))
+                    backward_twins(
+                        model, dense, lambda m, rank, step=step: mean_square(m, rank, step)
+                    )
             assert_same_gradients(model, dense)
         assert sum(event.kind == "reduce" for event in record.events) == 6
 
@@ -272,10 +269,10 @@ def test_gradients_that_were_held_back_can_be_dropped(wrapped):
     model, dense = twins(wrapped)
     for sets_to_none in (True, False):
         with shardtensor.no_sync(model):
-            backward_twins(model, dense, loss)
+            backward_twins(model, dense, mean_square)
         model.zero_grad(sets_to_none)
         dense.zero_grad(sets_to_none)
-        backward_twins(model, dense, loss)
+        backward_twins(model, dense, mean_square)
         assert_same_gradients(model, dense)
 
 
@@ -308,7 +305,7 @@ def test_forwards_inside_gathered_need_no_other_rank(wrapped):
 @both_ways
 @on_every_device(2)
 def test_gathered_weights_are_not_kept_for_backward(wrapped):
-    model, _ = twins(wrapped, lambda: nn.Sequential(*(nn.Linear(5, 5) for _ in range(3))))
+    model, _ = twins(wrapped, lambda: linears(3))
     total = model(batch(0).requires_grad_()).sum()
     with shardtensor.trace() as record:
         total.backward()
@@ -323,7 +320,7 @@ def test_gathered_weights_are_not_kept_for_backward(wrapped):
 @on_every_device(2)
 def test_a_write_between_forward_and_backward_raises_as_in_torch(wrapped):
     model, _ = twins(wrapped)
-    total = loss(model, 0)
+    total = mean_square(model, 0)
     with torch.no_grad():
         model[2].weight.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
@@ -343,8 +340,7 @@ def test_replicated_and_two_dimensional_meshes(wrapped, placements):
     model, dense = twins(wrapped, Net, mesh=init_device_mesh("cpu", (2, 2)), placements=placements)
     for _ in range(2):
         backward_twins(model, dense, LOSSES["plain"])
-        for twin in (model, dense):
-            torch.optim.SGD(twin.parameters(), lr=0.001).step()
+        sgd_step(model, dense, lr=0.001, clears=False)
     assert_same_state(model, dense, assert_close)
 
 
@@ -354,13 +350,13 @@ def test_autocast(wrapped):
     model, dense = twins(wrapped)
     with torch.autocast("cpu", torch.bfloat16):
         assert_close(model(batch(0)), dense(batch(0)))
-        backward_twins(model, dense, lambda m, rank: m(batch(rank)).float().square().mean())
+        backward_twins(model, dense, mean_square)
     assert_same_gradients(model, dense, atol=1e-2, rtol=1e-2)
 
 
 @on_every_device(2)
 def test_a_plain_parameter_is_refused_until_it_is_adopted():
-    model, dense = twins(False)
+    model, dense = build_twins(mlp)
     dense.append(nn.Linear(3, 2))
     model.append(copy.deepcopy(dense[-1]))
     model[-1].weight.data.add_(dist.get_rank())
@@ -371,27 +367,23 @@ def test_a_plain_parameter_is_refused_until_it_is_adopted():
             model(batch(0))
     with torch.no_grad():
         model(batch(0))
-    backward_twins(shardtensor.wrap(model), dense, loss)
+    backward_twins(shardtensor.wrap(model), dense, mean_square)
     assert_same_gradients(model, dense)
 
 
 @pytest.mark.parametrize("as_views", [False, True])
 @on_every_device(2)
 def test_ddp_around_a_sharded_model_is_right(as_views):
-    model, dense = twins(False)
+    model, dense = build_twins(mlp)
     replicated = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=as_views)
     optimizers = [torch.optim.Adam(twin.parameters()) for twin in (model, dense)]
-    for _ in range(3):
-        backward_twins(replicated, dense, loss)
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
+    train_twins(replicated, dense, optimizers, 3)
     assert_same_state(model, dense, assert_close)
 
 
 @on_every_device(2)
 def test_function_transforms_work_unwrapped_and_are_refused_wrapped():
-    model, dense = twins(False)
+    model, dense = build_twins(mlp)
     for transform in (torch.vmap, torch.func.jacrev):
         assert_close(transform(model)(batch(0)), transform(dense)(batch(0)))
     with pytest.raises(shardtensor.UnsupportedError, match="unwrap"):
@@ -404,7 +396,7 @@ def test_compiling_the_whole_model(wrapped):
     model, dense = twins(wrapped)
     torch.compiler.reset()
     for _ in range(2):
-        backward_twins(torch.compile(model, backend="aot_eager"), dense, loss)
+        backward_twins(torch.compile(model, backend="aot_eager"), dense, mean_square)
     assert_same_gradients(model, dense)
 
 
@@ -412,10 +404,10 @@ def test_compiling_the_whole_model(wrapped):
 @on_every_device(2)
 def test_replicas_that_drift_apart_are_found_in_backward(wrapped):
     model, _ = twins(wrapped, placements=[Replicate()])
-    loss(model, 0).backward()
+    mean_square(model, 0).backward()
     torch.optim.SGD(model.parameters(), lr=dist.get_rank()).step()
     with pytest.raises(shardtensor.DivergenceError):
-        loss(model, 0).backward()
+        mean_square(model, 0).backward()
 
 
 @both_ways

@@ -18,6 +18,7 @@ from twins import (
     build_twins,
     mlp,
     no_gather,
+    wrapped_twins,
 )
 
 import shardtensor
@@ -46,8 +47,7 @@ def test_a_head_that_each_rank_applies_to_another_number_of_chunks(name, units):
     def loss(twin, rank):
         return sum(HEADS[name](twin.head, row).square().sum() for row in twin(batch(rank)))
 
-    model, dense = build_twins(Headed)
-    shardtensor.wrap(model, units=units)
+    model, dense = wrapped_twins(Headed, units=units)
     for _ in range(2):
         backward_twins(model, dense, loss)
     assert_same_gradients(model, dense, atol=1e-4, rtol=1e-4)

@@ -10,12 +10,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
+from loops import mean_square, sgd_step
 from ranks import on_every_device, on_ranks
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 from twins import (
+    HALF,
     assert_close,
     assert_same_bits,
     assert_same_gradients,
@@ -23,13 +25,13 @@ from twins import (
     backward_twins,
     batch,
     build_twins,
+    linears,
     mlp,
+    wrapped_twins,
 )
 
 import shardtensor
 from shardtensor import ShardedTensor
-
-HALF = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
 
 
 class Tagged(nn.Parameter):
@@ -47,13 +49,8 @@ class Does(nn.Linear):
         return super().forward(x) if result is None else result
 
 
-def twins(action, **options):
-    model, dense = build_twins(lambda: nn.Sequential(Does(action), Does(action)))
-    return shardtensor.wrap(model, **options), dense
-
-
-def loss(model, rank):
-    return model(batch(rank)).float().square().mean()
+def acting_twins(action, **options):
+    return wrapped_twins(lambda: nn.Sequential(Does(action), Does(action)), **options)
 
 
 @on_every_device(2)
@@ -95,8 +92,8 @@ def test_a_custom_backward_finds_the_whole_weight_on_the_module():
             assert ctx.module.weight is ctx.weight and not isinstance(ctx.weight, ShardedTensor)
             return gradient @ ctx.weight, None
 
-    model, dense = twins(lambda m, x: Project.apply(x + m.bias, m))
-    backward_twins(model, dense, loss)
+    model, dense = acting_twins(lambda m, x: Project.apply(x + m.bias, m))
+    backward_twins(model, dense, mean_square)
     assert_same_gradients(model, dense)
 
 
@@ -117,7 +114,7 @@ def test_inputs_and_outputs_are_the_users_objects(policy):
         made.append({"last": cache[-1], "inputs": inputs})
         return made[-1]
 
-    model, _ = twins(action, precision=policy)
+    model, _ = acting_twins(action, precision=policy)
     x = batch(0)
     inputs, cache = Inputs(x, SimpleNamespace(pair=(1, x))), [x]
     output = model[0](inputs, cache)
@@ -159,19 +156,19 @@ WRITES = {
 @pytest.mark.parametrize("name", WRITES)
 @on_every_device(2)
 def test_writes_in_forward_land(name):
-    model, dense = twins(WRITES[name])
+    model, dense = acting_twins(WRITES[name])
     if name in ("another shape", "uncounted"):
         frozen_biases(model, dense)
     for _ in range(3):
         for twin in (model, dense):
-            loss(twin, 0).backward()
+            mean_square(twin, 0).backward()
     assert_same_state(model, dense)
     assert_same_gradients(model, dense)
 
 
 @on_ranks(2)
 def test_a_write_through_numpy_lands():
-    model, dense = twins(lambda m, x: m.bias.detach().numpy().fill(0.25))
+    model, dense = acting_twins(lambda m, x: m.bias.detach().numpy().fill(0.25))
     assert_same_bits(model(batch(0)), dense(batch(0)))
     assert_same_state(model, dense)
 
@@ -183,9 +180,9 @@ def test_writes_in_backward_land():
         result.grad_fn.register_hook(lambda *_: module.bias.data.add_(1) is None or None)
         return result
 
-    model, dense = twins(action)
+    model, dense = acting_twins(action)
     for twin in (model, dense):
-        loss(twin, 0).backward()
+        mean_square(twin, 0).backward()
     assert_same_state(model, dense)
 
 
@@ -202,8 +199,8 @@ def watching_backward(look):
 def test_weights_kept_for_backward_follow_a_write_after_forward():
     seen = []
     action = watching_backward(lambda module: seen.append(module.bias.tolist()))
-    for twin in twins(action, reshard_after_forward=False):
-        value = loss(twin, 0)
+    for twin in acting_twins(action, reshard_after_forward=False):
+        value = mean_square(twin, 0)
         twin[1].bias.data.add_(1)
         value.backward()
     assert len(seen) == 4 and seen[:2] == seen[2:]
@@ -213,7 +210,7 @@ def test_weights_kept_for_backward_follow_a_write_after_forward():
 def test_a_retained_graph_keeps_no_whole_weight():
     memory = []
     action = watching_backward(lambda m: memory.append(StorageWeakRef(m.weight.untyped_storage())))
-    value = loss(twins(action)[0], 0)
+    value = mean_square(acting_twins(action)[0], 0)
     value.backward(retain_graph=True)
     assert [ref.expired() for ref in memory] == [True, True]
 
@@ -231,11 +228,10 @@ def test_a_momentum_encoder_follows_in_forward():
                 k.data = k.data * 0.5 + q.data * 0.5
             return self.query(x) * self.key(x)
 
-    model, dense = build_twins(Pair)
-    shardtensor.wrap(model, units=["query.0", "query.2", "key.0", "key.2"])
+    model, dense = wrapped_twins(Pair, units=["query.0", "query.2", "key.0", "key.2"])
     for _ in range(3):
         for twin in (model, dense):
-            loss(twin, 0).backward()
+            mean_square(twin, 0).backward()
             torch.optim.SGD(twin.query.parameters(), 0.1).step()
     assert_same_state(model, dense, assert_close)
 
@@ -249,25 +245,25 @@ def test_writes_that_differ_by_rank_raise(how, row):
             if how != "on one rank" or dist.get_rank() == 0:
                 (module.weight if how == "counted" else module.weight.data)[row] = x[0]
 
-    model, _ = twins(action)
+    model, _ = acting_twins(action)
     with pytest.raises(shardtensor.DivergenceError, match=r"0\.weight"):
         model(batch(dist.get_rank()))
 
 
 @on_every_device(2)
 def test_forward_sees_a_write_through_a_reference_from_outside():
-    model, dense = twins(lambda *_: None)
+    model, dense = acting_twins(lambda *_: None)
     for twin in (model, dense):
         weight = twin[0].weight
         twin[0].register_forward_pre_hook(lambda *_, w=weight: w.data.mul_(2) is None or None)
-        loss(twin, 0).backward()
+        mean_square(twin, 0).backward()
     assert_same_state(model, dense)
     assert_same_gradients(model, dense)
 
 
 @on_every_device(2)
 def test_a_write_to_data_that_was_kept_from_forward_lands():
-    model, dense = twins(lambda m, x: setattr(m, "kept", m.bias.data))
+    model, dense = acting_twins(lambda m, x: setattr(m, "kept", m.bias.data))
     for twin in (model, dense):
         twin(batch(0))
         twin[1].kept.zero_()
@@ -280,7 +276,7 @@ def test_what_a_bfloat16_forward_leaves_alone_stays_exact():
         module.weight.data = module.weight.data.clamp(-10, 10)
         module.bias.data[0] = 2
 
-    model, dense = twins(action, precision=HALF)
+    model, dense = acting_twins(action, precision=HALF)
     model(batch(0))
     for layer in dense:
         layer.bias.data[0] = 2
@@ -300,7 +296,7 @@ def test_no_copy_of_a_weight_waits_for_backward(autocasts, is_frozen, way):
                 memories.append(StorageWeakRef(args[2].untyped_storage()))
             return op(*args, **(kwargs or {}))
 
-    model, dense = twins(lambda *_: None)
+    model, dense = acting_twins(lambda *_: None)
     model = model if way == "wrapped" else shardtensor.unwrap(model)
     inputs = [batch(0).requires_grad_() for _ in range(2)]
     with torch.autocast("cpu", enabled=autocasts):
@@ -315,7 +311,7 @@ def test_no_copy_of_a_weight_waits_for_backward(autocasts, is_frozen, way):
 
 @on_every_device(2)
 def test_backward_lets_go_of_each_unit_and_of_its_whole_gradients():
-    model, _ = build_twins(lambda: nn.Sequential(*(nn.Linear(5, 5) for _ in range(4))))
+    model, _ = build_twins(lambda: linears(4))
     shardtensor.wrap(model)
     last, states = model[3].weight, []
 
@@ -323,15 +319,15 @@ def test_backward_lets_go_of_each_unit_and_of_its_whole_gradients():
         states.append((model[3].weight is last, last.grad._store.pending_work.whole is None))
 
     model[0].register_forward_hook(lambda _, args, output: output.register_hook(look) and None)
-    loss(model, 0).backward()
+    mean_square(model, 0).backward()
     assert states == [(True, True)]
 
 
 @on_every_device(2)
 def test_a_model_is_freed_copied_and_pickled_after_training():
-    model, dense = twins(in_place)
-    loss(model, 0).backward()
-    loss(dense, 0)
+    model, dense = acting_twins(in_place)
+    mean_square(model, 0).backward()
+    mean_square(dense, 0)
     file = io.BytesIO()
     torch.save(model, file)
     copies = [copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)]
@@ -359,7 +355,7 @@ def test_an_uncounted_write_lands_each_time_that_it_is_made(way):
 
         return checkpoint(body, x, use_reentrant=False) if "inside" in way else body(x)
 
-    model, dense = twins(action)
+    model, dense = acting_twins(action)
     frozen_biases(model, dense)
     for twin in (model, dense):
         first = twin[0].__call__
@@ -368,7 +364,7 @@ def test_an_uncounted_write_lands_each_time_that_it_is_made(way):
         elif way == "recomputed":
             twin.forward = lambda x, first=first: checkpoint(first, x, use_reentrant=False)
         for _ in range(3):
-            loss(twin, 0).backward()
+            mean_square(twin, 0).backward()
     assert_same_state(model, dense)
 
 
@@ -380,7 +376,7 @@ def test_uncounted_writes_that_differ_by_rank_raise(way):
             with torch.no_grad():
                 nn.functional.batch_norm(x, module.bias, torch.ones(5), training=True)
 
-    model, _ = twins(action)
+    model, _ = acting_twins(action)
     frozen_biases(model)
     with pytest.raises(shardtensor.DivergenceError, match=r"0\.bias"):
         model(batch(dist.get_rank()))
@@ -388,10 +384,10 @@ def test_uncounted_writes_that_differ_by_rank_raise(way):
 
 @on_every_device(2)
 def test_an_uncounted_write_lands_beside_a_counted_one():
-    model, dense = twins(lambda m, x: in_place(m, x) or uncounted(m, x))
+    model, dense = acting_twins(lambda m, x: in_place(m, x) or uncounted(m, x))
     frozen_biases(model, dense)
     for twin in (model, dense, model, dense):
-        loss(twin, 0).backward()
+        mean_square(twin, 0).backward()
     assert_same_state(model, dense)
 
 
@@ -418,12 +414,12 @@ VIEWS = {
 @pytest.mark.parametrize("name", VIEWS)
 @on_every_device(2)
 def test_a_view_that_forward_keeps_follows_the_weight_and_holds_no_memory(name):
-    model, dense = twins(lambda m, x: setattr(m, "seen", VIEWS[name](m.weight)))
+    model, dense = acting_twins(lambda m, x: setattr(m, "seen", VIEWS[name](m.weight)))
     for _ in range(2):
-        backward_twins(model, dense, lambda m, rank: loss(m, rank) + m[0].seen.square().sum())
-        for twin in (model, dense):
-            torch.optim.SGD(twin.parameters(), 0.5).step()
-            twin.zero_grad()
+        backward_twins(
+            model, dense, lambda m, rank: mean_square(m, rank) + m[0].seen.square().sum()
+        )
+        sgd_step(model, dense, lr=0.5)
         assert_close(model[1].seen, dense[1].seen)
         assert model[1].seen.untyped_storage().nbytes() == 0
     assert_same_state(model, dense, assert_close)
@@ -449,12 +445,12 @@ def decay(module, x):
 @on_ranks(2)
 def test_views_and_writes_that_no_torch_function_sees(action, kept):
     torch.compiler.reset()
-    model, dense = twins(action, keep_gathered=kept)
+    model, dense = acting_twins(action, keep_gathered=kept)
     for layer in model if action is not keep_expanded else ():
         layer.forward = torch.compile(layer.forward, backend="aot_eager")
     for _ in range(3):
         for twin in (model, dense):
-            loss(twin, 0).backward()
+            mean_square(twin, 0).backward()
             torch.optim.SGD(twin.parameters(), 0.5).step()
         assert_close(model[1].seen, dense[1].seen)
     assert_same_state(model, dense, assert_close)
@@ -462,7 +458,7 @@ def test_views_and_writes_that_no_torch_function_sees(action, kept):
 
 @on_ranks(2)
 def test_a_numpy_array_that_forward_keeps_is_refused():
-    model, _ = twins(lambda m, x: setattr(m, "seen", m.bias.detach().numpy()))
+    model, _ = acting_twins(lambda m, x: setattr(m, "seen", m.bias.detach().numpy()))
     with pytest.raises(shardtensor.UnsupportedError, match=r"numpy array of 0\.bias"):
         model(batch(0))
 
@@ -486,9 +482,9 @@ def test_backward_uses_the_values_from_before_a_parameter_got_other_data():
         module.weight.data = module.weight.data * 2
         return result
 
-    model, dense = twins(action)
+    model, dense = acting_twins(action)
     for twin in (model, dense):
-        loss(twin, 0).backward()
+        mean_square(twin, 0).backward()
     assert_same_gradients(model, dense)
 
 
@@ -500,7 +496,7 @@ def test_writes_under_a_wider_policy_are_rounded_into_the_shards():
         statistics = module.bias.detach(), torch.ones_like(module.bias)
         nn.functional.batch_norm(batch(0).to(x.dtype), *statistics, training=True)
 
-    model, dense = twins(action, precision=MixedPrecisionPolicy(torch.float64))
+    model, dense = acting_twins(action, precision=MixedPrecisionPolicy(torch.float64))
     for twin in (model, dense, model, dense):
-        loss(twin, 0).backward()
+        mean_square(twin, 0).backward()
     assert_same_state(model, dense, assert_close)

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from ranks import on_accelerators
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from twins import assert_close, batch, build_twins
+from twins import assert_close, batch, build_twins, linears
 
 import shardtensor
 
@@ -17,7 +17,7 @@ WIDTH = 512
 
 
 def layers(kind=nn.Linear):
-    return nn.Sequential(*(kind(WIDTH, WIDTH) for _ in range(6)))
+    return linears(6, WIDTH, kind)
 
 
 def said_in_training(model, optimizer=None):

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from loops import mean_square
 from ranks import on_every_device, on_ranks
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
@@ -12,14 +13,11 @@ from twins import (
     batch,
     build_twins,
     mlp,
+    wrapped_twins,
 )
 
 import shardtensor
 from shardtensor import ShardedTensor
-
-
-def loss(model, rank):
-    return model(batch(rank)).float().square().mean()
 
 
 @on_every_device(2)
@@ -42,15 +40,14 @@ def test_weights_are_plain_inside_forward_and_nothing_changes_outside():
 @pytest.mark.parametrize("reshard", [False, True])
 @on_every_device(2)
 def test_each_unit_is_gathered_once_or_twice_and_ahead_of_its_use(reshard):
-    model, _ = build_twins(mlp)
-    shardtensor.wrap(model, reshard_after_forward=reshard)
-    loss(model, 0).backward()
+    model, _ = wrapped_twins(mlp, reshard_after_forward=reshard)
+    mean_square(model, 0).backward()
     before_first = []
     model[0].register_forward_pre_hook(
         lambda *_: before_first.extend(e.name for e in record.events)
     )
     with shardtensor.trace() as record:
-        loss(model, 0).backward()
+        mean_square(model, 0).backward()
     assert before_first == ["0.weight", "0.bias", "2.weight", "2.bias"]
     assert sum(event.kind == "gather" for event in record.events) == 6 * (1 + reshard)
 
@@ -59,7 +56,7 @@ def test_each_unit_is_gathered_once_or_twice_and_ahead_of_its_use(reshard):
 def test_units_can_be_modules_names_classes_or_a_function():
     model, dense = build_twins(mlp)
     for units in ([model[0]], ["2"], nn.Linear, lambda module: module is model[4], []):
-        backward_twins(shardtensor.wrap(model, units=units), dense, loss)
+        backward_twins(shardtensor.wrap(model, units=units), dense, mean_square)
     assert_same_gradients(model, dense)
     for options in ({"units": [nn.Linear(1, 1)]}, {"units": 3}, {"precision": torch.bfloat16}):
         with pytest.raises(shardtensor.UsageError):
@@ -77,10 +74,9 @@ def test_parametrizations_and_recurrent_layers():
         def forward(self, x):
             return self.lstm(self.first(x))[0]
 
-    model, dense = build_twins(Model)
-    shardtensor.wrap(model, units=["first", "lstm"])
+    model, dense = wrapped_twins(Model, units=["first", "lstm"])
     for _ in range(2):
-        backward_twins(model, dense, loss)
+        backward_twins(model, dense, mean_square)
     assert_same_gradients(model, dense)
     assert all(isinstance(weight, ShardedTensor) for weight in model.lstm._flat_weights)
 
@@ -91,7 +87,7 @@ def test_mixed_precision_computes_in_bfloat16_and_keeps_float32_shards():
     shardtensor.wrap(model, precision=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
     output = model(batch(0))
     assert output.dtype == (output @ model[4].weight).dtype == torch.bfloat16
-    backward_twins(model, dense, loss)
+    backward_twins(model, dense, mean_square)
     assert_same_gradients(model, dense, atol=1e-2, rtol=5e-2)
     assert_same_state(model, dense)
     torch.optim.AdamW(model.parameters()).step()
@@ -118,6 +114,6 @@ def test_a_compiled_block(how):
     else:
         model[1] = torch.compile(model[1], backend=backend)
     for _ in range(3):
-        backward_twins(model, dense, loss)
+        backward_twins(model, dense, mean_square)
     assert len(graphs) == 1, graphs
     assert_same_gradients(model, dense)
