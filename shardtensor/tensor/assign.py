@@ -1,4 +1,8 @@
-"""Giving a tensor another storage: `.data = x`, and turning a plain tensor sharded."""
+"""Giving a tensor another storage: `.data = x`, and making a plain tensor sharded.
+
+An assignment changes shards, so it may have to wait in the queue as a job, until a round of
+messages shows that all ranks have made it. See [Note: acting alone] in `comm/rounds.py`.
+"""
 
 import threading
 
@@ -46,10 +50,11 @@ def cut(
     share: bool = False,
     pack: bool = False,
 ) -> Sharded:
-    """This rank's part of a plain or unplaced tensor that every rank has. Nothing is sent.
+    """Shard a tensor that every rank has in full, by taking this rank's part. Nothing is sent.
 
-    With `share`, a part that is all of `source` lies on its memory even in a lazy build. Gaps
-    stay unless `pack` is given, since kernels choose their loops and their draws by the strides.
+    `source` is plain or `Storage.is_unplaced`. With `share`, a part that is all of `source` uses
+    its memory, even under `init(lazy=True)`. Gaps between the elements stay unless `pack` is given,
+    since the strides decide which loop a kernel runs and how it draws random values.
     """
     with internals.outside_user_modes():
         if isinstance(source, Sharded) and (
@@ -61,7 +66,7 @@ def cut(
         window = layout.compact(view, view.dtype) if pack else layout.at_start(view)
         store = Storage.for_window(window, sharding, device, identity)
         store.lazy = building.now.is_lazy
-        # An element that the window shows several times is written once.
+        # If elements repeat, as after `expand`, write each memory location only once.
         once = window if window.nested else layout.cover(window, window.dtype)
         values = source if window.nested else source.as_strided(once.shape, once.stride)
         if isinstance(values, Sharded):
@@ -89,13 +94,13 @@ def _fill(store: Storage, values: Tensor, window: Window, share: bool) -> None:
     def on_whole(flat: Tensor, values: Tensor) -> None:
         layout.view_in(window, flat.zero_()).copy_(values)
 
-    # At once, since the caller goes on to watch for writes to either tensor.
+    # Run the job now, since the caller goes on to watch for writes to either tensor.
     job = Job(_ASSIGN, (Place.of_all(store), values.detach()), {}, (), on_shards, on_whole)
     queue.add(job, at_once=True)
 
 
 def set_data(target: Sharded, source: Tensor) -> None:
-    """`target.data = source`"""
+    """Implement `target.data = source`."""
     if isinstance(source, StandIn):
         source = source.shards()
     if scope.is_idle():
@@ -114,16 +119,20 @@ def _is_trained(tensor: Sharded) -> bool:
 
 
 def _free_the_old_shard(store: Storage) -> None:
-    """A script that moves or casts its model wants the memory now, not at the next forward."""
+    """Run the queued move or cast now, so that memory is freed before the next forward."""
     if (queue := queue_for(store)) is not None and store.sharding.shards > 1:
         queue.settle_all(Stance.NEEDS_QUEUE)
-        # Only a further round tells that all ranks have dropped it. The next tensor's does too.
+        # The old shard is freed only once a further round shows that all ranks have dropped it.
+        # Force one for a large tensor. A small one can wait for the next tensor's round.
         if store.private is None and store.numel * store.dtype.itemsize >= _WORTH_A_ROUND:
             queue.add(empty_job(store), at_once=True)
 
 
 def give_values(target: Sharded, source: Tensor, *, watches: bool = True) -> None:
-    """`set_data`, for when no unit has to learn of it. It `watches` a former alias."""
+    """Assign `target.data = source` without telling the training engine.
+
+    With `watches`, later writes to either tensor are watched for: see [Note: former aliases].
+    """
     old = target._store
     with internals.without_torch_functions():
         if source.layout != torch.strided or source.is_meta:
@@ -169,13 +178,13 @@ def _replace_storage(target: Sharded, source: Sharded) -> None:
 
 
 def _assignment(target: Sharded, old: Place, takes_over: bool) -> Job:
-    """The tensor has its new storage already. The job finds out whether it has on all ranks."""
+    """Return a job that records whether all ranks assigned to `target.data`, or only some."""
     store, last_write = target._store, private.describe_write(_ASSIGN, callsite.user_position())
 
     new = store, target._window
 
     def on_all_ranks(*_: object) -> None:
-        if takes_over:  # a queued deep copy may only just have got this
+        if takes_over:  # a queued deep copy may have set `twin` only just now
             store.digest.twin = old._store.digest.twin
         if target._replaced is not None:
             target._replaced = None
@@ -189,7 +198,7 @@ def _assignment(target: Sharded, old: Place, takes_over: bool) -> Job:
 
 
 def _assign_while_gathered(target: Sharded, source: Tensor) -> None:
-    """One rank may be here alone, so the values can change, and the storage cannot."""
+    """Inside `gathered()` a rank may act alone, so copy the values and leave the storage."""
     store = target._store
     if (source.shape, source.dtype) != (target.shape, target.dtype):
         raise UnsupportedError(
@@ -205,7 +214,7 @@ def _assign_while_gathered(target: Sharded, source: Tensor) -> None:
 
 
 def take_ownership(parameter: Sharded) -> None:
-    """Cut the storage of a new parameter by rows, if it is only a result of some computation."""
+    """Shard a new parameter's storage by rows, unless it already belongs to a parameter."""
     store, window = parameter._store, parameter._window
     if store.role is Role.PARAMETER or store.is_unplaced:
         return
@@ -218,7 +227,7 @@ def take_ownership(parameter: Sharded) -> None:
 
 
 def turn_sharded(tensor: Tensor, store: Storage, window: Window) -> Tensor:
-    """Make the very object `tensor` sharded, so all references follow. Returns its former self."""
+    """Make `tensor` sharded in place, so all references follow. Return the former tensor."""
     with internals.outside_user_modes():
         former = sharded(store, window)
         former.requires_grad = tensor.requires_grad
@@ -252,7 +261,7 @@ def turn_sharded(tensor: Tensor, store: Storage, window: Window) -> Tensor:
 
 
 def _share_with_plain(target: Tensor, source: Tensor) -> None:
-    """`plain.data = sharded` would leave a plain tensor with no memory, so it turns sharded."""
+    """Make `plain` sharded before `plain.data = sharded`, which would leave it no memory."""
     if not isinstance(source, Sharded) or isinstance(target, Sharded):
         return
     with internals.without_torch_functions():
@@ -267,7 +276,7 @@ def _share_with_plain(target: Tensor, source: Tensor) -> None:
             raise RuntimeError(
                 "A tensor that requires gradients must be floating point or complex."
             )
-    # Torch goes on to use the former implementation, through a pointer that does not own it.
+    # Torch goes on to use the former `TensorImpl` through a raw pointer, so keep it alive.
     _in_use.former = turn_sharded(target, source._store, source._window)
 
 

@@ -1,4 +1,9 @@
-"""What the rules need of a sharded tensor: its storage and its window."""
+"""The base class of sharded tensors, and the functions that put a tensor on a storage.
+
+A sharded tensor is a `Window` (shape, strides, offset) on a flat `Storage` that is divided among
+the ranks. See [Note: windows and cuts] in `layout.py`. A placeholder is a tensor that is not
+sharded yet and may have no memory: see [Note: placeholders] in `construct/placeholders.py`.
+"""
 
 import functools
 import weakref
@@ -15,9 +20,9 @@ from shardtensor.layout import Window
 from shardtensor.tensor import scope
 from shardtensor.tensor.storage import Role, Storage
 
-# The tensors on each storage whose role is `PLACEHOLDER`, by their `id`.
+# For each placeholder's storage: the tensors on it, by `id`.
 placeholders: "weakref.WeakKeyDictionary[Storage, Any]" = weakref.WeakKeyDictionary()
-# The memory of each placeholder that has turned plain, by the digest of its storage.
+# The memory of each placeholder that has turned plain, keyed by its former storage's `Digest`.
 former_placeholders: "weakref.WeakValueDictionary[Any, Any]" = weakref.WeakValueDictionary()
 
 SAVE_REMEDY = (
@@ -40,7 +45,7 @@ OWN_ATTRIBUTES = (
 
 
 class Sharded(Tensor):
-    """The base of `ShardedTensor`, whose methods need the rules, as the rules need a class."""
+    """The base of `ShardedTensor`. The rules import this, since that class imports them."""
 
     # `ShardedTensor` and `DeferredTensor`. Every instance is one of the two.
     _public_class: ClassVar[Any]
@@ -48,14 +53,14 @@ class Sharded(Tensor):
     _store: Storage
     _window: Window
     _is_param: bool
-    # What training keeps for a leaf that has required a gradient.
+    # The training engine's state for a leaf that has required a gradient.
     _leaf: Any = None
-    # A `private.Replaced`, if this rank alone has assigned to its `.data`.
+    # A `private.Replaced`, if this rank has assigned to `.data` and the others have not.
     _replaced: Any = None
     # Whether it is a parameter of a copy of a DDP model. See [Note: copies of a DDP model].
     _is_copy = False
 
-    # The most common questions skip `__torch_function__`.
+    # The most frequently read attributes bypass `__torch_function__`, for speed.
 
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
@@ -74,7 +79,7 @@ class Sharded(Tensor):
 
 
 class Place:
-    """What a queued job keeps of a sharded tensor, which may be given another storage meanwhile."""
+    """A tensor's storage and window, for a queued operator: `.data =` may change the tensor's."""
 
     __slots__ = ("_store", "_window")
 
@@ -100,12 +105,12 @@ class Unsharded(FromShards, Parameter):
 
     __slots__ = ("holder", "sharded")
     sharded: Any
-    # The `UnshardedUnit` that has given it memory, while it has any.
+    # The `UnshardedUnit` whose buffer this parameter is a view of, while it has memory.
     holder: Any
 
 
 def behind(parameter: Any) -> Any:
-    """The sharded parameter that an unsharded one belongs to, or else the argument itself."""
+    """Return the sharded parameter of an `Unsharded` one, and anything else unchanged."""
     return parameter.sharded if isinstance(parameter, Unsharded) else parameter
 
 
@@ -127,7 +132,7 @@ def sharded(store: Storage, window: Window) -> Any:
 
 
 def first_on(store: Storage, window: Window) -> Any:
-    """`sharded`, for all of a new storage. Most gradients never get a view, or need an anchor."""
+    """Like `sharded`, but puts off making `Storage.anchor`, which most gradients never need."""
     place = window.shape, window.stride, 0, window.dtype
     tensor = internals.make_wrapper(Sharded._public_class, *place, store.device, None)
     tensor._store, tensor._window, store.first = store, window, weakref.ref(tensor)
@@ -135,7 +140,7 @@ def first_on(store: Storage, window: Window) -> Any:
 
 
 def rebind(tensor: Sharded, store: Storage, window: Window) -> None:
-    """Make `tensor` another window, perhaps on another storage. Its views keep the old one."""
+    """Give `tensor` another window, and perhaps storage. Its existing views do not follow."""
     if store is not tensor._store or window != tensor._window:
         tensor._store.drop_plan()
     with torch.inference_mode(tensor.is_inference()):
@@ -181,7 +186,7 @@ def sharded_class(plain: type) -> Any:
         return Sharded._public_class
     if issubclass(plain, Sharded):
         return plain
-    # Libraries tell some classes by their names, as PEFT does those of bitsandbytes.
+    # Reuse the name: PEFT, for one, recognises bitsandbytes' classes by their names.
     derived = type(plain.__name__, (Sharded._public_class, plain), {})
     ForkingPickler.register(derived, refuse_other_process)
     return derived

@@ -1,4 +1,4 @@
-"""What the innermost `init()` of this thread is doing."""
+"""The state of the innermost `init()` block on this thread."""
 
 import contextlib
 import threading
@@ -10,16 +10,16 @@ from shardtensor.comm.world import Ranks
 
 
 class _Building(threading.local):
-    # Its mesh's ranks, or none outside `init()`.
+    # The ranks of the block's mesh. Empty outside `init()`.
     ranks: Ranks = ()
-    # Whether writes from plain tensors wait too, and hold on to their source.
+    # Whether copies from plain tensors are deferred too, which keeps their sources alive.
     is_lazy = False
     # False inside a block with `enabled=False`.
     is_enabled = True
-    # Its `SharedStreams` and its `Session`, which the layers above define.
+    # The block's `rng_sync.SharedStreams`, and its `Session` from `construct/session.py`.
     streams: Any = None
     session: Any = None
-    # Is told the bytes of each storage that gets its values.
+    # Called with the size in bytes of each shard that is filled, to report progress.
     on_fill: Callable[[int], None] = staticmethod(progress.ignore)
 
 

@@ -1,4 +1,4 @@
-"""What `torch.distributed.checkpoint` asks of a sharded tensor: its pieces are the chunks."""
+"""The `torch.distributed.checkpoint` protocol, with this rank's pieces of a tensor as chunks."""
 
 import threading
 from typing import Any
@@ -15,7 +15,8 @@ from shardtensor.tensor.base import Sharded
 
 def write_items(tensor: Sharded, key: str) -> list[Any]:
     store = tensor._store
-    # A background save would pair this message with one of the training loop.
+    # Compare the ranks' writes only on the main thread. A background save's message could be paired
+    # with one from another rank's training loop.
     if store.sharding.index is not None and threading.current_thread() is threading.main_thread():
         store.materialize()
         agree(store.sharding.channel(), "save", [store], can_wait=True)
@@ -37,7 +38,7 @@ def write_items_for(key: str, own: list[Any], shape: torch.Size, dtype: torch.dt
 
 
 def chunks(tensor: Sharded) -> list[Any]:
-    """Only a load asks for these, and it will write to them."""
+    """List this rank's chunks, and record a write: only a load asks for this list."""
     private.before_loading(tensor._store, tensor._window)
     tensor._store.record("loading a checkpoint", tensor._window, 0)
     return list(map(_chunk, pieces(tensor)))
@@ -56,7 +57,7 @@ def pieces(tensor: Sharded) -> tuple[Piece, ...]:
         return ()
     if not window.numel or (
         store.is_resident and not window.nested
-    ):  # the first needs an entry too
+    ):  # an empty tensor needs an entry in the checkpoint too
         return (Piece(tuple(slice(0, size) for size in window.shape), window),)
     if not window.nested or window.dtype.itemsize != store.dtype.itemsize:
         raise UnsupportedError(

@@ -23,7 +23,7 @@ from shardtensor.tensor.jobs import Job
 from shardtensor.tensor.queue import queue_for
 from shardtensor.tensor.storage import Storage
 
-# What each storage was last gathered into for saving.
+# For each storage: its version when it was last gathered for saving, and the gathered memory.
 _gathered: "weakref.WeakKeyDictionary[Storage, tuple[int, weakref.ref]]" = (
     weakref.WeakKeyDictionary()
 )
@@ -43,7 +43,8 @@ def deep_copy(tensor: Sharded, memo: dict[int, Any]) -> Tensor:
         with torch.no_grad():
             result = torch.empty_like(tensor).copy_(tensor)
     else:
-        # As in torch, plain copies keep their aliasing and each parameter gets its own memory.
+        # As in torch, copies of other tensors keep their aliasing, but each parameter gets its own
+        # memory.
         key = id(tensor.__dict__) if is_param else id(store)
         if store.whole is not None:
             if key not in memo:
@@ -53,7 +54,8 @@ def deep_copy(tensor: Sharded, memo: dict[int, Any]) -> Tensor:
             result = sharded(memo[key]._store, window)
         else:
             result = _on_a_copy(tensor)
-            memo[key] = result.detach()  # a storage with no tensor on it would be given up
+            # Hold a tensor, since the queue may skip filling a storage that has none.
+            memo[key] = result.detach()
     if is_param:
         result = Parameter(result, tensor.requires_grad)
         cls: Any = type(tensor) if isinstance(result, Sharded) else plain_class(tensor)
@@ -69,7 +71,7 @@ def deep_copy(tensor: Sharded, memo: dict[int, Any]) -> Tensor:
 
 
 def _on_a_copy(tensor: Sharded) -> Sharded:
-    """The same window on a copy of the storage."""
+    """Copy the tensor's storage, and return the same view of the copy."""
     store = tensor._store
     with internals.without_torch_functions():
         queue = queue_for(store, (tensor,))
@@ -79,7 +81,7 @@ def _on_a_copy(tensor: Sharded) -> Sharded:
             other.take_copy_of(store)
         else:
             places = Place.of_all(other), Place.of_all(store)
-            # Now, so that a copy which does not fit fails on the line that asks for it.
+            # Allocate now, so that a copy which does not fit fails on the line that asks for it.
             memory = None if store.own_buffer is None else store.allocate(store.stop - store.start)
             on_shards = functools.partial(_copy_shard, other, store, memory)
             queue.add(Job("deepcopy", places, {}, (), on_shards, Tensor.copy_))
@@ -91,7 +93,7 @@ def _copy_shard(target: Storage, source: Storage, memory: Tensor | None, *_: obj
 
 
 class Lent:
-    """The whole memory of a tensor, for a library that saves it through a pointer."""
+    """Keeps a gathered copy of a tensor alive while a library saves it through a raw pointer."""
 
     def __init__(self) -> None:
         self._memory: torch.UntypedStorage | None = None
@@ -104,20 +106,20 @@ class Lent:
         return memory
 
     def give_back(self) -> None:
-        """At an optimizer's step. Only another thread can still be saving then."""
+        """Free the copy at an optimizer's step, unless another thread may still be saving it."""
         if self._thread == threading.get_ident():
             self._memory = None
 
 
 def gathered_memory(store: Storage, op: object) -> torch.UntypedStorage:
-    """All of a storage, for saving. Ties share it for as long as anything holds on to it."""
+    """Gather a storage for saving. Tied tensors get the same memory for as long as it lives."""
     store.settle()
     version, reference = _gathered.get(store, (None, lambda: None))
     memory = reference() if version == store.digest.version and not store.is_resident else None
     if memory is None:
         with internals.outside_user_modes():
             whole = transfer.fetch_whole(store, op)
-            # A rank that saves alone is not to fill its device with the whole model.
+            # A rank that saves alone gathers to the CPU, or the whole model would fill its device.
             is_alone = not store.is_resident and store.queue.channel.rounds.was_alone
             memory = (whole.cpu() if is_alone else whole).untyped_storage()
         _gathered[store] = store.digest.version, weakref.ref(memory)

@@ -1,8 +1,8 @@
 """Where the values of a deferred parameter are. See [Note: deferred parameters].
 
-They are in the storage's log of writes, or else it is *resident*: it has plain memory on its
-device. Putting it away hands that memory to the log, on the host. All but `make_plain` are to be
-called with torch functions off.
+Either they are described by the storage's log of writes ([Note: deferred contents]), or the storage
+is materialized: it has plain memory on its device. `put_away` moves that memory to the host and
+makes it the log's first entry. Call every function but `make_plain` with torch functions disabled.
 """
 
 import functools
@@ -28,17 +28,17 @@ from shardtensor.tensor.plain import tensors_on, turn_plain
 from shardtensor.tensor.rng_sync import kernels_of
 from shardtensor.tensor.storage import Role, Storage, is_whole_memory
 
-# Below this, filling a tensor is quicker than putting it off.
+# A smaller tensor is quicker to fill than to defer.
 LARGE_BYTES = 256 << 10
-# This many stay resident on accelerators, for an initialiser that goes back and forth.
+# How many storages stay materialized on accelerators, for initialisers that alternate among a few.
 _MOST_ON_DEVICES = 3
 
 _on_devices: "list[weakref.ref[Storage]]" = []
-# The `id`s of the modules that have no deferred parameters any more, and the hook that sees to it.
+# The `id`s of modules whose parameters have been made plain, and the forward hook that does it.
 _called: set[int] = set()
 _hooks: list[RemovableHandle] = []
 _lock = threading.RLock()
-# One for all, whether or not there is a process group yet.
+# All deferred parameters share one single-rank sharding, which needs no process group.
 _sharding = functools.cache(alone)
 
 
@@ -51,7 +51,7 @@ def are_any_deferred() -> bool:
 
 
 def can_hold(plain: Tensor) -> bool:
-    """Whether it is all of some ordinary memory. That of numpy, or of other processes, is not."""
+    """Whether `plain` is large and spans memory that we can take over, unlike numpy's."""
     if plain.layout is not torch.strided or plain.is_meta or plain.is_quantized or plain.is_nested:
         return False
     if plain.nbytes < LARGE_BYTES or plain.is_inference() or not is_whole_memory(plain):
@@ -60,7 +60,7 @@ def can_hold(plain: Tensor) -> bool:
 
 
 def resident_on(plain: Tensor, family: object) -> Storage:
-    """A storage on the memory of a tensor that it `can_hold`."""
+    """Return a materialized storage on the memory of a tensor that `can_hold` accepts."""
     store = Storage.for_window(Window.of(plain), _sharding(), plain.device, 0)
     store.role, store.lazy, store.family = Role.PLACEHOLDER, True, family
     store.recut(store.sharding, store.cuts, plain.data.as_strided((store.numel,), (1,)).data)
@@ -68,7 +68,7 @@ def resident_on(plain: Tensor, family: object) -> Storage:
 
 
 def put_away(store: Storage) -> None:
-    """Unless a plain tensor shares its memory. An initialiser's overwrite then frees that."""
+    """Hand the memory to the log, where an overwrite frees it, unless a plain tensor shares it."""
     memory = store.own_buffer
     if memory is None or store.family is None or internals.tensors_on_memory_of(memory) > 1:
         return
@@ -79,7 +79,7 @@ def put_away(store: Storage) -> None:
 
 
 def note_use(stores: Iterable[Storage]) -> None:
-    """Keep the accelerator from filling up with those that have been read."""
+    """Mark storages as just used, and put away the least recently used on accelerators."""
     for store in stores:
         if store.is_materialized and store.device.type != "cpu":
             others = (other for other in _on_devices if other() not in (None, store))
@@ -90,13 +90,13 @@ def note_use(stores: Iterable[Storage]) -> None:
 
 
 def load(target: Sharded, plain: Tensor) -> None:
-    """Log a copy from a plain tensor of the same shape, into a storage that is not resident."""
+    """Log a copy from a plain tensor of the same shape, into a storage that is not materialized."""
     target._store.record("copy_", target._window, 0, replaces=True)
     target._store.write(writes.Copy(target._window, HostValues(plain, is_ours=False)))
 
 
 def summary_of(tensor: Any) -> int:
-    """A hash of a tensor's values or, if they are in a log, of the writes and of what they read."""
+    """Hash a tensor's values or, if it has only a log, the logged writes and their sources."""
     if not is_deferred(tensor):
         return digest.of_values(tensor)
     if (store := tensor._store).is_materialized:
@@ -106,10 +106,11 @@ def summary_of(tensor: Any) -> int:
 
 
 def before_calls() -> None:
-    """There are new deferred parameters. Have a module's call make all of its own plain first.
+    """Arrange for the next call of any module to make its deferred parameters plain first.
 
-    Its code may look at their classes, as `TransformerEncoder` does, or give them to autograd
-    without a torch function, as a custom function does.
+    Call this whenever parameters are deferred. A forward may look at their classes, as
+    `TransformerEncoder`'s does, or pass them to autograd without a torch function, as a custom
+    `autograd.Function` does.
     """
     _called.clear()
     if not _hooks:
@@ -130,10 +131,10 @@ def _before_call(module: Module, _: object) -> None:
 
 
 def make_plain(tensors: Iterable[Any]) -> None:
-    """End the deferral of those of these that are deferred, and of their views."""
+    """Turn the deferred tensors among `tensors` plain, together with their views."""
     for tensor in filter(is_deferred, tensors):
         with _lock, internals.unseen():
-            if not is_deferred(tensor):  # another thread has come first
+            if not is_deferred(tensor):  # another thread has made it plain meanwhile
                 continue
             turn_plain(store := tensor._store)
             store.family = None

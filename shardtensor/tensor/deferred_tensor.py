@@ -1,13 +1,14 @@
 """`DeferredTensor`: a parameter that has no memory until DDP shards it, or something needs it.
 
 [Note: deferred parameters]
-Under `shardtensor run` a script builds its model before anyone knows the mesh. So each large
-parameter becomes a placeholder of this class when it is registered: see [Note: placeholders].
-What happens to a torch function on it is decided here, and the script sees no difference:
+Under `shardtensor run` a script builds its model before the mesh is known. So when a large
+parameter is registered, it becomes a `DeferredTensor`, which holds a log of the writes to it in
+place of memory (see [Note: placeholders] in `construct/placeholders.py`). This file decides how
+each torch function runs on one, such that the script sees no difference:
 
-- Queries, views, initialisers, loads, moves, casts and copies are logged.
-- Other operators that autograd does not record run on plain memory, which is put away afterwards.
-- Before anything else, the very object turns plain for good.
+- Queries, views, initialisers, loads, moves, casts and copies need no memory. Writes are logged.
+- Other operators that autograd does not record run on plain memory. The tensor stays deferred.
+- Before anything else, the same Python object turns into a plain tensor for good.
 """
 
 import copy
@@ -49,16 +50,16 @@ _WRITES = {
     *("copy_", "fill_", "zero_", "__setitem__", "normal_", "uniform_", "erfinv_", "clamp_"),
     *("add_", "sub_", "mul_", "div_", "constant_", "kaiming_uniform_"),
 }
-# These hand tensors to C++, or describe them, without calling any torch function.
+# These modules pass tensors to C++, or inspect them, without calling any torch function.
 _TRACERS = ("torch.jit", "torch._dynamo", "torch._subclasses", "torch.export", "torch._export")
-# A loop that writes row by row goes on in memory.
+# Past this many logged writes, as in a loop over rows, further writes go to real memory.
 _LONGEST_LOG = 256
 _DETACH, _COPY = torch.ops.aten.detach.default, torch.ops.aten.copy_.default
 
 
 class DeferredTensor(Sharded):
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        """As libraries remake a parameter from its `type` and its attributes."""
+        """Make a plain `Parameter`. Libraries rebuild one by calling `type(p)(...)`."""
         return Parameter(*args, **{k: v for k, v in kwargs.items() if k not in OWN_ATTRIBUTES})
 
     @classmethod
@@ -78,7 +79,7 @@ class DeferredTensor(Sharded):
                 deferred_storage.note_use(stores)
                 return result
         make_plain(tensors)
-        if name in ("__repr__", "__reduce_ex__"):  # `Parameter` has its own
+        if name in ("__repr__", "__reduce_ex__"):  # `Parameter` overrides these two
             return getattr(args[0], name)(*args[1:])
         return func(*args, **kwargs)
 
@@ -96,7 +97,7 @@ class DeferredTensor(Sharded):
 
     @property
     def __class__(self) -> Any:
-        """`isinstance` asks this, and so does every tracer before it takes a tensor."""
+        """Report the plain class to `isinstance`. If a tracer is asking, turn plain first."""
         plain = plain_class(self)
         if sys._getframe(1).f_globals.get("__name__", "").startswith(_TRACERS):
             make_plain([self])
@@ -113,7 +114,7 @@ class DeferredTensor(Sharded):
     @_is_param.setter
     def _is_param(self, value: bool) -> None:
         vars(self)["_is_param"] = value
-        # `Parameter.__new__` sets this flag in place of making an instance of the class called.
+        # `Parameter.__new__` sets this flag instead of making an instance of the subclass called.
         if (made := callsite.class_being_made(by_torch=True)) not in (None, Parameter):
             make_plain([self])
             self.__class__ = made
@@ -158,7 +159,7 @@ class DeferredTensor(Sharded):
 
 
 def can_defer() -> bool:
-    """Whether the script is building, outside `init()` and all that changes what operators do."""
+    """Whether deferring is safe: outside `init()`, forward, backward, tracers and torch's modes."""
     is_watched = internals.dispatch_mode() or internals.in_transform() or torch.jit.is_tracing()
     is_running = not scope.is_idle() or scope.is_computing() or torch.is_inference_mode_enabled()
     return not (is_watched or is_running or building.now.ranks or internals.is_profiling())
@@ -171,9 +172,9 @@ def _name_of(func: Function) -> str:
 
 
 def _way_to_run(func: Function, name: str, tensors: list[Any], kwargs: Kwargs) -> Function | None:
-    """None if the call needs plain tensors."""
+    """Return the function that runs this call, or None if the tensors must turn plain first."""
     facts, first = facts_of(func), tensors[0]
-    # Initialisers turn autograd off inside, and are the ones to pass their tensor by name.
+    # `nn.init` functions pass `tensor=` by name, and disable autograd themselves.
     is_unrecorded = facts.is_like or "tensor" in kwargs or not torch.is_grad_enabled()
     if not (is_unrecorded or not any(t.requires_grad for t in tensors)):
         return None
@@ -210,7 +211,7 @@ def _values_of(tensor: Any) -> Tensor:
 
 
 def _copy_later(target: DeferredTensor, source: Any) -> bool:
-    """Log a copy from plain memory. One from another log is left to the rules, which log it."""
+    """Log a copy from plain memory, if possible. The rules log copies from deferred tensors."""
     store = target._store
     if is_deferred(source):
         deferred_storage.put_away(source._store)

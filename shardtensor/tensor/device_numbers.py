@@ -11,7 +11,7 @@ from shardtensor.tensor.storage import Storage, write_position
 
 
 def compare_later(lists: list[list[Any]], store: Storage) -> None:
-    """Reading numbers off a GPU would stall each step, so the ranks compare them later."""
+    """Note numbers for the ranks to compare later. Reading them off a GPU now would stall it."""
     if store.queue is None or store.device.type == "cpu":
         return
     if numbers := [value for values in lists for value in filter(is_device_number, values)]:
@@ -25,6 +25,6 @@ def compare_later(lists: list[list[Any]], store: Storage) -> None:
 
 
 def wait_for_scale(found_inf: Tensor) -> None:
-    """`GradScaler` copies its numbers to offloaded gradients' device, and does not wait."""
+    """Wait for `GradScaler`'s non-blocking copies to the CPU, where offloaded gradients are."""
     if Storage.offloaded_from is not None and found_inf.is_cpu:
         torch.accelerator.current_stream(Storage.offloaded_from).synchronize()

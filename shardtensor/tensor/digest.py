@@ -1,4 +1,7 @@
-"""Hashes that are equal on ranks that do the same thing. See [Note: agreement]."""
+"""Digests: hashes that are equal on ranks that have done the same thing.
+
+The ranks compare them before data moves. See [Note: agreement] in `comm/agreement.py`.
+"""
 
 import functools
 import itertools
@@ -22,26 +25,28 @@ _serials = itertools.count()
 
 
 class Digest:
-    """What the ranks compare of a storage: where it came from, and the writes to it since."""
+    """A storage's `identity`, a hash of how it was made, and a running hash of its writes."""
 
-    # Tells apart the deep copies of one storage, whose gradients must not be mixed up.
+    # Tells apart deep copies, which have equal identities, so that their gradients are not mixed
+    # up.
     twin = 0
-    # Equal on ranks that have made the same writes.
+    # The running hash. It is equal on ranks that have made the same writes.
     value = 0
-    # How many writes there have been, and how many of them replaced everything.
+    # The number of writes so far, and of those that replaced all values.
     version = overwrites = 0
-    # Whether a difference has been raised as an error.
+    # Whether an error has already reported that `value` differs between ranks.
     is_reported = False
-    # What is called at the next write, once.
+    # Callbacks that run once, at the next write.
     watchers: tuple[Callable[[], None], ...] = ()
     _writes = 0
     _last_write: tuple[object, tuple[CodeType, int]] | None = None
-    # It is dropped once they are all overwritten, since they may have been uninitialised memory.
+    # Part of `value` only until all first values are overwritten, since they may be uninitialised
+    # memory that differs between ranks.
     _first_values: "_FirstValues | None" = None
 
     def __init__(self, identity: int) -> None:
         self.identity = identity
-        # The identity of the first storage of a tensor that has been given others since.
+        # The identity of the tensor's original storage, which `.data =` passes on to the new one.
         self.lineage = identity
         # Orders the storages of this process by age.
         self.serial = next(_serials)
@@ -54,7 +59,10 @@ class Digest:
                 watcher()
 
     def watch_weakly(self, method: Callable[[], None]) -> None:
-        """For as long as its object lives. A frozen weight never fires these, so this tidies up."""
+        """Call `method` at the next write, if its object is still alive then.
+
+        Dead and duplicate watchers are dropped here, since a frozen weight would never clear them.
+        """
         own = _WeakWatcher(method)
         others = (w for w in self.watchers if not isinstance(w, _WeakWatcher) or w.is_beside(own))
         self.watchers = (*others, own)
@@ -104,12 +112,12 @@ class _WeakWatcher:
 
 
 class _FirstValues:
-    """The digest of a storage's first values, and the windows that have been overwritten since."""
+    """A hash of a storage's first values, and the views that have been overwritten since."""
 
     def __init__(self, digest: int, numel: int) -> None:
         self.digest, self._numel = digest, numel
         self._windows: set[Window] = set()
-        # Windows may overlap, so this is a lower bound until `_count_left` has made it exact.
+        # Elements not yet overwritten. Views may overlap, so only `_count_left` makes this exact.
         self._left = numel
 
     def are_gone_after(self, window: Window) -> bool:

@@ -1,4 +1,4 @@
-"""The table from operators to the rules in `rules/`."""
+"""Finding and running the rule for an operator. The rules are in `rules/`."""
 
 import functools
 from collections.abc import Callable
@@ -27,7 +27,7 @@ _described: list[tuple[Callable[[Op], bool], Rule]] = []
 
 
 def rule(kind: str, *operators: Any, where: Callable[[Op], bool] | None = None) -> Callable[[H], H]:
-    """Register a handler for these overloads or packets, and for whatever `where` accepts."""
+    """Register a handler for these operators or overloads, and for any that `where` accepts."""
 
     def register(handler: H) -> H:
         _named.update(dict.fromkeys(operators, Rule(kind, handler)))
@@ -40,7 +40,7 @@ def rule(kind: str, *operators: Any, where: Callable[[Op], bool] | None = None) 
 
 @functools.cache
 def rule_for(op: Op) -> Rule:
-    """A rule that names the operator wins, and then splitting it up. No other two may overlap."""
+    """A rule that names `op` wins, then decomposition. At most one other `where` may match."""
     if named := _named.get(op) or _named.get(op.overloadpacket):
         return named
     matches = [found for where, found in _described if where(op)]
@@ -49,6 +49,7 @@ def rule_for(op: Op) -> Rule:
 
 
 def run(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    """Run `op`, and report a write to the training engine or to `Join` if either must know."""
     if not (written_names(op) or op.namespace == "c10d"):
         return _run(op, args, kwargs)
     if not scope.is_idle():
@@ -69,7 +70,7 @@ def _run(op: Op, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _targets(op: Op, args: Args, kwargs: Kwargs) -> list[Sharded]:
-    if op.namespace == "c10d":  # whose schemas admit no writes
+    if op.namespace == "c10d":  # the schemas of collectives do not declare their writes
         return [t for t in tensors_in(args, kwargs) if isinstance(t, Sharded)]
     arguments = by_name(op, args, kwargs) if (names := written_names(op)) else {}
     return [t for t in tensors_in([arguments[name] for name in names]) if isinstance(t, Sharded)]

@@ -1,4 +1,4 @@
-"""`repr`. It shows what this rank holds, and so gathers nothing."""
+"""The `repr` of a sharded tensor. It shows only what this rank holds, so it gathers nothing."""
 
 import textwrap
 

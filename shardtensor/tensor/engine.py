@@ -1,4 +1,4 @@
-"""What `tensor/` asks of `training/`. No other call goes up to that layer."""
+"""The interface through which `tensor/` calls the training engine in `training/`."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -19,19 +19,19 @@ class Engine(Protocol):
         """Run a torch function on the whole, plain values of its sharded arguments."""
 
     def gather(self, store: Storage, op: object) -> Tensor:
-        """All of a storage, flat, for an operator that only reads it while a model computes."""
+        """Return a whole storage, flat, for an operator in forward or backward that only reads."""
 
     def write(self, targets: list[Sharded], run: Function, args: Args, kwargs: Kwargs) -> Any:
-        """Have `run(args, kwargs)` write to `targets` while a model may be using their values."""
+        """Call `run(args, kwargs)` to write to `targets`, which may be gathered at the moment."""
 
     def assign(self, target: Sharded, source: Tensor) -> None:
-        """The same for `target.data = source`."""
+        """Run `target.data = source`, where `target` may be gathered at the moment."""
 
     def differentiate(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
         """Run `autograd.grad` or `autograd.backward`, whose inputs may be sharded."""
 
     def link(self, tensor: Sharded, values: Tensor) -> Tensor:
-        """The plain `values` of `tensor`, through which gradients flow to it."""
+        """Return the plain `values` of `tensor`, connected to it in the autograd graph."""
 
     def watch(self, tensor: Sharded) -> None:
         """Average this tensor's gradients from now on, if it is a leaf that requires them."""
@@ -40,10 +40,10 @@ class Engine(Protocol):
         """Keep the state of this optimizer sharded, from now on."""
 
     def generating(self, store: Storage) -> AbstractContextManager[None]:
-        """Around `generate`, of a model with this storage. See [Note: generating]."""
+        """Wrap `generate` of the model that has this storage. See [Note: generating]."""
 
     def is_cast(self, tensor: Sharded) -> bool:
-        """Whether the model computes with this in another dtype, or on another device."""
+        """Whether the model computes with `tensor` in another dtype, or on another device."""
 
 
 # Importing `training/` sets this.

@@ -1,4 +1,4 @@
-"""The rule for every other operator: gather, run, and write back what changed."""
+"""The fallback for operators with no rule: gather, run, and write back what changed."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -29,10 +29,10 @@ from shardtensor.tensor.storage import Storage
 def gather_and_run(op: Op, args: Args, kwargs: Kwargs) -> Any:
     operands = [t for t in tensors_in(args, kwargs) if isinstance(t, Sharded)]
     written = [t for t in _written(op, by_name(op, args, kwargs)) if isinstance(t, Sharded)]
-    # These read memory outside their window.
+    # `as_strided` operators may read any part of the storage, not only their operand's elements.
     everything = "as_strided" in name_of(op)
     for tensor in written:
-        if tensor._store.private is not None:  # its buffer is the copy itself
+        if tensor._store.private is not None:  # the write will change this copy in place
             tensor._store.settle(to_write=True)
     buffers = _fetch(operands, op, everything=everything, for_writing=bool(written))
     with internals.resolving_lazy_bits():
@@ -41,7 +41,7 @@ def gather_and_run(op: Op, args: Args, kwargs: Kwargs) -> Any:
         if not written:
             return op(*plain_args, **plain_kwargs)
 
-        # What an `out=` argument holds beforehand may be uninitialised memory.
+        # Leave `out=` arguments out of the hash, since they may hold uninitialised memory.
         inputs = [value for name, value in kwargs.items() if name not in written_names(op)]
         history = 0 if op.namespace == "c10d" else digest_of([*args, *inputs])
         before = {id(t): digest.of_values(plain[id(t)]) for t in written if op.namespace == "c10d"}
@@ -58,7 +58,7 @@ def gather_and_run(op: Op, args: Args, kwargs: Kwargs) -> Any:
             if values.shape != tensor.shape:  # an `out=` argument was resized
                 tensor.resize_(values.shape).copy_(values)
                 continue
-            # What a collective writes comes from the other ranks, and not from its arguments.
+            # A collective's result depends on the other ranks, so hash it and not the arguments.
             change = digest.of_values(values) if op.namespace == "c10d" else history
             if change != before.get(id(tensor)):  # the sender of a broadcast only reads
                 write_back(tensor._store, tensor._window, *buffers[tensor._store], op, change)
@@ -67,7 +67,7 @@ def gather_and_run(op: Op, args: Args, kwargs: Kwargs) -> Any:
 
 
 def read_values(tensor: Placed, op: object) -> Tensor:
-    """An implicit gather of one tensor. The result may share memory with it, so only read it."""
+    """Gather one tensor implicitly. The result may share its memory, so do not write to it."""
     buffer, start = _fetch([tensor], op)[tensor._store]
     with internals.without_torch_functions():
         return layout.view_in(tensor._window, buffer, start).detach()
@@ -76,9 +76,10 @@ def read_values(tensor: Placed, op: object) -> Tensor:
 def write_back(
     store: Storage, window: Window, buffer: Tensor, start: int, op: object, change: int | None
 ) -> None:
-    """Keep this rank's part of a write that was made to `window` in a gathered buffer.
+    """Copy this rank's part of `window` from a gathered buffer that was written to, to its shard.
 
-    The `change` enters the digest. It is None for a write that only some ranks can know of.
+    `change` is a hash of the write, which is added to the digest that the ranks compare. It is None
+    if only some ranks can know of the write.
     """
     cover = layout.cover(window, store.dtype)
 
@@ -89,13 +90,14 @@ def write_back(
             store.record(op, window, change)
 
     def keep(args: Args, *_: object) -> None:
-        store.materialize()  # outside the mesh too: its pending writes no longer tell its values
+        # Also outside the mesh, where the log of deferred writes would now be out of date.
+        store.materialize()
         for box, piece in store.pieces(cover):
             store.view(piece).copy_(args[1][box])
         record()
 
     args = Place(store, cover), layout.view_in(cover, buffer, start)
-    if store.is_resident:  # it may have been written to in place, so only its digest can tell
+    if store.is_resident:  # the buffer may be the storage itself, already written to
         if buffer.data_ptr() != store.resident.data_ptr():
             store.resident.copy_(buffer)
         return record()
@@ -115,7 +117,7 @@ def _fetch(
     everything: bool = False,
     for_writing: bool = False,
 ) -> dict[Storage, tuple[Tensor, int]]:
-    """One buffer for each storage, so that operands that overlap still do."""
+    """Gather into one buffer for each storage, so that operands that overlap still do."""
     windows: dict[Storage, list[Window]] = {}
     for tensor in operands:
         windows.setdefault(tensor._store, []).append(tensor._window)
@@ -132,7 +134,7 @@ def _fetch(
 
 
 def _written(op: Op, arguments: Kwargs) -> list[Tensor]:
-    """What `op` writes to, including what its schema does not admit."""
+    """Return the tensors that `op` writes to, including those that its schema omits."""
     if op.namespace == "c10d":
         return tensors_in((), arguments)
     names = written_names(op)

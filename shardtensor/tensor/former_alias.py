@@ -1,10 +1,12 @@
 """The plain `x` of `p.data = x`, which in one process would go on sharing the memory of `p`.
 
 [Note: former aliases]
-Until `p` is written to, the two have the same values, unless `x` is written to first. Torch may not
-count that write, as after `p.data = q.data`, so each read of `p` compares, and raises if they
-differ. At the first write to `p`, each plain tensor on that memory becomes a stand-in: see
-[Note: stand-ins]. If the script has dropped the memory, as it mostly has, all this costs nothing.
+A sharded `p` copies its part of `x` (it is "cut" from `x`), so the two no longer share memory. That
+shows only after a write. If `x` is written to first, `p` has missed the write and must raise.
+Torch's version counter may not see that write, as after `p.data = q.data`, so each read of `p`
+compares the values. If `p` is written to first, each plain tensor on the memory of `x` becomes a
+stand-in, which forwards its calls to `p`: see [Note: stand-ins] in `stand_in.py`. Usually the
+script has dropped `x`, and then all this costs nothing.
 """
 
 import functools
@@ -23,24 +25,24 @@ from shardtensor.tensor import stand_in
 from shardtensor.tensor.base import FromShards, Sharded, former_placeholders, sharded
 from shardtensor.tensor.storage import Role, Storage, is_whole_memory
 
-# For each source's memory, and each offset in it: the storages that were cut from there, and
-# whether by an assignment.
+# By source memory and offset in it: the storages that were cut from there, each with whether that
+# was by `.data =`.
 _cut_from: "weakref.WeakKeyDictionary[Any, dict[int, Any]]" = weakref.WeakKeyDictionary()
 
 
 class _Memory:
-    """Plain memory from which storages have been cut."""
+    """Plain memory that sharded storages were cut from, or gathered into."""
 
     all: ClassVar["weakref.WeakKeyDictionary[Any, _Memory]"] = weakref.WeakKeyDictionary()
 
     def __init__(self, plain: torch.UntypedStorage) -> None:
         self._reference = weakref.ref(plain)
-        # Those that are compared with it. They hold it, so that a last write is still found.
+        # These keep the memory alive, so that a write just before it is dropped is still found.
         self.comparisons: weakref.WeakSet[_Comparison] = weakref.WeakSet()
-        # The tensors on it that are known, and how many there were when all were last looked for.
+        # The known tensors on this memory. `_searched_at` is `users()` at the last search for more.
         self.tensors: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._searched_at = 0
-        # If it is gathered memory: the tensors on it that are ours, and what lies in it.
+        # For a gather buffer: our own tensors on it, and the storages that were gathered into it.
         self.own: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self.copies: weakref.WeakKeyDictionary[Storage, _Copy] = weakref.WeakKeyDictionary()
 
@@ -60,10 +62,10 @@ class _Memory:
                 comparison.finish()
 
     def leave_behind(self, store: Storage, place: Window) -> None:
-        """`store` is being written to. `place` is where all of it lies in this memory."""
+        """Turn the tensors that overlap `place`, where `store` lies here, into its stand-ins."""
         if not self.users():
             return
-        own = len(self.own) + (not store.is_materialized)  # deferred contents hold their source
+        own = len(self.own) + (not store.is_materialized)  # a deferred storage holds its source
         if self.users() > len(self.tensors) + own and self.users() != self._searched_at:
             _Memory._find_all_tensors()
         with internals.without_torch_functions():
@@ -71,7 +73,7 @@ class _Memory:
                 is_still_here = tensor.untyped_storage() is self._reference()
                 if is_still_here and (window := Window.of(tensor)).overlaps(place):
                     within, is_trained = window.within(place), tensor.requires_grad
-                    if within is not None:  # a policy gathers in another dtype
+                    if within is not None:  # mixed precision may have gathered in another dtype
                         bits = within.conj, within.neg
                         within = Window(
                             within.shape, within.stride, within.offset, store.dtype, *bits
@@ -81,7 +83,7 @@ class _Memory:
 
     @staticmethod
     def _find_all_tensors() -> None:
-        """Torch does not tell which tensors share a memory. One search serves all of them."""
+        """Search all Python objects, since torch cannot list the tensors on a given memory."""
         with internals.without_torch_functions():
             for tensor in gc.get_objects():
                 is_plain = issubclass(type(tensor), Tensor) and _is_scripts_own(tensor)
@@ -93,7 +95,7 @@ class _Memory:
 
 
 class _Copy:
-    """A storage's values in gathered memory. It lives as long as that memory does."""
+    """Where a storage lies in a gather buffer. This object lives as long as the buffer."""
 
     def __init__(self, memory: _Memory, store: Storage, place: Window) -> None:
         self._memory, self._store, self._place = weakref.ref(memory), weakref.ref(store), place
@@ -104,7 +106,7 @@ class _Copy:
 
 
 class _Comparison:
-    """Whether the plain source of an unwritten storage has changed, as a `source_has_changed`."""
+    """A `Storage.source_has_changed` callback that compares the storage with its plain source."""
 
     def __init__(self, store: Storage, source: Tensor, is_counted: Callable[[], bool]) -> None:
         self._store, self._window = weakref.ref(store), Window.of(source)
@@ -138,11 +140,12 @@ class _Comparison:
 
 
 def watch(store: Storage, source: Tensor, *, has_same_values: bool = True) -> None:
-    """`store` has been cut from `source`, and in one process the two would be one."""
+    """Watch for writes to `store` and `source`, which would share memory in one process."""
     with internals.without_torch_functions():
         if isinstance(source, Sharded):
             leave_behind = _watch_placeholder(store, source)
-        elif store.whole is None and store.is_resident and is_whole_memory(source):  # they are
+        # On a single shard the two really do share memory.
+        elif store.whole is None and store.is_resident and is_whole_memory(source):
             return
         else:
             leave_behind = _watch_plain(store, source, has_same_values)
@@ -160,7 +163,10 @@ def watch(store: Storage, source: Tensor, *, has_same_values: bool = True) -> No
 
 
 def watch_gathered(own: Sequence[Tensor], offsets: Mapping[Storage, int]) -> None:
-    """Someone has kept a view of a buffer unseen, as compiled code can. `own` are ours on it."""
+    """Watch a gather buffer of which someone else still holds a view, as compiled code may.
+
+    `own` are our tensors on the buffer, and `offsets` says where each storage starts in it.
+    """
     found = _Memory.of(own[0].untyped_storage())
     found.own.update({id(tensor): tensor for tensor in own})
     found.expect_new_tensors()
@@ -171,7 +177,10 @@ def watch_gathered(own: Sequence[Tensor], offsets: Mapping[Storage, int]) -> Non
 
 
 def note_cut(store: Storage, source: Tensor, *, is_assigned: bool = False) -> None:
-    """Parameters that are cut from one place, and one of them by `.data =`, were to be tied."""
+    """Record where `store` was cut from, to detect parameters that `.data =` was meant to tie.
+
+    They cannot share memory, so after a write to one of them, a read of the other raises.
+    """
     with internals.without_torch_functions():
         key = source._store if isinstance(source, Sharded) else source.untyped_storage()
         offset = int(source.storage_offset())
@@ -184,7 +193,7 @@ def note_cut(store: Storage, source: Tensor, *, is_assigned: bool = False) -> No
 
 def _watch_plain(store: Storage, source: Tensor, compares: bool) -> Callable[[Storage], None]:
     found, place = _Memory.of(source.untyped_storage()), _place(store, source)
-    base = internals.base_of(source)  # which lives as long as any of its views
+    base = internals.base_of(source)  # the base lives as long as any of its views
     if id(base) not in found.tensors:
         weakref.finalize(base, found.let_go_if_unused, dying=1).atexit = False
     found.tensors[id(source)], found.tensors[id(base)] = source, base
@@ -196,7 +205,7 @@ def _watch_plain(store: Storage, source: Tensor, compares: bool) -> Callable[[St
 
 
 def _watch_placeholder(store: Storage, source: Sharded) -> Callable[[Storage], None]:
-    """See [Note: placeholders]. It may have turned plain by the time of a write."""
+    """Watch a source that has no memory yet ([Note: placeholders]), and may turn plain later."""
     writes, version = source._store.digest, source._store.digest.version
     tensor, origin, place = weakref.ref(source), weakref.ref(source._store), _place(store, source)
 
@@ -215,7 +224,7 @@ def _watch_placeholder(store: Storage, source: Sharded) -> Callable[[Storage], N
     return leave_behind
 
 
-# For each placeholder, by its digest: the storages that were cut from it and then written to.
+# By a placeholder's `Digest`: the storages that were cut from it and then written to.
 left_behind: "weakref.WeakKeyDictionary[Any, list[Any]]" = weakref.WeakKeyDictionary()
 
 
@@ -235,7 +244,7 @@ def _count_writes(plain: Tensor) -> Callable[[], bool]:
     if plain.is_inference():
         return bool
     counter = plain.detach()
-    counter.data = plain.new_empty(0)  # keeps the write count and lets the memory go
+    counter.data = plain.new_empty(0)  # still shares the version counter, but not the memory
     count = internals.write_count(counter)
     return lambda: internals.write_count(counter) != count
 

@@ -15,7 +15,8 @@ Function = Callable[..., Any]
 
 _NAMESPACES = (torch, Tensor, functional, torch.linalg, torch.special, torch.fft)
 _REFLECTED = {"__rsub__", "__rdiv__", "__rtruediv__", "__rpow__", "__rmatmul__", "__rmod__"}
-# A view can take the batch size, which would make later copies differ by rank.
+# These views are gathered as if they computed: their shape may include the rank's batch size, so a
+# sharded copy of one would differ between ranks.
 _BROADCASTS = {"expand", "expand_as", "broadcast_to", "broadcast_tensors"}
 _HIDDEN_WRITES = {
     "batch_norm",
@@ -27,17 +28,18 @@ _HIDDEN_WRITES = {
 
 
 class Facts(NamedTuple):
-    """All of them are false for a function that is none of torch's operators."""
+    """What a torch function does. All flags are false if it is not one of torch's operators."""
 
     overloads: tuple[internals.Op, ...] = ()
     # Whether it always computes new tensors from the values of its arguments. A wrong "no" costs
     # only speed, since the dispatcher's rules are right for every operator.
     reads_values: bool = False
-    # Whether it may make noise. What is written in Python, such as Gumbel's, does not tell.
+    # Whether it may draw random numbers. We assume so for Python functions in `nn.functional`, such
+    # as `gumbel_softmax`, which have no schema to tell.
     may_draw: bool = False
     # Whether it takes only the shape of its argument, as `zeros_like` does.
     is_like: bool = False
-    # Whether it writes to arguments without counting the write, which only the fallback knows.
+    # Whether it writes to arguments without declaring so. Only `fallback.py` handles such writes.
     hides_writes: bool = False
     # Whether it writes values to its first argument.
     writes: bool = False
@@ -73,7 +75,7 @@ def facts_of(func: Function) -> Facts:
 
 
 def _operator_name(func: Function) -> str | None:
-    """The name of `func`, if it is the very function that torch's operators have by that name."""
+    """Return the name of `func` if it is torch's own function of that name, and no lookalike."""
     name = getattr(func, "__name__", "").partition(".")[0]
     for namespace in (*_NAMESPACES, *internals.BINDINGS, torch.functional):
         if getattr(namespace, name, None) is func:
@@ -82,6 +84,6 @@ def _operator_name(func: Function) -> str | None:
         getattr(Tensor, f"__{name}__", None) is func
         or getattr(Tensor, f"__i{name[:-1]}__", None) is func
     ):
-        return name  # as `**`, which wraps the method
+        return name  # such as `**`, whose Python wrapper has the name `pow`
     packet = getattr(func, "overloadpacket", func)
     return name if name.isidentifier() and getattr(torch.ops.aten, name, None) is packet else None

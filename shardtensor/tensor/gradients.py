@@ -1,4 +1,4 @@
-"""How a sharded tensor's gradient is laid out."""
+"""The layout of a sharded tensor's gradient. `layout.py` explains windows and cuts."""
 
 import functools
 
@@ -11,7 +11,8 @@ from shardtensor.tensor import digest
 from shardtensor.tensor.base import Sharded, first_on
 from shardtensor.tensor.storage import Role, Storage
 
-# Marks a plain parameter or buffer that differs by rank, and that we leave alone.
+# An attribute that marks a plain parameter or buffer as different on each rank. Such a tensor is
+# never sharded or averaged.
 RANKS_OWN = "_is_ranks_own"
 _GRADIENT = digest.of_text("gradient")
 
@@ -22,7 +23,7 @@ def is_ranks_own(tensor: Tensor) -> bool:
 
 @functools.lru_cache(maxsize=8192)
 def layout_for(window: Window, cuts: Cuts, dtype: torch.dtype) -> tuple[Window, Cuts]:
-    """How the gradient of a window on a storage with these cuts and this dtype is laid out."""
+    """Return the window and cuts of a tensor's gradient, given its storage's cuts and dtype."""
     result = layout.compact(window, window.dtype)
     scaled = layout.rescale(cuts, dtype.itemsize, window.dtype.itemsize)
     if scaled is not None and window.nested:
@@ -31,7 +32,7 @@ def layout_for(window: Window, cuts: Cuts, dtype: torch.dtype) -> tuple[Window, 
 
 
 def allocate(store: Storage, window: Window, *, is_numbered: bool = True) -> Sharded:
-    """An unwritten gradient for a window, with the same owners."""
+    """Return an unwritten gradient for `window` on `store`, sharded like that tensor."""
     blank, own = store.blank_gradient, store.digest
     if blank is None or blank[0] is not window:
         result, cuts = layout_for(window, store.cuts, store.dtype)
@@ -47,7 +48,7 @@ def allocate(store: Storage, window: Window, *, is_numbered: bool = True) -> Sha
 
 
 def flatten(gradient: Tensor, window: Window, *, copies: bool = False) -> Tensor:
-    """A whole gradient in the memory order of the dense `window`."""
+    """Flatten a whole gradient into the memory order of the dense `window`."""
     if window.dtype.is_complex or gradient.is_neg():
         gradient = gradient.resolve_conj().resolve_neg()
     if gradient.stride() != window.stride:

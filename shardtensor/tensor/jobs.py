@@ -1,6 +1,8 @@
-"""An operator that makes or writes shards, kept until it is known whether all ranks have it.
+"""Jobs: operators that make or write shards, queued until it is known if all ranks called them.
 
-See [Note: acting alone]. A job runs late but once, and owns all that it reads.
+A job runs once: on the shards if all ranks have it, and otherwise on whole tensors on this rank
+alone. It runs later than it was called, so it holds its own copy of each plain operand. See
+[Note: acting alone] in `comm/rounds.py`.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,15 +19,15 @@ from shardtensor.tensor.operands import is_device_number, replace, snapshot, spa
 from shardtensor.tensor.storage import UNBORN, Storage
 from shardtensor.tensor.streams import Queued
 
-# Is given the arguments, with a `Place` for each sharded tensor, and a digest of them.
+# Runs a job on shards. It gets the arguments, with a `Place` for each sharded one, and their hash.
 OnShards = Callable[[Args, Kwargs, int], object]
-# Is given the arguments as whole, plain tensors.
+# Runs a job on this rank alone. It gets the arguments as whole, plain tensors.
 OnWholes = Callable[..., Any]
 
 
 class Job:
     serial = 0
-    # Whether it is known to run alone.
+    # True once it is decided that this rank runs the job without the others.
     is_alone = False
     queued: Queued | None = None
 
@@ -42,15 +44,16 @@ class Job:
         known_as: int | None = None,
         may_wait: bool = True,
     ) -> None:
-        """`on_wholes` is by default `op`. What it returns goes to `results`, which are new.
+        """`on_wholes` defaults to `op`. Its return values are copied to the new `results`.
 
-        A job that is `known_as` a digest is not compared by the values of its plain operands.
-        Nor is one by its numbers on a device, unless it `may_wait` for that.
+        The ranks compare jobs by a hash that includes the values of plain operands, or
+        `operand_digest` in their place. Reading a number on a device makes the host wait, so such
+        numbers are left out unless `may_wait` is true.
         """
         self.may_wait = may_wait
         self.op, self.on_shards, self.on_wholes = op, on_shards, on_wholes or op
         self.position, self.settings = callsite.user_position(4), Settings.now()
-        # The storages of the arguments and then of the results, and the plain tensors among those.
+        # The storages of the sharded arguments and results, in order, and the plain operands.
         self.stores: list[Storage] = []
         self.plain: list[Tensor] = []
         parts: list[int] = [digest.of_name(op)]
@@ -61,7 +64,7 @@ class Job:
         if known_as is None:
             compared = (t for t in self.plain if may_wait or not is_device_number(t))
             known_as = hash(tuple(hash((digest.of_argument(t), t.shape)) for t in compared))
-        # All that the ranks compare, apart from which storages these are.
+        # A hash of the operator and its arguments. `report.py` adds which storages they are on.
         self.digest = hash((known_as, *map(digest.of_text, kwargs), *parts))
         self.made = [store for store in self.stores if store.awaited == UNBORN]
         self.written = [*written, *self.made]
@@ -71,12 +74,12 @@ class Job:
         return sum([span_of(tensor).nbytes for tensor in self.plain]) if self.plain else 0
 
     def copy_operands(self) -> None:
-        """The script may change its plain tensors before this runs."""
+        """Copy the plain operands, since the script may change them before the job runs."""
         self.args, self.kwargs = replace(Tensor, snapshot, self.args, self.kwargs)
         self.plain = []
 
     def history(self) -> int:
-        """For the digests of what it writes. Ranks that differ in an operand then do so there."""
+        """Hash the job with its operands' past writes, so that a difference reaches its outputs."""
         return hash((self.digest, *[store.digest.value for store in self.stores]))
 
     def _capture(self, values: Any, places: dict[int, Place], parts: list[int]) -> list[Any]:

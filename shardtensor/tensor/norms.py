@@ -1,4 +1,4 @@
-"""Norms of whole storages, computed on their device with one collective."""
+"""Norms of sharded storages, computed on their device with one collective for many."""
 
 import collections
 import math
@@ -18,9 +18,9 @@ def can_combine(order: float) -> bool:
 
 
 def powers(parts: Sequence[Tensor], order: float, device: torch.device) -> Tensor:
-    """For each tensor, the number that `finish` turns into its norm once the ranks' are combined.
+    """Return each part's norm to the power `order`, for the ranks to combine and then `finish`.
 
-    For the maximum norm, each is followed by whether it is NaN, which a maximum may lose.
+    For the maximum norm, return the norm and a flag for NaN, since a max all-reduce may drop NaNs.
     """
     by_kind: dict[object, list[int]] = collections.defaultdict(list)
     for at, part in enumerate(parts):
@@ -64,7 +64,7 @@ def of_each(stores: Sequence[Storage], order: float, dtype: torch.dtype | None) 
 
 
 def _alone(store: Storage, order: float) -> Tensor:
-    """The same parts, combined in the same order, as if all ranks had come."""
+    """Combine all ranks' parts on this rank alone, in the order that gives the same bits."""
     parts = remote.parts_of_ranks(store, f"a {order:g}-norm")
     own = powers([store.allocate(0) if p is None else p[0] for p in parts], order, store.device)
     return tree.fold(list(own), torch.maximum if order == math.inf else torch.add)

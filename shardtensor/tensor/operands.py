@@ -1,4 +1,7 @@
-"""Reading an operator's arguments, and finding the part of each that this rank works on."""
+"""Reading an operator's arguments, and finding the part of each that this rank works on.
+
+`layout.py` explains windows, cuts and boxes. A digest is a hash that the ranks compare.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -25,7 +28,7 @@ def tensors_in(args: Sequence[Any], kwargs: Kwargs | None = None) -> list[Tensor
 
 
 def activation_dtypes(tensors: Sequence[Tensor]) -> set[torch.dtype]:
-    """The dtypes of the plain tensors of floats that are more than a number."""
+    """Return the dtypes of the plain floating-point tensors that are not 0-dim."""
     plain = (t for t in tensors if not isinstance(t, Sharded))
     return {t.dtype for t in plain if t.is_floating_point() and t.dim()}
 
@@ -41,7 +44,7 @@ def replace(
 
 
 def _replaced(kind: Any, function: Callable[[Any], Any], values: Any) -> Any:
-    # Not a closure: one that calls itself is a cycle, and would keep gathered buffers alive.
+    # A recursive closure would be a reference cycle, and would keep gathered buffers alive.
     result = []
     for value in values:
         if isinstance(value, kind):
@@ -82,7 +85,7 @@ def overloads_named(name: str) -> list[Op]:
 
 
 def digest_of(values: Sequence[Any], skip: object = None) -> int:
-    """The digest of some arguments. A sharded one counts by its history, a plain one by value."""
+    """Hash arguments: a sharded tensor by its identity and writes, and a plain one by value."""
     parts = []
     for value in values:
         if value is skip:
@@ -91,7 +94,8 @@ def digest_of(values: Sequence[Any], skip: object = None) -> int:
             store, window = value._store, value._window
             if store.private is not None and store.whole is None:
                 part = digest.of_values(layout.view_in(window, store.private.values))
-            # The memory of these two may be written to unseen, as through numpy.
+            # Gathered tensors and filled placeholders are hashed by value too, since they can be
+            # written to without our knowledge, as through numpy.
             elif store.whole is None and not (store.is_unplaced and store.is_materialized):
                 part = hash((store.digest.identity, store.digest.value, window.key))
             else:
@@ -120,7 +124,7 @@ def is_aligned(operand: Placed, lead: Placed, lead_cuts: Cuts) -> bool:
 
 
 def part_of(operand: Tensor, shape: torch.Size, box: Box) -> Tensor:
-    """A box of a plain or aligned operand that is broadcast to `shape`.
+    """Return one box of a plain or aligned operand, after broadcasting it to `shape`.
 
     A 0-dim operand stays 0-dim, since type promotion treats it differently.
     """
@@ -135,8 +139,8 @@ def part_of(operand: Tensor, shape: torch.Size, box: Box) -> Tensor:
 def rehearse(op: Op, args: Args, kwargs: Kwargs) -> torch.dtype:
     """Run an elementwise call on tiny samples, and return the dtype of its result.
 
-    So bad arguments raise at the call and on every rank, even if the rank has nothing to write,
-    or writes later.
+    This makes bad arguments raise at the call and on every rank, even on a rank that has nothing to
+    write or that writes later.
     """
     options = tuple((name, _sketch(value)) for name, value in kwargs.items())
     return _rehearse(op, tuple(map(_sketch, args)), options, torch.get_default_dtype())
@@ -185,5 +189,5 @@ def span_of(plain: Tensor) -> Tensor:
 
 
 def snapshot(plain: Tensor) -> Tensor:
-    """A copy with the same strides, on which a kernel's choice of loop depends."""
+    """Copy a tensor with its strides, since they decide which loop a kernel runs."""
     return span_of(plain).clone().as_strided(plain.shape, plain.stride())

@@ -1,4 +1,4 @@
-"""Asking the kernel for a buffer's pages in one call, which is quicker than a fault for each."""
+"""Asking Linux for all of a buffer's pages in one call, which is quicker than a fault for each."""
 
 import ctypes
 import mmap

@@ -1,4 +1,4 @@
-"""A sharded tensor as a plain whole, as a plain part, or as a DTensor on the same memory."""
+"""Converting a sharded tensor to a whole tensor, to its local part, or to and from DTensor."""
 
 import itertools
 from collections.abc import Sequence
@@ -89,7 +89,8 @@ def local_part(tensor: Sharded) -> Tensor:
     if store.sharding.index is None:
         return store.allocate(0, window.dtype)
     if tensor._is_param and store.cuts_for(window) and not window.covers(store.numel, store.dtype):
-        # A parameter that is a view of another has what it has, even if not in even chunks.
+        # A parameter that is a view of another may not be in even chunks. Return the piece that
+        # this rank happens to hold.
         pieces = store.pieces(window)
         if len(pieces) < 2:
             return (

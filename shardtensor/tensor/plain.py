@@ -1,4 +1,7 @@
-"""Turning a placeholder into the plain tensor that it stands for. See [Note: placeholders]."""
+"""Turning a placeholder, a tensor from `init()` that has no memory yet, into a plain tensor.
+
+See [Note: placeholders] in `construct/placeholders.py`.
+"""
 
 import collections
 import functools
@@ -23,7 +26,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def needs_memory(method: F) -> F:
-    """For a method that cannot be deferred. A placeholder turns plain, and runs torch's own."""
+    """Decorate a method so that in `init()` a placeholder turns plain and runs torch's version."""
 
     @functools.wraps(method)
     def call(tensor: Sharded, *args: Any, **kwargs: Any) -> Any:
@@ -44,9 +47,10 @@ def tensors_on(store: Storage) -> Mapping[int, Sharded]:
 
 
 def turn_plain(store: Storage, *, despite_graphs: bool = False) -> None:
-    """Fill a placeholder, and make each tensor on it plain. All go on sharing its memory."""
+    """Fill a placeholder's storage, and turn each tensor on it into a plain view of that memory."""
     with internals.outside_user_modes():
-        memory, tensors = store.local.data, list(tensors_on(store).values())  # no write is counted
+        # `.data` gives the tensors a fresh version counter, which has not counted the fill.
+        memory, tensors = store.local.data, list(tensors_on(store).values())
         views = collections.Counter(id(t._base) for t in tensors if t.is_leaf)
         for tensor in [t for t in tensors if despite_graphs or not _is_in_graph(t, views[id(t)])]:
             unbind(tensor)
@@ -57,7 +61,7 @@ def turn_plain(store: Storage, *, despite_graphs: bool = False) -> None:
 
 
 def swap_with_plain(tensor: Sharded, values: Tensor) -> None:
-    """Make the very object `tensor` plain. Call this `outside_user_modes`."""
+    """Turn the object `tensor` plain in place. Call this under `outside_user_modes`."""
     with torch.inference_mode(tensor.is_inference()):
         former: Any = values.detach()
     former.requires_grad, cls = tensor.requires_grad, plain_class(tensor)
@@ -65,19 +69,19 @@ def swap_with_plain(tensor: Sharded, values: Tensor) -> None:
     with internals.keeping_hooks(tensor):
         internals.swap_implementations(tensor, former)
         tensor.__class__, former.__class__ = cls, Sharded._public_class  # type: ignore[assignment]
-    # Views keep the former implementation alive as their base.
+    # Views keep the former `TensorImpl` alive as their base, so it needs our attributes.
     vars(former).update({n: vars(tensor).pop(n) for n in OWN_ATTRIBUTES if n in vars(tensor)})
 
 
 def turn_all_plain() -> None:
-    """Apart from deferred parameters, which outlast an `init()`."""
+    """Turn all placeholders plain, except deferred parameters, which outlast an `init()`."""
     for store in list(placeholders):
         if store.family is None and tensors_on(store):
             turn_plain(store)
 
 
 def _is_in_graph(tensor: Sharded, views: int) -> bool:
-    """Whether autograd refers to it as it is. Its `views` do too, but they turn plain with it."""
+    """Whether an autograd graph refers to `tensor`. References from its `views` do not count."""
     if not (tensor.requires_grad and tensor.is_leaf):
         return tensor.requires_grad
     return isinstance(tensor.grad, Sharded) or internals.references_in_torch(tensor) > views

@@ -1,8 +1,9 @@
-"""Private copies: the whole tensors that a rank has made or changed alone.
+"""Private copies: the whole tensors that a rank has made or changed without the other ranks.
 
-See [Note: acting alone]. A private copy is what the rank's replica would be under DDP. Any shard
-stays as it was, for the other ranks. The copy is dropped when it equals the shards again, and
-becomes the shards when all ranks have equal ones.
+A private copy is what the rank's replica would be under DDP. The rank's shard stays as it was, for
+the other ranks to read. The copy is dropped when it equals the shards again, and becomes the shards
+when all ranks have equal copies. Copies are compared at meetings, where all ranks exchange a few
+bytes. See [Note: acting alone] in `comm/rounds.py`.
 """
 
 import collections
@@ -24,20 +25,20 @@ from shardtensor.tensor import digest, remote
 from shardtensor.tensor.base import Sharded
 from shardtensor.tensor.storage import Role, Storage
 
-# After how many meetings copies that have differed are compared again. It doubles each time.
+# Copies that differ are compared again after this many meetings. The pause doubles each time.
 _FIRST_PAUSE = 4
 
 
 class Copy:
-    """All of a storage, flat. `checksum` is that of the shards, if there are any."""
+    """A flat private copy. `checksum` hashes the values in the shards, if there are shards."""
 
-    # The bytes of all in this process.
+    # The total bytes of all private copies in this process.
     total = 0
 
     def __init__(self, values: Tensor, checksum: int | None) -> None:
         self.values, self.checksum = values, checksum
         self.last_write: Callable[[], str] = str
-        # The version at which it was last found to differ from the shards.
+        # The storage's version when the copy was last found to differ from the shards.
         self.differs_at = -1
         self.due_at, self.pause = 0, _FIRST_PAUSE
         self._nbytes = values.nbytes
@@ -51,18 +52,18 @@ class Copy:
 
 
 class Replaced:
-    """What a tensor was before this rank alone assigned to its `.data`, and still is elsewhere."""
+    """The storage and window that a tensor had before this rank alone assigned to its `.data`."""
 
     def __init__(self, store: Storage, window: Window) -> None:
         self.store, self.window = store, window
         self.last_write: Callable[[], str] = str
-        # The private copy, and its version, that was last found to differ from those shards.
+        # The serial and version of the new storage when it was last found to differ from the old.
         self.differs_from: tuple[int, int] | None = None
         store.queue.copies.replaced.add(self)
 
 
 class Copies:
-    """Those of one channel."""
+    """This rank's private copies of the tensors on one mesh."""
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
@@ -96,7 +97,7 @@ class Copies:
         return COPIES_ARE_DUE if self._due_at <= self._channel.meetings else HAS_COPIES
 
     def reunite(self, *, is_forced: bool) -> None:
-        """All ranks call this. Copies that are equal on all of them become shards."""
+        """Turn the copies that are equal on all ranks into shards. All ranks must call this."""
         channel, kinds = self._channel, self._by_kind()
 
         def purpose() -> str:
@@ -122,7 +123,11 @@ class Copies:
         self._due_at = min((copy.due_at for copy in left), default=math.inf)
 
     def _by_kind(self) -> dict[int, list[Storage]]:
-        """Newest first. One with no shards may pair with any that the same line has made alike."""
+        """Group the copies that could be the same tensor on different ranks, newest first.
+
+        A storage with shards is identified by its number. One without may match any that the same
+        line of the script made in the same way.
+        """
         found = collections.defaultdict(list)
         for store in sorted(self.stores, key=lambda store: -store.digest.serial):
             form = digest.of_name(store.dtype), digest.of_name(store.device.type), store.form
@@ -133,13 +138,13 @@ class Copies:
 
 
 def begin_with(store: Storage, values: Tensor) -> None:
-    """Each rank gives a new storage its own values. It gets shards once they are equal."""
+    """Start a new storage as a private copy. It gets shards once all ranks' copies are equal."""
     store.queue.copies.add(store, values, None)
     store.private.last_write = describe_write("its constructor", callsite.user_position())
 
 
 def share(store: Storage, checksum: int, part: Tensor | None = None) -> None:
-    """All ranks have the same values, by default in their private copies, and keep their parts."""
+    """Make shards of values that are equal on all ranks, by default their private copies."""
     if part is None:
         part = store.private.values[store.start : store.stop]
     queue = store.queue
@@ -161,7 +166,7 @@ def describe_write(op: object, position: tuple[Any, int]) -> Callable[[], str]:
 
 
 def differences(tensors: Iterable[Any]) -> list[Difference]:
-    """Those of these that this rank has changed alone, and not put back."""
+    """List the tensors that this rank has changed alone and not restored."""
     found = []
     with internals.without_torch_functions():
         for tensor in tensors:
@@ -179,14 +184,14 @@ def differences(tensors: Iterable[Any]) -> list[Difference]:
 
 
 def note_agreement(tensors: Iterable[Any]) -> None:
-    """The ranks have compared their `differences`, so all have made the same assignments."""
+    """Forget this rank's `.data` assignments, once the ranks' `differences` have matched."""
     for tensor in tensors:
         if isinstance(tensor, Sharded) and tensor._replaced is not None:
             tensor._replaced = None
 
 
 def require_same(tensors: Sequence[Sharded]) -> None:
-    """Raise on all ranks if this one has changed any of these alone, and the others differently."""
+    """Raise on all ranks if a write that this rank made alone leaves these tensors different."""
     for tensor in tensors:
         tensor._store.settle(to_write=True)
     differing = (t for t in tensors if t._store.private is not None or t._replaced is not None)
@@ -197,7 +202,7 @@ def require_same(tensors: Sequence[Sharded]) -> None:
 
 
 def before_loading(store: Storage, window: Window) -> None:
-    """All ranks are about to fill their shards of a window, which outdates a private copy."""
+    """Drop the private copy of a storage whose shards all ranks are about to load."""
     store.settle(to_write=True)
     if store.private is None or store.whole is not None:
         return
@@ -210,9 +215,10 @@ def before_loading(store: Storage, window: Window) -> None:
 
 
 def _take_over_if_restored(tensor: Sharded) -> None:
-    """If its private copy equals the shards that it had, the two storages trade places.
+    """Give a tensor its old shards back, if `.data =` has restored the values that it had.
 
-    Other tensors on either storage then go on sharing memory as they would in one process.
+    The new storage takes over the shards, and the old one gets a private copy if it is still in
+    use. Other tensors on either storage then go on sharing memory as they would in one process.
     """
     new, replaced = tensor._store, tensor._replaced
     old, state = replaced.store, (new.digest.serial, new.digest.version)

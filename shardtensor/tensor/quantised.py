@@ -1,10 +1,11 @@
-"""Weights that are a few plain tensors, and a way to put them together.
+"""Finding the plain tensors inside quantised weights.
 
 [Note: quantised weights]
-The library's own object stays in the module, with its class, shape and attributes. Each tensor in
-it, its *parts*, is sharded where it lies, and a unit gathers the parts like any other parameter.
-So the library's kernels, state dicts and conversions run unchanged. A tensor subclass names its
-parts through `__tensor_flatten__`. bitsandbytes has no such protocol, so its are listed here.
+The quantisation library's own object stays in the module, with its class, shape and attributes. The
+tensors inside it, its *parts*, are each sharded in place, and gathered for forward like any other
+parameter. So the library's kernels, state dicts and conversions run unchanged. A tensor subclass
+names its parts through `__tensor_flatten__`. bitsandbytes has no such protocol, so its parts are
+listed here.
 """
 
 import functools
@@ -17,7 +18,7 @@ from torch.distributed.tensor import DTensor
 from shardtensor.tensor.base import Sharded, Unsharded
 from shardtensor.tensor.gradients import is_ranks_own
 
-# By the class of a parameter: paths from its module, in which "" stands for its name.
+# By parameter class: attribute paths from the module. A leading dot starts at the parameter.
 _PARTS = {
     "bitsandbytes.nn.modules.Params4bit": [
         ".quant_state.absmax",
@@ -26,13 +27,13 @@ _PARTS = {
         ".quant_state.state2.absmax",
         ".quant_state.state2.code",
     ],
-    # The first forward moves these two from the weight to the module's state.
+    # The first forward moves `CB` and `SCB` from the weight to the module's `state`.
     "bitsandbytes.nn.modules.Int8Params": [".CB", ".SCB", "state.CB", "state.SCB"],
 }
 
 
 class Slot(NamedTuple):
-    """A parameter's place, or a part's. What it holds is looked up each time, as it may change."""
+    """Where a parameter or a part is stored. The tensor may change, so each use looks it up."""
 
     owner: nn.Module
     name: str
@@ -44,8 +45,8 @@ class Slot(NamedTuple):
         return self.lookups()[-1][0]
 
     def lookups(self) -> list[tuple[dict[str, Any], str]]:
-        """The dictionaries that lead to its tensor, each with the key."""
-        # Another thread may be reading the module. See [Note: other threads].
+        """Return each (dictionary, key) on the way from the module to the tensor."""
+        # `_parameters` may be a per-thread view of the `shared` table. See [Note: other threads].
         table = getattr(self.owner._parameters, "shared", self.owner._parameters)
         if self.path and table.get(self.path[0]) is None:
             table = vars(self.owner)
@@ -68,12 +69,12 @@ def is_quantised(parameter: Any) -> bool:
 
 
 def is_wrapper(tensor: Any) -> bool:
-    """Whether it has no memory but that of its parts."""
+    """Whether `tensor` is a wrapper subclass, which has no memory but that of its parts."""
     return _is_wrapper_class(tensor.__class__)
 
 
 def slots_of(owner: nn.Module, name: str) -> list[Slot]:
-    """Where a parameter has tensors, or may come to have them."""
+    """Return the slots in which a parameter has tensors, or may get them later."""
     parameter: Any = owner._parameters[name]
     if is_wrapper(parameter):
         return [Slot(owner, path[-1], (name, *path[:-1])) for path, _ in inner_tensors(parameter)]
@@ -95,7 +96,7 @@ def inner_tensors(wrapper: Any) -> Iterator[tuple[tuple[str, ...], Tensor]]:
 
 
 def named_tensors(module: nn.Module, *, with_own: bool = False) -> list[tuple[str, Tensor]]:
-    """`named_parameters()` and the parts of quantised ones. A rank's own only `with_own`."""
+    """Like `named_parameters()`, plus quantised parts. Skips `is_ranks_own` unless `with_own`."""
     found: dict[int, tuple[str, Tensor]] = {}
     for path, owner in module.named_modules():
         for name, parameter in owner._parameters.items():

@@ -1,4 +1,11 @@
-"""A mesh's queue of jobs, and running them together or alone. See [Note: acting alone]."""
+"""A mesh's queue of jobs: operators that wait until it is known whether all ranks called them.
+
+To *settle* the queue is to compare it with the other ranks' in a round of messages, and then run
+its jobs: on the shards if all ranks have them, or else alone, on private whole copies. Nothing is
+queued in a forward or backward pass, or in a section (code that all ranks must run alike, such as
+`init()` or an optimizer's step). See [Note: acting alone] in `comm/rounds.py`, which also explains
+the shard server.
+"""
 
 import collections
 import contextlib
@@ -29,7 +36,7 @@ from shardtensor.tensor.report import Report
 from shardtensor.tensor.storage import UNBORN, Storage, running
 from shardtensor.tensor.streams import Queued, Streams
 
-# A longer queue is settled, since a round in which the ranks differ sends all of it.
+# The queue is settled at this length, since a round in which the ranks differ sends all of it.
 _MOST_JOBS = 4096
 _COPY = torch.ops.aten.copy_.default
 
@@ -43,21 +50,22 @@ class Queue:
         # Held to change the queue or to run a job, which the shard server's threads may do too.
         self.lock = threading.RLock()
         self.jobs: collections.deque[Job] = collections.deque()
-        # How many jobs at the front all ranks have, and how many have run so far.
+        # How many jobs at the front all ranks have, and the serial of the last job that has run.
         self.agreed = self.done = 0
-        # What the agreed jobs make that no rank can see any more.
+        # Storages that the agreed jobs make, but that no rank has a tensor on any more.
         self.unseen: set[Storage] = set()
-        # The memory that the jobs hold, and that which has gone alone for lack of patience.
+        # The bytes that queued jobs keep alive, and the bytes of the private copies made since the
+        # last step only because other ranks were slow.
         self._held_bytes = self.impatient_bytes = 0
         self._serials = itertools.count(1)
-        # The whole copies that this rank has lent to a library that saves.
+        # The `copying.SaverCopy` objects, which the next optimizer step releases.
         self.lent: weakref.WeakSet[Any] = weakref.WeakSet()
         Queue.all.add(self)
 
     # What the rules call
 
     def is_together(self) -> bool:
-        """Whether the ranks are together by contract. If so, they may change the shards now."""
+        """Whether all ranks must be making this call. If so, get ready to change shards at once."""
         if running.job is not None:
             return True
         scope.recover()
@@ -80,7 +88,7 @@ class Queue:
         return True
 
     def admit(self, store: Storage) -> None:
-        """Number a new storage now, or when all ranks have the first job that uses it."""
+        """Give a new storage its number on all ranks: now, or once all have its first job."""
         if store.device.type != "cpu":
             self.streams.device = store.device
         if self.is_together():
@@ -95,7 +103,11 @@ class Queue:
     def add(
         self, job: Job, *, overwrites: bool = False, releases: int = 0, at_once: bool = False
     ) -> None:
-        """Queue a job that `overwrites` all that it writes, or that `releases` some bytes."""
+        """Queue a job, and settle the queue if `at_once` or if it holds too much.
+
+        `overwrites` says that the job replaces all values of what it writes to. `releases` is the
+        number of bytes that running it will free.
+        """
         is_private, device = False, None
         for store in job.stores:
             has_checks = store.source_has_changed or store.pending_work or store.write_checks
@@ -132,6 +144,7 @@ class Queue:
             self.settle_all(Stance.NEEDS_QUEUE)
 
     def settle(self, store: Storage, *, to_write: bool) -> None:
+        """Run the queued jobs that write to `store` or, with `to_write`, that use it at all."""
         if store.awaited == UNBORN and self.is_together():
             store.awaited = store.last_use = 0
             self.give_number(store)
@@ -151,7 +164,7 @@ class Queue:
             self._settle(stance, lambda: len(self.jobs), lambda: "run its queued operators")
 
     def note_move(self, nbytes: int) -> None:
-        """A queued job takes this much off a device, which the script may be about to need."""
+        """Count bytes that a queued job moves off a device, and settle once they are many."""
         self._held_bytes += nbytes
         if self._held_bytes > LARGE_BYTES:
             self.settle_all(Stance.NEEDS_QUEUE)
@@ -172,12 +185,15 @@ class Queue:
         self.copies.reunite(is_forced=is_forced)
 
     def prepare_thread(self) -> None:
-        """A new thread is on the first device, and going back there would open a context on it."""
+        """Set a new thread's device. Otherwise restoring its stream opens a context on device 0."""
         if (device := self.streams.device) is not None:
             torch.accelerator.set_device_index(device.index)
 
     def run_agreed(self, *, is_in_step: bool = False) -> None:
-        """`is_in_step` if all ranks have just met, and so none waits in another collective."""
+        """Run the jobs at the front that all ranks have, on the shards.
+
+        `is_in_step` means that all ranks have just met, so none is blocked in another collective.
+        """
         if not self.jobs or running.job is not None:
             return
         with self.lock:
@@ -198,7 +214,7 @@ class Queue:
                 self.streams.note_writes()
 
     def advance(self) -> None:
-        """On the script's thread: run the jobs at the front of which it is known how they run."""
+        """On the script's thread, run jobs from the front for as long as it is decided how."""
         self.run_agreed()
         while self.jobs:
             with self.lock:
@@ -226,7 +242,10 @@ class Queue:
             channel.rounds.settle(stance, needed, purpose)
 
     def _meet_for_step(self, section: sections.Section) -> None:
-        """No rank steps while another reads the old weights, or with a tensor of its own."""
+        """Wait for all ranks before a step, and raise if a rank has changed its operands alone.
+
+        The wait keeps a rank from updating shards that another rank is still reading.
+        """
         channel, optimizer = self.channel, section.optimizer
         section.channels.add(channel)
         for memory in list(self.lent):
@@ -282,7 +301,7 @@ class Queue:
                 local.record_stream(job.queued.stream)  # type: ignore[union-attr]
 
     def _run_at_once(self, job: Job) -> None:
-        """No other rank can have this job, so it need not wait for those that it does not touch."""
+        """Run a job that no other rank can have, after only the queued jobs that it depends on."""
         for store in job.stores:
             if store.awaited != UNBORN:
                 store.settle(to_write=store in job.written)
@@ -294,7 +313,7 @@ class Queue:
         self._drop_restored(job)
 
     def _fetch(self, job: Job) -> dict[Storage, Tensor] | None:
-        """The operands, whole. None if nothing can see what the job would give."""
+        """Return the job's operands whole, or None if nothing refers to its results any more."""
         is_unseen = (s.number is None and s.last_use == job.serial for s in job.written)
         if job.written and all(is_unseen) and not any(s.has_tensors for s in job.written):
             return None
@@ -336,13 +355,13 @@ class Queue:
             trace.note_private_copies(callsite.Site(*job.position))
 
     def _drop_restored(self, job: Job) -> None:
-        """Other writes rarely put old values back, and are looked at only before training."""
+        """Drop private copies that `copy_` restored. Other writes are checked before training."""
         for store in job.written if job.op is _COPY else ():
             self.copies.drop_if_restored(store)
 
 
 def queue_for(store: Storage, args: Args = (), kwargs: Kwargs | None = None) -> Queue | None:
-    """The queue in which a write to `store` has to wait. None if it is to be made now."""
+    """Return the queue in which a write to `store` must wait, or None to write at once."""
     queue = store.queue
     if queue is None or store.whole is not None:
         return None
@@ -355,7 +374,7 @@ def queue_for(store: Storage, args: Args = (), kwargs: Kwargs | None = None) -> 
 
 @contextlib.contextmanager
 def together() -> Iterator[None]:
-    """Around a function that all ranks must call. Its operators are not queued."""
+    """Mark a block or function that all ranks must run, so that its operators are not queued."""
     scope.recover()
     if sections.current() is None:
         _settle_all_queues()
@@ -379,6 +398,6 @@ def _nothing(*_: object, **__: object) -> None:
 
 
 Channel.make_party = staticmethod(Queue)
-# A forked process cannot reach the other ranks, but it can save the copies that this one has.
+# A forked process cannot reach the other ranks. Settle first, so it can save private copies.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_settle_all_queues)

@@ -1,4 +1,4 @@
-"""How each reduction is put together from those of its parts. Nothing here knows of ranks."""
+"""How to compute each reduction from partial results. Nothing here knows of ranks."""
 
 import functools
 import math
@@ -13,7 +13,7 @@ from shardtensor.internals import Kwargs
 from shardtensor.layout import Box, Window
 
 Dims = tuple[int, ...]
-# What is known of some elements, for each element of the result.
+# A partial result, such as (count, mean, sum of squared deviations), in the shape of the result.
 Summary = tuple[Tensor, ...]
 
 

@@ -18,11 +18,11 @@ _NO_ZERO = (
 
 
 class UnsupportedInGraphError(UnsupportedError, AssertionError):
-    """The compiler lets an `AssertionError` through, and replaces most others with its own."""
+    """Also an `AssertionError`, which `torch.compile` passes on where it replaces most others."""
 
 
 def require_no_shards_in_graph(module: torch.nn.Module) -> None:
-    """The compiler traces this, under `fullgraph=True`. A gathered block passes."""
+    """Raise if `module` has sharded parameters. Dynamo traces this under `fullgraph=True`."""
     if _any_is_sharded(module.parameters()):
         _refuse_one_graph(type(module).__name__)
 
@@ -44,11 +44,11 @@ def refuse_zero_redundancy(optimizer: torch.optim.Optimizer) -> None:
 
 
 def refuse_zero_buckets() -> None:
-    """With `parameters_as_bucket_view`, its constructor assigns each parameter's `.data`."""
+    """Raise if `ZeroRedundancyOptimizer(parameters_as_bucket_view=True)` is setting `.data`."""
     if _ZERO in sys.modules and callsite.find_caller([f"{_ZERO}._build_param_buckets"]):
         raise UnsupportedError(_NO_ZERO)
 
 
 def _any_is_sharded(parameters: Iterable[Tensor]) -> bool:
-    """By a method, since the class cannot be imported here: its module imports this one."""
+    """Recognise `ShardedTensor` by a method, since importing it here would be circular."""
     return any(hasattr(type(parameter), "from_dtensor") for parameter in parameters)

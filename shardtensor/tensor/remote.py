@@ -1,4 +1,8 @@
-"""Reading without the other ranks, from their shard servers. See [Note: acting alone]."""
+"""Reading a sharded tensor on one rank, when the others have not asked for it.
+
+The other ranks' parts come from their shard servers: background threads that answer while the
+script is busy elsewhere. See [Note: acting alone] in `comm/rounds.py`.
+"""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -20,7 +24,7 @@ _log = logging.getLogger("shardtensor")
 
 
 def is_read() -> bool:
-    """Whether one rank may be here alone. Building, a step and training's passes need all."""
+    """Whether this rank may be reading alone. `init()`, a step and training need all ranks."""
     if building.now.ranks or internals.in_backward():
         return signals.in_handler()
     current, section = scope.innermost(), sections.current()
@@ -28,8 +32,8 @@ def is_read() -> bool:
         return signals.in_handler()
     if not (torch.is_grad_enabled() and current and scope.is_computing()):
         return True
-    # A parametrized layer's `.weight` calls a module, and is no forward for that. Nor is a hook
-    # that runs between the DDP class and its model.
+    # Two cases look like a forward, but may run on one rank: reading a parametrized layer's
+    # `.weight`, which calls a module, and a hook between the DDP class and its model.
     scopes = list(scope.outwards())
     is_weight = isinstance(scopes[-1].module, nn.utils.parametrize.ParametrizationList)
     is_hook = isinstance(current.module, DistributedDataParallel)
@@ -37,14 +41,14 @@ def is_read() -> bool:
 
 
 def require_all_there(channel: Channel) -> None:
-    """Raise now if a save is going to fail. `torch.save` empties its file before it reads."""
+    """Raise now if a rank is lost, since `torch.save` truncates its file before it reads."""
     if (server := channel.server) is not None and (channel.is_interrupted or signals.in_handler()):
         with channel.reporting_failures(lambda: "make a state dict", needs_rounds=False):
             server.client.statuses(server.neighbours)
 
 
 def whole(store: Storage, op: object) -> Tensor:
-    """All of a storage as this rank sees it, flat and only to be read."""
+    """Return a whole storage as this rank sees it, flat. The caller must not write to it."""
     if store.private is not None:
         return store.private.values
     if store.is_resident:
@@ -54,24 +58,24 @@ def whole(store: Storage, op: object) -> Tensor:
 
 
 def parts_of_ranks(store: Storage, op: object) -> list[tuple[Tensor, int] | None]:
-    """What each rank of the mesh would reduce, and where that starts. None for a second copy."""
+    """Return each rank's shard and its start, for a reduction. A redundant replica gives None."""
     sharding, values = store.sharding, whole(store, op)
     first_row = sharding.row_of(sharding.first_rank)
     spans = {rank: store.cuts.span(index) for index, rank in enumerate(first_row)}
-    # A device's kernels group their terms by the address, so each part gets memory of its own.
+    # Device kernels group their terms by address alignment, so each part gets its own memory.
     own_memory = Tensor.detach if values.is_cpu else Tensor.clone
     found = (spans.get(rank) for rank in sharding.ranks)
     return [span and (own_memory(values[slice(*span)]), span[0]) for span in found]
 
 
 def fetch(store: Storage, start: int, stop: int) -> Tensor:
-    """Some of the elements in a storage's shards, in new memory on its device."""
+    """Read elements `start:stop` of a storage from its shards, into new memory on its device."""
     sharding, version = store.sharding, store.digest.version
     channel = sharding.channel(is_for_reading=True)
     state, questions, own = store.part().state()[0], [], None
 
     def is_outdated() -> bool:
-        """The script trains on beside this thread, which may then see two steps, as under DDP."""
+        """If training goes on beside this thread, accept a mix of two steps, as under DDP."""
         return store.digest.version != version
 
     with internals.outside_user_modes():
@@ -99,7 +103,10 @@ def fetch(store: Storage, start: int, stop: int) -> Tensor:
 
 
 def share_buffers(channel: Channel, first_rank: int, key: int, flat: Tensor) -> bool:
-    """For a forward that slow ranks run apart. Returns whether `flat` has got the first rank's."""
+    """Pass the first rank's module buffers to ranks that run the same forward alone.
+
+    The first rank offers `flat`, and the others read into it. Returns whether `flat` was filled.
+    """
     number = hash((key, channel.meetings))
     if channel.ranks[channel.index] == first_rank:
         channel.shelf.offers[number] = flat

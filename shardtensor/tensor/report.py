@@ -1,4 +1,7 @@
-"""What a round learns of a rank's queue, and how it answers. See [Note: acting alone]."""
+"""A snapshot of a rank's queue, which the ranks compare to decide how its jobs run.
+
+A job is a queued operator. See [Note: acting alone] in `comm/rounds.py`.
+"""
 
 import functools
 import itertools
@@ -12,7 +15,7 @@ from shardtensor.tensor.storage import Storage
 
 
 class Report:
-    """A queue's jobs at one moment, with keys that are equal on ranks that have the same."""
+    """The jobs in a queue, each with a key that is equal on all ranks that have that job."""
 
     def __init__(self, queue: Any) -> None:
         self._queue = queue
@@ -26,7 +29,7 @@ class Report:
         return sum(len(job.written) > len(job.made) for job in self._jobs)
 
     def affordable(self) -> int:
-        """How many jobs may run alone just because the other ranks are slow."""
+        """How many jobs fit the memory budget for running alone when other ranks are slow."""
         held = min(self._queue.impatient_bytes, private.Copy.total)
         totals = itertools.accumulate(self._new_bytes(), initial=held)
         return max(sum(total <= LARGE_BYTES for total in totals) - 1, 0)
@@ -36,7 +39,7 @@ class Report:
             self._queue.unseen = set(self._unseen if is_unanimous else ())
             self._queue.agreed = count
         self._unseen = []
-        if is_unanimous:  # the jobs would keep their temporaries alive
+        if is_unanimous:  # holding the jobs would keep their temporaries alive
             self._jobs = []
 
     def run_alone(self, count: int, *, is_by_the_clock: bool) -> None:
@@ -53,7 +56,7 @@ class Report:
             yield sum(store.numel * store.dtype.itemsize for store in new)
 
     def _summarise(self) -> int:
-        """A storage that is still to be made is named by the job that makes it."""
+        """Compute `keys` and hash them. A storage with no number is named by the job making it."""
         names: dict[Storage, int] = {}
         repeats: dict[int, int] = {}
         keys, unseen, own = self.keys, [], self._queue.channel.index

@@ -31,16 +31,16 @@ _DEVICE_REMEDY = "Use devices of one model, or draw on the CPU and then move the
 
 
 class SharedStreams(contextlib.AbstractContextManager[Any]):
-    """Gives default generators the states that they have on a mesh's first rank, for a while.
+    """Gives generators the states that they have on a mesh's first rank, until the block ends.
 
-    A generator that had another state gets that back at the end, moved on by what has been drawn.
+    A generator that had another state then gets that back, advanced by what has been drawn.
     """
 
     def __init__(self, sharding: Sharding) -> None:
         self.sharding = sharding
         self.generators: list[torch.Generator] = []
         self._followers: list[Follower] = []
-        # For each type of device, which kernels the ranks draw with.
+        # For each type of device: the `kernels_of` that each rank reported.
         self._kernels: dict[str, Tally[str]] = {}
 
     def include(
@@ -79,7 +79,7 @@ class SharedStreams(contextlib.AbstractContextManager[Any]):
 
 
 def use_device(device: torch.device) -> None:
-    """Inside `init()`, bring a device's generator into step before its first draw."""
+    """Inside `init()`, give a device's generator the first rank's state before its first draw."""
     if building.now.streams and device.type != "meta":
         building.now.streams.include(
             [default_generator(device)], f"draw on {device.type} in init()"
@@ -90,9 +90,10 @@ def use_device(device: torch.device) -> None:
 def shared_stream(
     store: Storage, explicit: torch.Generator | None
 ) -> Iterator[tuple[torch.Generator, int, SharedStreams]]:
-    """Yield a draw's generator, the digest of its state, and who has lent that state.
+    """Yield the generator for a draw into `store`, a hash of its state, and its `SharedStreams`.
 
-    It is the first rank's. But under the DDP class each rank draws from its own, as under DDP.
+    The generator has the first rank's state. But under our DDP class each rank draws from its own
+    state, as it does under torch's.
     """
     generator, sharding, kernels = explicit or default_generator(store.device), store.sharding, 0
     with SharedStreams(sharding) as streams:
@@ -120,7 +121,8 @@ def follow(
 ) -> tuple[Displaced, dict[str, Tally[str]]]:
     """Give `generators` the states they have on rank `leader`.
 
-    Returns the states that were others, and for each type of device the ranks' kernels.
+    Returns the generators that changed, with their former states, and each rank's `kernels_of` for
+    each type of device.
     """
 
     def merge(low: Any, high: Any) -> Any:
@@ -146,7 +148,7 @@ def follow(
 
 
 def kernels_of(device: torch.device) -> str:
-    """What a device's draws depend on. Philox's values are laid out by the size of the GPU."""
+    """Describe the hardware that draws depend on. A GPU's size decides where Philox values go."""
     if device.type == "cpu":
         return f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
     properties = getattr(torch.get_device_module(device), "get_device_properties", str)(device)

@@ -1,13 +1,13 @@
 """Whether an operator edits a model or computes with it.
 
 [Note: editing and computing]
-Initialisers, surgery and optimizers do the same on every rank, so their results can stay sharded.
-In forward and backward each rank has its own batch, lengths and dropout, and a sharded
-`w * x.std().item()` would mix the ranks' data. There only views stay sharded.
+Initialisers, model surgery and optimizers *edit*: they do the same on every rank, so their results
+can stay sharded. Forward and backward *compute*: each rank has its own batch, lengths and dropout,
+and a sharded `w * x.std().item()` would mix the ranks' data. There only views stay sharded.
 
 Hooks keep a stack of scopes for each thread: a module's call computes, and an optimizer's step
-edits, wherever it is called from. With no scope, an operator computes if autograd is running it,
-in backward or in a custom function's forward.
+edits, wherever it is called from. With no scope, an operator computes if autograd is running it, in
+backward or in a custom function's forward.
 """
 
 import contextlib
@@ -36,16 +36,16 @@ class Ending(Protocol):
 
 
 class LocalStep(Protocol):
-    """A step on this rank's plain parts. `optim/local_step.py` has the details."""
+    """An optimizer's step that runs on this rank's shards. See `optim/local_step.py`."""
 
-    # What takes the optimizer's place as the step's `self`.
+    # The object that is passed to `step` as `self`, in place of the optimizer.
     stand_in: torch.optim.Optimizer
 
     def prepare(self) -> None:
-        """The gradients are final, and the step is about to begin."""
+        """Called when the gradients are final, just before the update."""
 
 
-# For the classes of optimizers that have one. `optim/` fills it.
+# By optimizer class: the function that makes its `LocalStep`. `optim/` fills this in.
 local_steps: dict[type, Callable[[torch.optim.Optimizer], LocalStep]] = {}
 
 
@@ -59,14 +59,14 @@ class Scope:
 
     def __init__(self, owner: object, frame: FrameType | None, is_editing: bool = False) -> None:
         self.owner, self.is_editing = owner, is_editing
-        # Torch runs no hook after a KeyboardInterrupt, so only this tells that the call is over.
+        # Torch runs no hook after a KeyboardInterrupt, so only the frame shows that a call is over.
         self.frame = frame
         self.backward = internals.backward_id()
-        # Training's record of the call, once that uses a weight. Leaving the scope ends it.
+        # The engine's record of the call, once it uses a weight. Leaving the scope ends that.
         self.call: Ending | None = None
         # Whether it is a wrapped forward that this rank runs without the others.
         self.is_alone = False
-        # For an optimizer's step, apart from its hooks and its closure.
+        # Marks a step as code that all ranks run alike. It excludes the step's hooks and closure.
         self.section: Section | None = None
         self.outer, _stack.top = _stack.top, self
 
@@ -93,7 +93,7 @@ def is_computing() -> bool:
 
 
 def is_idle() -> bool:
-    """Whether neither a module's call nor backward is under way, not even around an edit."""
+    """Whether no module's call and no backward is under way, not even around a step."""
     scope = _stack.top
     while scope is not None and scope.is_editing:
         scope = scope.outer
@@ -116,7 +116,7 @@ def outwards() -> Iterator[Scope]:
 
 
 def innermost() -> Scope | None:
-    """The running scope. One that has called backward does not reach into that."""
+    """Return the current scope. A scope does not extend into a backward that it has started."""
     recover()
     scope = _stack.top
     return scope if scope is not None and scope.backward == internals.backward_id() else None
@@ -151,7 +151,7 @@ def editing() -> contextlib.AbstractContextManager[None]:
 
 @process.changes_torch
 def install_hooks() -> list[process.Undo]:
-    """Any module may be handed a sharded tensor, so from the first one on, all are watched."""
+    """Install global module and optimizer hooks, since any module may get a sharded tensor."""
     handles = [
         module_hooks.register_module_forward_pre_hook(_enter_module),
         module_hooks.register_module_forward_hook(_leave_call, always_call=True),
@@ -163,7 +163,7 @@ def install_hooks() -> list[process.Undo]:
 
 
 def silence_warning_of_global_hooks() -> None:
-    """It says that they also run for the compiled wrapper, which ours do not mind."""
+    """Torch warns that global hooks also run for the compiled wrapper. That does ours no harm."""
     warnings.filterwarnings("ignore", r"Using `torch\.compile\(module\)` when there are global")
 
 
@@ -173,12 +173,13 @@ def _enter_module(module: torch.nn.Module, args: object) -> None:
             if id(module) in top.covers and top.backward == internals.backward_id():
                 return
             recover()
-        # A module with no parameters, such as a loss or a moving average, is like any function.
+        # A module with no parameters, such as a loss, is treated as a function and gets no scope.
         elif process.end_if_over() or not _has_parameters(module):
             return
         Traffic.has_computed = True
         Scope(module, callsite.frame(internals.MODULE_HOOK_DEPTH))
-    # Under `block.compile()` each hook is compiled apart from forward, and so the gathers are too.
+    # Under `block.compile()` this hook is compiled apart from forward. Gathers then stay out of
+    # forward's graph too, so there is nothing to refuse.
     elif internals.compiles_one_graph(unless_of="_enter_module"):
         refusals.require_no_shards_in_graph(module)
 
@@ -192,7 +193,8 @@ def _enter_step(optimizer: torch.optim.Optimizer, args: object, kwargs: object) 
         recover()
         refusals.refuse_zero_redundancy(optimizer)
         Scope(optimizer, callsite.frame(1), is_editing=True)
-        # The script's own hooks may log on one rank, so ours go between those and the step.
+        # The script's hooks may run code on one rank only, so the section that all ranks must run
+        # alike begins after its pre-hooks, and ends before its post-hooks.
         before, after = internals.step_hooks(optimizer)
         before[_HOOK_KEY], after[_HOOK_KEY] = _begin_section, _end_section
         before.move_to_end(_HOOK_KEY)
@@ -256,6 +258,6 @@ def _pop() -> None:
     scope: Any = _stack.top
     _stack.top, scope.frame = scope.outer, None
     if scope.section is not None:
-        scope.section.abandon()  # unless it has been closed, as it is when a step returns
+        scope.section.abandon()  # does nothing if the step returned and so closed it
     if scope.call is not None:
         scope.call.end()

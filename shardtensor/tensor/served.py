@@ -1,4 +1,4 @@
-"""One rank's part of a storage, as its shard server sees it."""
+"""One rank's part of a storage, as seen by the shard server, which sends it to other ranks."""
 
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from shardtensor.tensor.digest import Digest
 
 
 class Shard(NamedTuple):
-    """What the shard server sends from. It outlasts its storage if other ranks may read that."""
+    """A shard's memory or deferred log. It outlives its storage while other ranks may read it."""
 
     local: Tensor | None
     contents: Contents | None

@@ -1,4 +1,4 @@
-"""`ShardedTensor`: the methods of a sharded tensor, and its ways into the rules."""
+"""`ShardedTensor`: the methods of a sharded tensor, and its entry points into the rules."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -42,7 +42,7 @@ if TYPE_CHECKING:
     import numpy as np
     from torch.distributed.device_mesh import DeviceMesh
 
-# No processor maps these addresses, so a kernel that is handed one faults at once.
+# `data_ptr()` hands out fake addresses from here. No processor maps them, so any use faults.
 _next_address = 0x40F0 << 48
 _addresses: "weakref.WeakKeyDictionary[Storage, int]" = weakref.WeakKeyDictionary()
 _DETACH = torch.ops.aten.detach.default
@@ -59,10 +59,10 @@ class ShardedTensor(Sharded):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and type(args[0]) is Tensor and args[0].is_meta:
-            # As accelerate's `init_empty_weights` remakes a parameter from its class.
+            # accelerate's `init_empty_weights` rebuilds a parameter by calling its class.
             own = {name: value for name, value in kwargs.items() if name not in OWN_ATTRIBUTES}
             return (Parameter if cls is ShardedTensor else cls.__bases__[-1])(*args, **own)
-        if cls is not ShardedTensor:  # as PEFT makes another weight of a quantised one's class
+        if cls is not ShardedTensor:  # PEFT calls a quantised weight's class to make another
             return cls.__bases__[-1](*args, **kwargs)
         raise UsageError(
             "A ShardedTensor is not made by calling its class. Use shardtensor.shard(tensor), "
@@ -114,12 +114,12 @@ class ShardedTensor(Sharded):
     @_is_param.setter
     def _is_param(self, value: bool) -> None:
         self.__dict__["_is_param"] = value
-        # `Parameter.__new__` sets this flag in place of making an instance of the class called.
+        # `Parameter.__new__` sets this flag instead of making an instance of the subclass called.
         if made := callsite.class_being_made(by_torch=True):
             self.__class__ = sharded_class(made)
             assign.take_ownership(self)
 
-    # The parts and the whole
+    # Conversions
 
     def full_tensor(self) -> Tensor:
         """A plain copy of the whole tensor, on every rank. All ranks must call this."""
@@ -164,7 +164,7 @@ class ShardedTensor(Sharded):
     def __get_tensor_shard__(self, index: Any) -> Tensor:
         return chunks.chunk_at(self, index)
 
-    # What never reaches the dispatcher
+    # Methods that never reach the dispatcher
 
     @needs_memory
     def tolist(self) -> Any:
@@ -199,7 +199,7 @@ class ShardedTensor(Sharded):
 
     @needs_memory
     def data_ptr(self) -> int:
-        """The real address if all the memory is here; otherwise one that only tells ties apart."""
+        """A real address if this rank has all the memory, or else a fake one that shows ties."""
         global _next_address
         store, window = self._store, self._window
         if store.is_resident and self.is_materialized:
@@ -212,7 +212,7 @@ class ShardedTensor(Sharded):
 
     @needs_memory
     def untyped_storage(self) -> torch.UntypedStorage:
-        """For savers. An entry of a state dict gets a copy, which lasts until the next step."""
+        """The memory, for code that saves. A state dict's entry gets a copy until the next step."""
         if not (_is_entry(self) or _is_result(self)):
             return _memory(self, "untyped_storage()").untyped_storage()
         self._saved_memory = self._saved_memory or copying.Lent()
@@ -268,12 +268,12 @@ class ShardedTensor(Sharded):
 
 
 def _is_entry(tensor: ShardedTensor) -> bool:
-    """Whether it is a detached parameter, and not its `.data`, to which a caller may write."""
+    """Whether it is a detached parameter. `.data` does not count: callers may write to that."""
     return tensor._store.role is Role.PARAMETER and _is_detached(tensor)
 
 
 def _is_result(tensor: ShardedTensor) -> bool:
-    """Whether the script has computed it, as it does an entry in another dtype, or an average."""
+    """Whether the script computed it, as it does when it casts or averages a state dict."""
     store = tensor._store
     return store.site is not None and store.role is Role.RESULT and _is_detached(tensor)
 

@@ -1,9 +1,10 @@
 """Plain tensors that no longer share a sharded tensor's memory, but still stand for its values.
 
 [Note: stand-ins]
-In one process, a view that forward has kept of a weight follows that weight, and so does the `x`
-of `p.data = x`. A plain tensor cannot follow a sharded one. So the very object is given another
-class, which hands each torch function the sharded tensor in its place, or else raises.
+In one process, a view of a weight that outlives forward sees later writes to that weight, and so
+does the `x` of `p.data = x`. A plain tensor cannot see writes to a sharded one. So we change the
+plain object's class. The new class passes the sharded tensor to each torch function in the plain
+one's place, or raises where that would be wrong.
 """
 
 import copy
@@ -19,20 +20,20 @@ from shardtensor.tensor.base import Sharded, refuse_memory
 from shardtensor.tensor.operands import replace
 
 Function = Callable[..., Any]
-# Is given the function that is being called. Returns the sharded tensor, or raises.
+# Gets the torch function that is being called. Returns the sharded tensor to use, or raises.
 Shards = Callable[[Function | None], Any]
 
 _SHARDS = "_shardtensor_shards"
 _getters = (
     getattr(Tensor, name).__get__ for name in ("requires_grad", "is_leaf", "grad", "grad_fn")
 )
-# What a stand-in answers by itself: all that is no alias of its values.
+# Functions that run on the stand-in itself, and are not forwarded to the sharded tensor.
 _OWN = {*_getters, Tensor.untyped_storage, Tensor.requires_grad_, Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 class StandIn:
-    """Comes before a tensor class among the bases."""
+    """A mixin that forwards torch functions to `shards()`. List it before the tensor class."""
 
     __slots__ = ()
 

@@ -1,4 +1,11 @@
-"""One rank's range of a flat storage."""
+"""`Storage`: the flat memory behind sharded tensors, of which this rank holds one range.
+
+Tensors are windows (shape, strides, offset) on a storage, and its cuts say which range each rank
+holds: see [Note: windows and cuts] in `layout.py`. Until it is materialized, a storage has only
+`contents`, a log of its writes: see [Note: deferred contents] in `deferred/__init__.py`. Its digest
+is a hash of those writes, which the ranks compare. For jobs, sections, private copies and the shard
+server, see [Note: acting alone] in `comm/rounds.py`.
+"""
 
 import contextlib
 import enum
@@ -22,14 +29,14 @@ from shardtensor.tensor import building, digest, pages
 from shardtensor.tensor.digest import Digest
 from shardtensor.tensor.served import Shard
 
-# A loop that writes row by row should not build an endless log.
+# Past this many logged writes, as in a loop over rows, the storage is materialized.
 _LONGEST_LOG = 256
-# A lazy storage fills its own part, rather than keep more of its sources alive on every rank.
+# A storage is materialized rather than let its log keep more bytes of plain sources alive.
 _LARGEST_KEPT = 1 << 20
-# Torch accepts both, and gives a tensor's device as the first.
+# Torch accepts both "cpu" and "cpu:0", but reports a tensor's device as "cpu".
 _CPU, _FIRST_CPU = torch.device("cpu"), torch.device("cpu", 0)
 
-# In place of a job's serial, for a storage that no operator has been queued for yet.
+# Stands for a job's serial while a new storage has no number, and no job has been queued for it.
 UNBORN = -1
 
 
@@ -42,15 +49,15 @@ running = _Thread()
 
 
 def write_position() -> tuple[Any, int]:
-    """Where the script has asked for the write that is being made."""
+    """Return the place in the script that asked for the write that is now being made."""
     return running.job.position if running.job else callsite.user_position(3)
 
 
 class Membership(Protocol):
-    """A storage's place in a unit of a wrapped model. `training/membership.py` has the details."""
+    """A storage's link to its unit, the parameters that a wrapped model gathers together."""
 
     def drop_plan(self) -> None:
-        """The unit's parameters are about to lie differently."""
+        """Discard the unit's cached gather plan, since this storage is about to change."""
 
 
 class WriteCheck(Protocol):
@@ -66,59 +73,59 @@ class Role(enum.Enum):
     PARAMETER = "a parameter's own"
     GRADIENT = "a mean over the ranks"
     OWN_GRADIENT = "this rank's sum, in `whole`; see [Note: deferred averaging]"
-    # These two are whole on each rank, and are cut when they become a parameter.
+    # These two are not sharded yet ("unplaced"). They are cut when they become a parameter.
     UNREAD = "stands for values in a file"
     PLACEHOLDER = "stands for a plain tensor; see [Note: placeholders]"
 
 
 class Storage:
-    # The device that computes with any that are offloaded.
+    # The accelerator that computes with storages that are offloaded to the CPU, if any are.
     offloaded_from: ClassVar[torch.device | None] = None
-    # What torch takes for the memory of all tensors on this storage.
+    # A tensor with no memory whose torch storage all our tensors share, so torch sees them alias.
     anchor: Tensor | None = None
-    # Its only tensor, if that has spared it an anchor so far.
+    # A weak reference to the storage's first tensor, if that was made without an anchor.
     first: Callable[[], Tensor | None] | None = None
-    # A window on it, that of the window's gradient, and a storage for that with no values.
+    # A cache for `gradients.allocate`: a window, its gradient's window, and an empty storage.
     blank_gradient: "tuple[Window, Window, Storage] | None" = None
-    # See [Note: acting alone]. Its mesh's queue, if other ranks share it, and its number there.
+    # The mesh's `Queue`, if other ranks share the storage, and the number by which all know it.
     queue: Any = None
     number: int | None = None
-    # The serials of the last queued job that writes to it, and of the last that uses it at all.
+    # The serials of the last queued job that writes to it and of the last that uses it, or 0.
     awaited = last_use = 0
-    # A hash of where the script has asked for it, if that was outside every section.
+    # A hash of the script's call stack that made the storage, if its making was queued.
     site: int | None = None
-    # The section that has made it. If it ends there, no other rank is going to read it.
+    # The section that made it. If it is freed while that is open, no other rank will read it.
     section: Any = None
     # This rank's `private.Copy`, if it has made or changed the storage alone.
     private: Any = None
-    # Whether it is a weight of the DDP class, or has been made from one.
+    # Whether it belongs to a weight under our DDP class, or was computed from one.
     is_under_ddp = False
-    # For a deferred parameter's: an object that it shares with all that is copied from it.
+    # For a deferred parameter: a token that it shares with its copies. Otherwise None.
     family: object = None
     # Whether its memory, on the host, is pinned.
     is_pinned = False
-    # On an accelerator, it marks the end of the kernels that have given it its first values.
+    # On an accelerator: an event recorded after the kernels that first filled the memory.
     _filled: Any = None
     # Names the parameter that owns this storage, or that it was computed from.
     label: str | Callable[[], str] = "a sharded tensor"
     role = Role.RESULT
-    # Equal for storages of which each rank holds the same range.
+    # A hash of the sharding and the cuts: equal for storages that are divided alike.
     form: int
     # Whether what is computed from this storage is deferred as well, rather than filling it.
     lazy = False
-    # All values, inside gathered() or under no_sync(). Otherwise this rank's range is in its buffer
-    # or, if there is none, in `contents`: see [Note: deferred contents].
+    # All values, inside gathered() or under no_sync(). Otherwise this rank's range is in `buffer`
+    # or, if it has no memory yet, in `contents`.
     whole: Tensor | None = None
-    # It has newer values than the buffer, and brings them when they are read.
+    # Set while newer values are elsewhere, as in an unreduced gradient. A read calls it first.
     pending_work: "Callable[[Storage], None] | None" = None
     membership: Membership | None = None
-    # Whether the user has been given this rank's memory, and so may write to it unseen.
+    # Whether the user has been given this rank's memory, and so may write to it undetected.
     is_exposed = False
     # The version at which all values were last set to zero.
     zeroed_at = -1
     # Tells whether the plain tensor that this storage was cut from has been written to since.
     source_has_changed: Callable[[], bool] | None = None
-    # For each pass whose check is still to be read: its flags, and which are this storage's.
+    # The checks for uncounted writes whose results are still unread. See `write_checks.py`.
     write_checks: tuple[tuple[WriteCheck, slice], ...] = ()
 
     def __init__(
@@ -176,14 +183,14 @@ class Storage:
         return storage
 
     def another(self, identity: int) -> "Storage":
-        """One like this storage, which has no values and no number."""
+        """Copy this empty, unnumbered storage. That is quicker than constructing one."""
         storage = Storage.__new__(Storage)
         storage.__dict__ = self.__dict__.copy()
         storage.digest = Digest(identity)
         return storage
 
     def recut(self, sharding: Sharding, cuts: Cuts, local: Tensor | None) -> None:
-        """Hold another range. The caller brings its values, unless they are deferred."""
+        """Change the sharding and cuts. `local` has the new range's values, or None if deferred."""
         form = hash((sharding.key, cuts.key))
         if self.membership is not None and form != self.form:
             self.membership.drop_plan()
@@ -198,7 +205,7 @@ class Storage:
                 self.queue.admit(self)
 
     def take_copy_of(self, other: "Storage", memory: Tensor | None = None) -> None:
-        """Get the same values in other memory. What is deferred there is deferred here."""
+        """Copy the values of `other` into new memory, or share its log if it has no memory."""
         if other.is_materialized:
             with internals.outside_user_modes():
                 local = other.local.clone() if memory is None else memory.copy_(other.local)
@@ -206,15 +213,15 @@ class Storage:
         self._contents = other._contents
         self.digest.copy_from(other.digest, self.number or self.digest.serial)
 
-    # The other ranks. See [Note: acting alone].
+    # Queued jobs, and what other ranks see
 
     def settle(self, *, to_write: bool = False) -> None:
-        """Have the queued operators run that write to it or, `to_write` now, that use it."""
+        """Run the queued jobs that write to this storage or, with `to_write`, that use it."""
         if (self.last_use if to_write else self.awaited) and running.job is None:
             self.queue.settle(self, to_write=to_write)
 
     def take_shard_of(self, other: "Storage") -> None:
-        """Become what the other ranks know `other` as. That is left with no values."""
+        """Take over the shard, number and digest of `other`, which is left with no values."""
         for store in (self, other):
             store.drop_plan()
         self.recut(other.sharding, other.cuts, other.buffer)
@@ -226,7 +233,7 @@ class Storage:
         self.digest.count_write()
 
     def part(self) -> Shard:
-        """Another thread may ask this, while the script fills the storage."""
+        """Return what the shard server sends. Safe while another thread fills the memory."""
         contents, local = self._contents, self._local
         if local is None and contents is None:
             contents = Contents(self.numel, self.dtype, self.device)
@@ -238,7 +245,7 @@ class Storage:
 
     @property
     def is_in_users_hands(self) -> bool:
-        """Whether the script holds this rank's memory, and so would notice a late write."""
+        """Whether the script holds this rank's memory, and so would notice a queued write."""
         local = self._local if self.is_exposed else None
         return local is not None and internals.tensors_on_memory_of(local) > 1
 
@@ -265,7 +272,7 @@ class Storage:
 
     @property
     def is_resident(self) -> bool:
-        """Whether all of the storage is on this rank, on every rank of its mesh."""
+        """Whether every rank of the mesh holds the whole storage: gathered, or replicated."""
         sharding = self.sharding
         return self.whole is not None or (sharding.shards == 1 and sharding.index is not None)
 
@@ -274,9 +281,10 @@ class Storage:
         return self.local if self.whole is None else self.whole
 
     def read(self, *, can_wait: bool = True) -> Tensor:
-        """This rank's range as a flat tensor, with every write applied.
+        """Return this rank's range as a flat tensor, with every write applied.
 
-        The parts of a step pass `can_wait=False`, and leave checks that are not done for later.
+        An optimizer's step passes `can_wait=False`, so that the host does not wait for the device.
+        Write checks that have not finished are then read later.
         """
         if running.job is not None:  # the checks were made when it was queued
             return self.buffer
@@ -320,10 +328,10 @@ class Storage:
 
     @property
     def buffer(self) -> Tensor:
-        """This rank's range without what is in flight, for whoever brings that."""
+        """This rank's memory, filled if need be, without running queued jobs or `pending_work`."""
         if self._local is None:
             with self.queue.lock if self.queue else contextlib.nullcontext():
-                if self._local is None:  # or else the shard server has just filled it, for a job
+                if self._local is None:  # the shard server may have just filled it, for a job
                     self._fill()
         return self._local  # type: ignore[return-value]
 
@@ -337,7 +345,7 @@ class Storage:
 
     @property
     def own_buffer(self) -> Tensor | None:
-        """The same if it has memory. Another thread may ask this."""
+        """This rank's memory, or None if it has none yet. Safe to read from any thread."""
         return self._local
 
     @property
@@ -371,7 +379,7 @@ class Storage:
     # Windows
 
     def cuts_for(self, window: Window) -> Cuts | None:
-        """The cuts in the elements of `window`, or None if local rules cannot work on it."""
+        """Return the cuts in units of `window.dtype`, or None if operators on it must gather."""
         if not window.nested or window.conj or window.neg or self.whole is not None:
             return None
         if window.dtype is self.dtype:
@@ -381,7 +389,7 @@ class Storage:
     def pieces(self, window: Window) -> tuple[Piece, ...]:
         """This rank's pieces of a window that `cuts_for` accepts."""
         if (self.awaited or not self.is_materialized) and self.sharding.index is not None:
-            self.materialize()  # also where there are none, so that all ranks are in one state
+            self.materialize()  # even with no pieces here, so that all ranks stay in one state
         size, new_size = self.dtype.itemsize, window.dtype.itemsize
         return layout.pieces(window, self.start * size // new_size, self.stop * size // new_size)
 
@@ -392,20 +400,20 @@ class Storage:
     # Writes
 
     def expose(self) -> None:
-        """The user is being given this rank's memory."""
+        """Note that the user is being given this rank's memory, and may write to it."""
         self.settle(to_write=True)
         self.is_exposed = True
 
     def can_keep(self, *sources: Tensor) -> bool:
-        """Whether a write from plain tensors should wait, and hold on to them."""
+        """Whether a write from plain tensors should be logged, which keeps them alive."""
         kept = self._contents.kept_bytes if self._contents else 0
         is_small = kept + sum(source.nbytes for source in sources) <= _LARGEST_KEPT
-        # A rank outside the mesh may have to compute what a constructor reads.
+        # A rank outside the mesh needs the log, to compute any values that a constructor reads.
         is_wanted = building.now.is_lazy or (self.sharding.index is None and building.now.ranks)
         return not self.is_materialized and is_small and bool(is_wanted or self.is_unplaced)
 
     def write(self, write: writes.Write, *, can_wait: bool = True) -> None:
-        """Make a write that `record` has been told of, now or at the first read."""
+        """Apply a write now, or log it until the first read. Call `record` first."""
         if isinstance(write, writes.Fill) and write.window.covers(self.numel, self.dtype):
             self.zeroed_at = self.digest.version if write.value == 0 else -1
         if can_wait and not self.is_materialized:
@@ -417,19 +425,19 @@ class Storage:
         evaluate.apply(write, self.local, self.start)
 
     def limit_kept(self) -> None:
-        """Fill this rank's part if the temporaries that it is made from keep too much alive."""
+        """Materialize this rank's range if its log keeps too many bytes of sources alive."""
         if self._contents and self._contents.kept_bytes > _LARGEST_KEPT and not self.is_unplaced:
             self.materialize()
 
     def add(self, part: Tensor) -> None:
-        """Add to this rank's range of a sum. The first term becomes its memory."""
+        """Add `part` to this rank's range. An unwritten storage takes `part` as its memory."""
         if self._local is None and not (self._contents and self._contents.length):
             self._local = part
         else:
             self.buffer.add_(part)
 
     def record(self, op: object, window: Window, operands: int, *, replaces: bool = False) -> None:
-        """Add a write to the digest. It `replaces` if it does not depend on the old values."""
+        """Add a write to the digest. `replaces` says that it does not depend on the old values."""
         self.settle(to_write=True)
         if replaces and window.numel == self.numel and window.covers(self.numel, self.dtype):
             self.restart(0)
@@ -454,7 +462,8 @@ class Storage:
             self.recut(self.sharding, self.cuts, plain.detach().as_strided((self.numel,), (1,)))
         else:
             can_wait, source = self.can_keep(plain), plain.detach()
-            is_part = can_wait and not is_whole_memory(plain)  # which would keep the rest alive
+            # Clone a view of something larger, so that the log does not keep the rest alive.
+            is_part = can_wait and not is_whole_memory(plain)
             self.copy_in(window, source.clone() if is_part else source, can_wait=can_wait)
 
     def copy_in(self, window: Window, source: Tensor | writes.View, *, can_wait: bool) -> None:
@@ -476,6 +485,6 @@ class Storage:
 
 
 def is_whole_memory(plain: Tensor) -> bool:
-    """Whether a plain tensor is all of its memory, so that keeping it keeps nothing else alive."""
+    """Whether a plain tensor covers all of its memory, so that holding it wastes nothing."""
     numel = plain.untyped_storage().nbytes() // plain.itemsize
     return Window.of(plain).covers(numel, plain.dtype)

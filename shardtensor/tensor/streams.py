@@ -1,8 +1,8 @@
-"""Ordering queued jobs, and the shard server's copies, among an accelerator's streams.
+"""Which accelerator stream runs queued operators (jobs), and the copies that serve other ranks.
 
-The script's stream may be held up by a collective that waits for the very rank that is reading. So
-unless all ranks have met, jobs and copies use a stream of their own. It waits only for events that
-were recorded before such a collective: when a job was queued, and after the last writes.
+The script's stream may be blocked in a collective that waits for the very rank that is reading. So
+unless all ranks have just met, jobs and copies run on a side stream. It waits only for events that
+were recorded before any such collective: when a job was queued, and after the last writes.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ import torch
 
 
 class Queued(NamedTuple):
-    """The stream that was current when a job was queued, and how far that had got."""
+    """The stream that was current when a job was queued, and an event recorded on it then."""
 
     stream: torch.Stream
     event: Any
@@ -32,13 +32,13 @@ class Streams:
         self._written: Any = None
 
     def note_writes(self) -> None:
-        """The current stream has written to shards, with the consent of all ranks."""
+        """Record an event after writes to shards on the current stream, for readers to wait on."""
         if self.device is not None:
             self._written = torch.accelerator.current_stream(self.device).record_event()
 
     @contextlib.contextmanager
     def running(self, queued: Queued, *, is_in_step: bool) -> Iterator[None]:
-        """Around a job. Whatever the script queues on its stream afterwards comes after the job."""
+        """Run a job on the right stream, and make the script's later work wait for it."""
         if is_in_step:
             current = torch.accelerator.current_stream(queued.stream.device)
             stream = queued.stream

@@ -1,8 +1,9 @@
 """What happens to a torch function before it reaches the dispatcher.
 
-ATen splits one call into different operators for different local shapes, so gathers made operator
-by operator could come in another order on each rank. Where ranks have their own data, a call
-therefore gathers its sharded arguments here, once and in order. See [Note: editing and computing].
+ATen may decompose one call into different operators depending on the shapes, which differ with each
+rank's batch. Gathering operator by operator could then happen in a different order on each rank. So
+a call that involves a rank's own data gathers all its sharded arguments here, once and in order.
+See [Note: editing and computing] in `scope.py`.
 """
 
 from collections.abc import Callable
@@ -44,7 +45,7 @@ def call(func: Function, args: Args, kwargs: Kwargs) -> Any:
         args, kwargs = replace(Sharded, empty_plain, args, kwargs)
     result = func(*args, **kwargs)
     is_marked = kwargs and kwargs.get("requires_grad")
-    # `nn.init.eye_` passes that for a view too, whose gradient goes to its base.
+    # `nn.init.eye_` passes `requires_grad` for a view too, but a view's gradient goes to its base.
     if is_marked and isinstance(result, Sharded) and internals.base_of(result) is result:
         engine.current.watch(result)
     return result
@@ -78,7 +79,7 @@ def _writes_out_locally(facts: Facts) -> bool:
 
 
 def _call_with_plain_out(func: Function, args: Args, kwargs: Kwargs) -> Any:
-    """Many `out=` kernels resize or rebind their output if any argument is a subclass."""
+    """Run with a plain `out=`: many kernels resize or rebind it if any argument is a subclass."""
     originals: dict[int, tuple[Tensor, Sharded]] = {}
 
     def plain(out: Sharded) -> Tensor:
@@ -102,13 +103,13 @@ def _call_with_plain_out(func: Function, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _split_at(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """`tensor_split` reads the memory of its indices without asking the dispatcher."""
+    """Gather the indices, which `tensor_split` reads without going through the dispatcher."""
     args, kwargs = replace(Sharded, lambda t: read_values(t, "torch.tensor_split"), args, kwargs)
     return func(input, *args, **kwargs)
 
 
 def _to_number(func: Function, tensor: Sharded) -> Any:
-    """`torch.tensor([w[0, 0]])` converts its entries with subclass dispatch switched off."""
+    """Call the rule directly, since `torch.tensor([w[0, 0]])` disables subclass dispatch."""
     if tensor._window.numel != 1:
         return func(tensor)
     with internals.without_torch_functions():
@@ -123,7 +124,7 @@ def _set_requires_grad(func: Function, tensor: Sharded, *args: Any, **kwargs: An
 
 
 def _is_leaf(func: Function, tensor: Sharded) -> bool:
-    """An optimizer asks this of each parameter that it is given, and calls no hook."""
+    """Detect a new optimizer. Its constructor has no hook, but reads each parameter's `is_leaf`."""
     if (optimizer := callsite.optimizer_being_made()) is not None:
         engine.current.follow(optimizer)
     return func(tensor)

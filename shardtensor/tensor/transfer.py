@@ -1,4 +1,10 @@
-"""Moving the values of storages between ranks: agree, record, then send."""
+"""Moving the values of storages between ranks.
+
+Before data moves, the ranks check in `agree` that they are doing the same thing. A reader gets
+`ALONE` from that if the others have not come: see [Note: acting alone] in `comm/rounds.py`. A *row*
+of ranks holds one replica, and a *column* holds the same shard of each replica. `layout.py`
+explains windows and cuts.
+"""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -22,7 +28,7 @@ from shardtensor.layout import Cuts, Window
 from shardtensor.tensor import building, digest, pages, remote, scope
 from shardtensor.tensor.storage import Storage
 
-# A buffer starts at a multiple of this many elements, so a window of any dtype lies evenly in it.
+# A buffer starts at a multiple of this many elements, so that a view in any dtype is aligned.
 _ALIGNMENT = 16
 
 
@@ -35,11 +41,11 @@ def fetch(
     span: Sequence[Window] = (),
     rank: int | None = None,
 ) -> tuple[Tensor, int]:
-    """Bring the values of `windows` here. Each rank may ask for other windows, or for none.
+    """Gather the values of `windows`. Each rank may ask for other windows, or for none.
 
-    Returns a flat buffer, and the element of the storage that it starts at. It also has room for
-    the windows in `span`; whatever was not asked for is left untouched, and so costs no memory.
-    With `rank`, only that rank receives anything.
+    Returns a flat buffer, and the element of the storage that it starts at. The buffer also has
+    room for the windows in `span`; pages that were not asked for stay untouched, and so cost no
+    memory. With `rank`, only that rank receives anything.
     """
     sharding = storage.sharding
     if storage.whole is not None:
@@ -48,13 +54,14 @@ def fetch(
     is_read = rank is None and remote.is_read()
     if storage.private is not None and (is_read or scope.is_computing()):
         storage.require_current()
-        values = storage.private.values  # the meeting may turn it into shards
+        # Take the values first, since `agree` may turn the private copy into shards.
+        values = storage.private.values
         if not (is_read or storage.number is None or storage.is_resident):
             _gather_for_others(storage)
         return values, 0
     if sharding.index is None and building.now.ranks and not storage.is_materialized:
-        # An initialiser may draw again if it dislikes what it reads, so a rank outside the mesh
-        # has to read the same to stay in step with the generator.
+        # An initialiser may draw again depending on what it reads, so a rank outside the mesh must
+        # read the same values to keep its generator in step.
         return evaluate.whole(storage.contents), 0
     sharding.require_member(storage.name)
     if storage.is_resident:
@@ -105,7 +112,7 @@ def fetch(
 
 
 def _gather_for_others(storage: Storage) -> None:
-    """This rank computes with a private copy, and the others still need its shard."""
+    """Join the other ranks' all-gather, though this rank will compute with its private copy."""
     channel, everything = storage.sharding.channel(), Window.flat(0, storage.numel, storage.dtype)
     with channel.lock, internals.outside_user_modes():
         agree(channel, "gather", [storage], (everything,), differences=list)
@@ -118,7 +125,10 @@ def fetch_whole(storage: Storage, op: object, *, explicit: bool = False) -> Tens
 
 
 def fetch_shards(storage: Storage, op: object) -> Tensor:
-    """All that is in the shards now, for a job that runs alone. Other ranks' may want the same."""
+    """Gather the shards as they are now, for a queued operator that this rank runs alone.
+
+    This is one collective if all ranks happen to want the same storage.
+    """
     if storage.is_resident:
         return storage.buffer
     nbytes = storage.numel * storage.dtype.itemsize
@@ -134,7 +144,7 @@ def fetch_shards(storage: Storage, op: object) -> Tensor:
 
 
 def start_gather(storage: Storage, own: Tensor | None = None) -> Callable[[], Tensor]:
-    """Start to bring all of a storage, on which the ranks have agreed, into memory of its own."""
+    """Start an all-gather that the ranks have agreed on. Return a function that waits for it."""
     plan = plan_for(storage, [storage.cuts], storage.dtype)
     buffer = allocate_for(plan)
     with internals.outside_user_modes():
@@ -154,7 +164,7 @@ def start_gather(storage: Storage, own: Tensor | None = None) -> Callable[[], Te
 def plan_for(
     storage: Storage, cuts: Sequence[Cuts], dtype: torch.dtype, device: torch.device | None = None
 ) -> Plan:
-    """The plan for tensors that are on the ranks of `storage`, and by default on its device."""
+    """Plan collectives among the ranks of `storage`, by default on its device."""
     return Plan(storage.sharding.row_channel(), cuts, dtype, device or storage.device)
 
 
@@ -164,7 +174,7 @@ def allocate_for(plan: Plan) -> Tensor:
 
 
 def _gather_windows(storage: Storage, windows: list[Window], buffer: Tensor, start: int) -> None:
-    """Gather parts that all ranks want, each as a tensor of its own."""
+    """Gather windows that all ranks want, each packed as a tensor of its own."""
     plan = plan_for(storage, [layout.compact_cuts(w, storage.cuts) for w in windows], storage.dtype)
     packed = [layout.compact(window, window.dtype) for window in windows]
     parts = [storage.allocate(last - first) for first, last in plan.spans]
@@ -210,9 +220,9 @@ def _serve(
 
 
 class Averaging:
-    """The mean of every rank's flat `wholes`, on its way to storages that are laid out alike.
+    """An asynchronous mean of every rank's flat `wholes`, which is added to `storages`.
 
-    The ranks of a row sum their shards, and then those of a column, if there are several copies.
+    The ranks of a row reduce-scatter. With several replicas, each column then all-reduces.
     """
 
     def __init__(
@@ -224,7 +234,7 @@ class Averaging:
         purpose: Purpose | None = None,
         download: Callable[[list[Tensor]], Callable[[], list[Tensor]]] | None = None,
     ) -> None:
-        """`download` starts to bring the means to the storages' device, if that is another."""
+        """`download` starts copying the means to the storages' device, if they are offloaded."""
         self._plan, self._storages, self._download = plan, storages, download
         self._arriving: Callable[[], list[Tensor]] | None = None
         self._overwrites = [storage.digest.overwrites for storage in storages]
@@ -234,7 +244,7 @@ class Averaging:
             for storage in storages:
                 trace.record("reduce", op, storage.name, storage.numel * plan.dtype.itemsize)
         with internals.outside_user_modes():
-            if plan.dtype == torch.float16:  # its sum may overflow where its mean does not
+            if plan.dtype == torch.float16:  # divide first: the sum may overflow float16
                 wholes, self._divisor = torch._foreach_div(list(wholes), self._divisor), 1
             self._finish: Callable[[], list[Tensor]] = plan.sum(wholes, self._purpose)
         self._has_column = self._sharding.copies > 1
@@ -284,10 +294,10 @@ def all_reduce(
     count: int = 0,
     is_read: bool = False,
 ) -> Any:
-    """Add up, or take the largest of, a few numbers that each rank has computed from `storages`.
+    """Sum, or take the maximum of, a few numbers that each rank has computed from `storages`.
 
-    Also returns the largest `count` of any rank. The hosts meet, but do not wait for their devices.
-    If it `is_read`, the result may be `ALONE`.
+    Also returns the largest `count` of any rank. The hosts exchange a message, but do not wait for
+    their devices. With `is_read`, the result is `ALONE` if the other ranks have not come.
     """
     if channel.size == 1:
         return values, count
@@ -296,14 +306,15 @@ def all_reduce(
         return (np.maximum if is_max else np.add)(low[0], high[0]), max(low[1], high[1])
 
     with channel.lock, internals.outside_user_modes():
-        if channel.backend(values.device) == "gloo":  # whose all-reduce is a ring
+        if channel.backend(values.device) == "gloo":  # gloo's ring is slow, so use `agree`'s tree
             own = values.cpu().numpy(), count
             found = agree(channel, action, storages, own, merge=merge, is_read=is_read)
             if found is ALONE:
                 return ALONE
             total, count = found
             return torch.from_numpy(total).to(values.device), count
-        place = digest.of_name(values.device.type)  # a rank on the CPU would not join in
+        # Compare the device types, since a rank on the CPU would not join the collective.
+        place = digest.of_name(values.device.type)
         count = agree(channel, action, storages, count, merge=max, identity=place, is_read=is_read)
         if count is ALONE:
             return ALONE
@@ -321,7 +332,7 @@ def broadcast(channel: Channel, source_rank: int, whole: Tensor, name: str) -> N
 
 
 def redistribute(storage: Storage, sharding: Sharding, cuts: Cuts, op: object) -> None:
-    """Cut a storage anew, in place. Every rank of the old mesh and of the new one calls this."""
+    """Reshard a storage in place. Every rank of the old mesh and of the new one calls this."""
     old = storage.sharding
     if old.matches(sharding) and cuts == storage.cuts:
         storage.sharding = sharding
@@ -329,7 +340,7 @@ def redistribute(storage: Storage, sharding: Sharding, cuts: Cuts, op: object) -
     everyone = world.union(old.ranks, sharding.ranks)
     storage.settle(to_write=True)
     if storage.private is not None and storage.number is None and old.ranks == sharding.ranks:
-        storage.recut(sharding, cuts, None)  # it has no shards
+        storage.recut(sharding, cuts, None)  # a private copy, with no shards to move
         return
     is_pending = not storage.is_materialized and storage.private is None
     is_kept = everyone == old.ranks or UNKNOWN_RANK in sharding.ranks
@@ -359,7 +370,7 @@ def redistribute(storage: Storage, sharding: Sharding, cuts: Cuts, op: object) -
 
 
 def _exchange_parts(channel: Channel, storage: Storage, sharding: Sharding, cuts: Cuts) -> Tensor:
-    """This rank's new range. It comes from its own old row, or else from the first."""
+    """Return this rank's new range, from the ranks of its old row or else of the first row."""
     old, me = storage.sharding, sharding.rank
     start, stop = sharding.span(cuts, me)
     local, sends, receives = storage.allocate(stop - start), [], []

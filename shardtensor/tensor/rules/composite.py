@@ -9,6 +9,6 @@ from shardtensor.tensor.dispatch import rule
 
 @rule("composite", where=internals.is_composite)
 def decompose(op: Op, args: Args, kwargs: Kwargs) -> Any:
-    """Under `inference_mode` these arrive whole. Their parts may be views, so they are split."""
+    """Decompose `op`, which may hide a view. Under `inference_mode` torch has not done so."""
     with internals.resolving_lazy_bits():
         return internals.decompose(op, args, kwargs)

@@ -1,4 +1,9 @@
-"""The rule for `_foreach_*` and the fused optimizers: one call on all the local parts."""
+"""The rule for `_foreach_*` and the fused optimizers: one call on all the local shards.
+
+A *position* is an index into the call's lists. Its *lead* is its first sharded operand, provided
+that all its operands are sharded alike. A position with no lead is run by itself. A job is a call
+that is queued until all ranks are known to make it: see `tensor/jobs.py`.
+"""
 
 import functools
 import itertools
@@ -45,14 +50,14 @@ def is_foreach(op: Op) -> bool:
 
 
 class _Call:
-    """A call's arguments, as lists with an entry for each position, and those that all share."""
+    """A call's arguments, split into lists (`columns`) and those that all positions share."""
 
     def __init__(self, op: Op, args: Args, kwargs: Kwargs) -> None:
         self.op, self.args, self.kwargs = op, args, kwargs
         self.lists = [i for i, a in enumerate(args) if isinstance(a, list) and a]
         self.columns = [args[i] for i in self.lists]
         self.shared = [a for i, a in enumerate(args) if i not in self.lists] + [*kwargs.values()]
-        # A 1-dim tensor holds a scalar for each position, and cannot be split up with the lists.
+        # A 1-dim tensor of per-position scalars prevents running only some of the positions.
         self.is_divisible = not any(isinstance(a, Tensor) and a.numel() > 1 for a in self.shared)
 
     @property
@@ -79,7 +84,8 @@ def foreach(op: Op, args: Args, kwargs: Kwargs) -> Any:
     if len({*map(len, call.columns)}) != 1 or any(isinstance(a, Sharded) for a in call.shared):
         return NotImplemented
     leads: list[Any] = list(map(_lead, zip(*call.columns, strict=True)))
-    # The positions that make one job. A private copy is apart, so that it fetches little at a time.
+    # Group the positions by mesh, one job each. A position that this rank has a private copy of
+    # gets its own job, so that few whole tensors are fetched at a time.
     groups = defaultdict(list)
     for at, lead in enumerate(leads):
         groups[at if lead is None or lead._store.private else lead._store.queue].append(at)
@@ -120,10 +126,10 @@ def _run_local(call: _Call, leads: list[Any]) -> list[Sharded]:
 
 
 def _on_shards(call: _Call, history: int | None) -> tuple[Any, list[int]]:
-    """One call on the local parts. Returns its result, and a digest for each position."""
+    """Run the call on the shards. Return its result, and a hash of each position's operands."""
     op, columns, is_fused = call.op, call.columns, name_of(call.op) in _FUSED
     leads = next(column for column in columns if isinstance(column[0], Placed))
-    # The step counts of a fused optimizer follow from the rest.
+    # A fused optimizer's step counts follow from the earlier calls, so they need no comparing.
     compare_later([call.shared] if is_fused else [call.shared, *columns], leads[0]._store)
     if history is None:
         shared = digest_of([value for value in call.shared if not is_device_number(value)])
@@ -164,14 +170,14 @@ def _rehearse(call: _Call) -> list[Any]:
 
 @rule("local", aten._foreach_zero_.default)
 def zero_each(op: Op, args: Args, kwargs: Kwargs) -> None:
-    """One by one, so that each storage knows that its old values are gone."""
+    """Zero the tensors one by one, so that each storage knows that its old values are gone."""
     for tensor in args[0]:
         tensor.zero_()
     _count_writes(args[0])
 
 
 def _count_writes(tensors: list[Tensor]) -> None:
-    """For these operators it is the kernel that tells autograd, and ours runs in its place."""
+    """Bump the version counters, as the foreach kernel that our rule replaces would have done."""
     torch.autograd.graph.increment_version(tensors)
 
 
@@ -199,13 +205,14 @@ def norm_each(op: Op, args: Args, kwargs: Kwargs) -> list[Tensor]:
 
 @rule("reduce", aten._amp_foreach_non_finite_check_and_unscale_.default)
 def unscale(op: Op, args: Args, kwargs: Kwargs) -> Any:
-    """`GradScaler` skips a step if it finds an infinity, so all ranks must find the same."""
+    """Unscale gradients. `found_inf` is made equal on all ranks, so all skip the same steps."""
     gradients, found, inverse_scale = args
     wait_for_scale(found)
     parts = [g for g in gradients if isinstance(g, Sharded)]
     if not all(_lead([gradient]) is not None for gradient in parts):
         return NotImplemented
-    # The ranks meet to compare what they have found, and only then may a shard change.
+    # First only look for infinities, with a scale of 1. Shards may change only after the all-reduce
+    # has shown that every rank is here.
     private.require_same(parts)
     op(list(map(_local, gradients)), found, torch.ones_like(inverse_scale))
     with Section():
@@ -224,7 +231,7 @@ def unscale(op: Op, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _has_other_tails(call: _Call, sample: Tensor, leads: list[Any]) -> bool:
-    """See [Note: the vector tail]. On the CPU, a `foreach` operator is a loop of single ones."""
+    """Whether a shard's last elements may round differently. See [Note: the vector tail]."""
     stores = (t._store for t in leads)
     return elementwise.may_round(call.op, sample, call.kwargs) and any(
         elementwise.has_other_tail(store.start, store.stop, store.numel) for store in stores
@@ -243,7 +250,7 @@ def _with_bits_of_whole(call: _Call, operands: list[Any], store: Storage) -> Ten
 
 
 def _digests(column: list[Any]) -> list[int]:
-    """One for each position of a list."""
+    """Return a hash of each entry of a list argument."""
     return [
         (store := value._store).digest.identity ^ store.digest.value
         if isinstance(value, Sharded)
@@ -255,7 +262,7 @@ def _digests(column: list[Any]) -> list[int]:
 
 
 def _lead(row: Sequence[Any]) -> Sharded | None:
-    """The first operand of a position, if all of them are whole storages that are cut alike."""
+    """Return a position's first operand, if all span their storages and are sharded alike."""
     lead, form = None, None
     for operand in row:
         if isinstance(operand, Sharded):
@@ -293,8 +300,9 @@ def _fill(op: Op, results: Sequence[Placed], parts: Any, histories: list[int]) -
 
 
 def _run_apart(op: Op, args: Args, kwargs: Kwargs) -> Any:
-    """One position whose operands are plain, or are not laid out alike."""
+    """Run one position whose operands are plain, or are not laid out alike."""
     has_gaps = any(isinstance(t, Sharded) and not t._window.dense for t in tensors_in(args))
     if op is aten._foreach_copy_.default or (has_gaps and name_of(op) not in _FUSED):
-        return internals.run_generic_kernel(op, args, kwargs)  # as any device does for gaps
+        # Torch's own kernels also take this slow path for tensors with gaps.
+        return internals.run_generic_kernel(op, args, kwargs)
     return gather_and_run(op, args, kwargs)

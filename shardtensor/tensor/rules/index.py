@@ -1,4 +1,4 @@
-"""The rules for indices: a write lands on the owners, and a read moves only its rows."""
+"""The rules for indexing: each rank writes the elements it holds, and a read gathers only rows."""
 
 import functools
 from collections.abc import Callable
@@ -43,7 +43,7 @@ Select = Callable[[Tensor], Tensor]
     aten.put_.default,
 )
 def write_at(op: Op, args: Args, kwargs: Kwargs) -> Any:
-    """Apply the matching read to the elements' addresses, and write to those that are here."""
+    """Compute the storage offsets that an indexed write hits, and write those in this shard."""
     target = args[0]
     if not isinstance(target, Sharded):
         return NotImplemented
@@ -68,11 +68,12 @@ def write_at(op: Op, args: Args, kwargs: Kwargs) -> Any:
     arguments = by_name(op, args, kwargs)
     try:
         addresses, values, accumulate = _resolve(op, arguments, window, store.device)
-        # Torch has this for fewer dtypes than some of the others.
+        # Check that `index_put_` supports this dtype. It supports fewer than some operators here.
         values.new_zeros(1).index_put_((addresses.new_zeros(1),), values.new_zeros(1), accumulate)
     except (RuntimeError, IndexError):
         return NotImplemented  # the real operator raises the real error
-    # Each kernel has its own order and precision for the values that meet in one element.
+    # Kernels differ in the order and precision with which they write repeated indices, so leave
+    # those to the real operator.
     is_rounded = values.is_floating_point() or values.is_complex()
     order_matters = is_rounded if accumulate else any(values.stride())
     if order_matters and _has_repeats(op, arguments, addresses):
@@ -108,7 +109,7 @@ def _is_masked_fill(op: Op, arguments: Kwargs) -> bool:
 def _resolve(
     op: Op, a: Kwargs, window: Window, device: torch.device
 ) -> tuple[Tensor, Tensor, bool]:
-    """The addresses that a call writes to, a value for each, and whether the values are added."""
+    """Return the offsets that a call writes to, a value for each, and whether they accumulate."""
     name = name_of(op)
     values = next(a[key] for key in ("values", "value", "source", "src") if key in a)
     if not isinstance(values, Tensor):
@@ -148,7 +149,7 @@ def _resolve(
 
 
 def _has_repeats(op: Op, a: Kwargs, addresses: Tensor) -> bool:
-    """Whether any element is written twice. Of whole rows, it is enough to compare the first."""
+    """Whether any element is written twice. For entire rows, their first elements suffice."""
     dims = indexed = a["self"].dim()
     if "indices" in a:
         masks = torch.bool, torch.uint8

@@ -1,4 +1,4 @@
-"""The rule for `cat` and `stack` of deferred tensors that belong to no mesh yet."""
+"""The rule for `cat` and `stack` of tensors that have no memory and no mesh yet."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ aten = torch.ops.aten
 
 @rule("fallback", aten.cat.default, aten.stack.default)
 def join_unread(op: Op, args: Args, kwargs: Kwargs) -> Any:
-    """Loaders merge the tensors of a checkpoint, such as experts. That need not read them."""
+    """Log the copies without reading, as when a loader merges a checkpoint's experts."""
     tensors, dim = args[0], by_name(op, args, kwargs)["dim"]
     if not all(
         isinstance(t, Sharded) and t._store.is_unplaced and t._store.is_deferred and t.numel()

@@ -1,4 +1,4 @@
-"""The rules for new tensors in the image of a sharded one: clones, casts, `*_like` and `new_*`."""
+"""The rules for new tensors modelled on a sharded one: clones, casts, `*_like` and `new_*`."""
 
 from typing import Any
 
@@ -63,7 +63,7 @@ def pin(op: Op, args: Args, kwargs: Kwargs) -> Any:
     "local", *(getattr(aten, f"new_{fill}").default for fill in ("empty", "zeros", "ones", "full"))
 )
 def new(op: Op, args: Args, kwargs: Kwargs) -> Tensor:
-    """These take a dtype and a device from their tensor, and give a plain one of any shape."""
+    """Return a plain tensor, since `new_*` takes only a dtype and a device from its argument."""
     like = args[0]
     return op(torch.empty(0, dtype=like.dtype, device=like.device), *args[1:], **kwargs)
 
@@ -86,7 +86,7 @@ def new_empty_strided(op: Op, args: Args, kwargs: Kwargs) -> Tensor:
 
 @rule("local", aten._cudnn_rnn_flatten_weight.default)
 def leave_unflattened(op: Op, args: Args, kwargs: Kwargs) -> Tensor:
-    """Shards cannot move into one buffer for cuDNN, which then makes its own copy at each call."""
+    """Skip flattening, which shards do not allow. cuDNN then makes its own copy at each call."""
     return args[0][0].new_empty(0)
 
 
@@ -100,7 +100,7 @@ def eye(op: Op, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _allocate(like: Sharded, options: Kwargs) -> Sharded | None:
-    """An unwritten tensor whose elements have the owners of those of `like`, or None for plain."""
+    """Return an unwritten tensor sharded as `like` is, or None if the result must be plain."""
     source, window = like._store, like._window
     device = options.get("device") or source.device
     if (
@@ -123,5 +123,5 @@ def _allocate(like: Sharded, options: Kwargs) -> Sharded | None:
     store = source.derive(cuts, result.dtype, device, origin)
     if options.get("pin_memory"):
         store.is_pinned = True
-        store.allocate(0)  # without an accelerator, torch's own error comes now
+        store.allocate(0)  # raises torch's own error now if there is no accelerator
     return sharded(store, result)

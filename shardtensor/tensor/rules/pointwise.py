@@ -1,4 +1,9 @@
-"""The rule for elementwise operators, fills and copies: each rank works on its own elements."""
+"""The rule for elementwise operators, fills and copies: each rank works on its own elements.
+
+The *lead* is the operand whose sharding the result takes. A write to a tensor that has no memory
+yet is only logged: see [Note: deferred contents] in `deferred/__init__.py`. A job is a call that is
+queued until all ranks are known to make it: see `tensor/jobs.py`.
+"""
 
 import functools
 from typing import Any
@@ -33,7 +38,7 @@ from shardtensor.tensor.storage import Role
 
 aten = torch.ops.aten
 
-# Where torch's `pointwise` tag is missing, and where it is wrong for our purpose.
+# Operators that lack torch's `pointwise` tag, and tagged ones that this rule cannot run.
 _UNTAGGED = {"copy", "fill", "floor_divide", "gelu", "hardswish", "masked_fill", "zero"}
 _MISTAGGED = {"clone", "equal", "frexp"}
 _OVERWRITING = {aten.copy_.default, aten.fill_.Scalar, aten.fill_.Tensor, aten.zero_.default}
@@ -78,21 +83,24 @@ def _write(op: Op, args: Args, kwargs: Kwargs, target: Sharded) -> Any:
     if (queue := queue_for(store, args, kwargs)) is None:
         write(args, kwargs, digest_of([*args, *kwargs.values()], skip=target))
         return target
-    # A job sends nothing, so an operand that other ranks hold is read now.
+    # A queued job must not communicate, so gather now any operand that other ranks hold.
     if afar := {
         id(t) for t in others if isinstance(t, Sharded) and not _is_at_hand(t, target, cuts)
     }:
         args, kwargs = replace(
             Sharded, lambda t: _read(op, t) if id(t) in afar else t, args, kwargs
         )
-    # By the time that a queued copy runs, the script may have synchronised already.
+    # Drop `non_blocking` from a copy: the script may have synchronised before the job runs.
     job = Job(op, args[:2] if op is aten.copy_.default else args, kwargs, [store], write)
     queue.add(job, overwrites=replaces and window.covers(store.numel, store.dtype))
     return target
 
 
 def _is_at_hand(operand: Sharded, lead: Sharded, cuts: Cuts) -> bool:
-    """A private copy counts as a plain tensor, since other ranks may have just that."""
+    """Whether each rank holds the elements of `operand` that its part of `lead` needs.
+
+    A private copy is treated as a plain tensor, since the operand may be plain on other ranks.
+    """
     if operand._store.private is not None and lead._store.private is None:
         return False
     return is_aligned(operand, lead, cuts) or _is_replica(operand, lead)
@@ -205,14 +213,15 @@ def _compute_shard(
     elif pieces := elementwise.run(op, args, kwargs, window, store.start, store.stop):
         store.recut(store.sharding, store.cuts, elementwise.joined(pieces))
     else:
-        store.materialize()  # an empty part; its log does not tell the other ranks' values
+        # This rank's part is empty. Materialize it anyway, since its log lacks this write.
+        store.materialize()
 
 
 def _choose_lead(op: Op, tensors: list[Tensor]) -> tuple[Sharded, Cuts] | None:
-    """The operand whose owners can compute the result, and its cuts, if it stays sharded."""
+    """Return the lead operand and its cuts, or None if the result cannot stay sharded."""
     operands = [t for t in tensors if isinstance(t, Sharded)]
-    # `torch.where(mask, w, 0.0)` turns its number into a tensor on the way here. Any other number
-    # in a constructor may differ by rank, and nothing is queued there to find that out.
+    # Inside `init()` a plain 0-dim operand may differ by rank, and no queue compares it, so the
+    # call gathers. `where` is exempt: `torch.where(mask, w, 0.0)` wraps its Python number itself.
     takes_numbers = (
         op is aten.where.self or operands[0]._store.is_unplaced or not building.now.ranks
     )
@@ -220,7 +229,8 @@ def _choose_lead(op: Op, tensors: list[Tensor]) -> tuple[Sharded, Cuts] | None:
         takes_numbers and not any(t.dim() for t in tensors if not isinstance(t, Sharded))
     ):
         return None
-    # See [Note: editing and computing]. Gradients that are sharded have been averaged already.
+    # In forward and backward, only a sum of sharded gradients stays sharded, since those are
+    # already averaged. See [Note: editing and computing].
     if scope.is_computing() and not (
         op is aten.add.Tensor and all(t._store.role is Role.GRADIENT for t in operands)
     ):
@@ -264,7 +274,7 @@ def _pairs_up(operand: Placed, window: Window) -> bool:
 
 
 def _localise(op: Op, operand: Placed, lead: Placed, cuts: Cuts) -> Any:
-    """What this rank needs of an operand. A 0-dim one stays so, for the sake of type promotion."""
+    """Return what this rank needs of an operand. A 0-dim one stays 0-dim, for type promotion."""
     store, window = operand._store, operand._window
     is_lead = store is lead._store and window is lead._window
     if is_lead or is_aligned(operand, lead, cuts):

@@ -23,7 +23,7 @@ from shardtensor.tensor.reductions import Dims, Reduction, Summary, depends_on_o
 
 aten = torch.ops.aten
 
-# A summary as arrays of the result's shape, and then one that says which elements it covers.
+# A `Summary` as numpy arrays of the result's shape, followed by a mask of the elements it covers.
 _Partial = list[Any]
 
 
@@ -60,7 +60,7 @@ def reduce(op: Op, args: Args, kwargs: Kwargs) -> Any:
     reduction = reduction_for(name_of(op), arguments, window, dims)
     if reduction is None:
         return NotImplemented
-    # The stand-in raises what the real call would, and shows the dtypes of the results.
+    # Run the operator on a tiny sample, to raise its errors and to learn the result dtypes.
     stand_in = torch.ones(
         [2 if d in dims[:1] else 1 for d in range(len(window.shape))], dtype=window.dtype
     )
@@ -109,7 +109,7 @@ def compare(op: Op, args: Args, kwargs: Kwargs) -> Any:
         op(*(part_of(t, window.shape, box) for t in pair), *args[2:], **kwargs)
         for box, _ in store.pieces(window)
     )
-    # Each rank sees only its part of a plain operand, so all of it must be the same everywhere.
+    # Each rank compares only part of a plain operand, so check that all ranks have the same one.
     plain = [digest.of_values(t) for t in pair if not isinstance(t, Sharded)]
     call = digest_of([plain, *args[2:], *kwargs.values()])
     verdict = _exchange(op, call, operands, own, operator.and_)
@@ -122,7 +122,7 @@ def compare(op: Op, args: Args, kwargs: Kwargs) -> Any:
 
 @rng.keeping_whole_draws()
 def _in_blocks(op: Op, tensor: Sharded) -> Any:
-    """`trunc_normal_` asks this of a placeholder, which is no reason to fill that."""
+    """Run `any` or `all` block by block, so that `trunc_normal_` does not fill a placeholder."""
     store, block = tensor._store, evaluate.BLOCK
     if not tensor._window.covers(store.numel, store.dtype) or not store.numel:
         return NotImplemented
@@ -132,7 +132,7 @@ def _in_blocks(op: Op, tensor: Sharded) -> Any:
 
 
 def may_regroup_sums(dtype: torch.dtype) -> bool:
-    """What a constructor computes must have the bits of one process."""
+    """Whether a sum may be computed in parts. In `init()`, floats need single-process bits."""
     return not (building.now.ranks and (dtype.is_floating_point or dtype.is_complex))
 
 
@@ -148,7 +148,7 @@ def is_worth_reducing(tensor: Sharded) -> bool:
 
 
 def _reduce(op: Op, call: int, tensor: Sharded, dims: Dims, reduction: Reduction) -> Summary | None:
-    """None if the ranks asked for different reductions."""
+    """Reduce `tensor` across the ranks. Return None if they asked for different reductions."""
     kept = [1 if d in dims else size for d, size in enumerate(tensor.shape)]
 
     def spread(box: Box, piece: Tensor) -> _Partial:
@@ -175,7 +175,7 @@ def _reduce(op: Op, call: int, tensor: Sharded, dims: Dims, reduction: Reduction
 
     store = tensor._store
     found = _exchange(op, call, [tensor], of_part(store.local, store.start), merge)
-    if found is ALONE:  # the same parts in the same order, and so the same bits
+    if found is ALONE:  # merge the same parts in the same order, to get the same bits
         parts = remote.parts_of_ranks(store, op)
         found = tree.fold([part and of_part(*part) for part in parts], _or_either(merge))
     if found is None:
@@ -186,7 +186,10 @@ def _reduce(op: Op, call: int, tensor: Sharded, dims: Dims, reduction: Reduction
 
 
 def _exchange(op: Op, call: int, tensors: Sequence[Sharded], own: Any, merge: Merge) -> Any:
-    """What the ranks of the first copy found, `ALONE`, or None if their calls differ."""
+    """Merge the `own` values of the ranks that hold the first replica.
+
+    Returns `ALONE` if the other ranks have not come, and None if their calls differ.
+    """
     sharding = tensors[0]._store.sharding
     call = hash((digest.of_name(op), call, *(t._window.key for t in tensors)))
 
@@ -207,7 +210,7 @@ def _exchange(op: Op, call: int, tensors: Sequence[Sharded], own: Any, merge: Me
 
 
 def _or_either(merge: Merge) -> Merge:
-    """For ranks of which some have nothing to say."""
+    """Extend `merge` to ranks that have no partial result, and give None."""
     return lambda a, b: tree.first_given(a, b) if a is None or b is None else merge(a, b)
 
 

@@ -1,4 +1,4 @@
-"""The view rule: run the operator on a meta tensor, and keep the storage."""
+"""The view rule: run the operator on a meta tensor, and apply its layout to the same storage."""
 
 import functools
 from typing import Any
@@ -39,7 +39,7 @@ def view(op: Op, args: Args, kwargs: Kwargs) -> Any:
     if not isinstance(base, Sharded):
         _refuse(op, args)
     if torch.is_inference_mode_enabled() and not base.is_inference():
-        # A view of a normal tensor is a normal tensor.
+        # In torch, a view of a non-inference tensor is not an inference tensor either.
         with torch.inference_mode(False):
             return view(op, args, kwargs)
     store, windows = base._store, _after(op, base, args, kwargs)
@@ -110,7 +110,7 @@ def record_stream(op: Op, args: Args, kwargs: Kwargs) -> None:
 
 
 def _after(op: Op, tensor: Sharded, args: Args, kwargs: Kwargs) -> Any:
-    """The window, or windows, that `op` makes of that of `tensor`."""
+    """Return the `Window` (shape, strides, offset) of each view that `op` makes of `tensor`."""
     rest = []
     for value in args[1:]:
         if isinstance(value, Tensor):
@@ -128,7 +128,7 @@ def _on_meta(op: Op, window: Window, nbytes: int, /, *args: Any, **kwargs: Any) 
     internals.set_lazy_bits(meta, window.conj, window.neg)
     try:
         result = op(meta, *args, **kwargs)
-    except AssertionError as error:  # meta kernels in Python assert what the real ones raise
+    except AssertionError as error:  # Python meta kernels assert where real ones raise
         raise RuntimeError(str(error)) from None
     return Window.of(result) if isinstance(result, Tensor) else tuple(map(Window.of, result))
 
