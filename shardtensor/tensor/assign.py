@@ -36,9 +36,9 @@ from shardtensor.tensor.queue import empty_job, queue_for
 from shardtensor.tensor.stand_in import StandIn
 from shardtensor.tensor.storage import Role, Storage
 
-_in_use = threading.local()
+_keep_alive = threading.local()
 _ASSIGN = "`.data =`"
-_WORTH_A_ROUND = 32 << 10
+_FREE_AT_ONCE_BYTES = 32 << 10
 
 
 def cut(
@@ -77,7 +77,7 @@ def cut(
             )
             if not is_all:
                 store.copy_in(once, View(origin.contents, view), can_wait=True)
-            store.limit_kept()
+            store.limit_logged_sources()
         else:
             _fill(store, values, once, share)
         former_alias.note_cut(store, source)
@@ -124,7 +124,7 @@ def _free_the_old_shard(store: Storage) -> None:
         queue.settle_all(Stance.NEEDS_QUEUE)
         # The old shard is freed only once a further round shows that all ranks have dropped it.
         # Force one for a large tensor. A small one can wait for the next tensor's round.
-        if store.private is None and store.numel * store.dtype.itemsize >= _WORTH_A_ROUND:
+        if store.private is None and store.numel * store.dtype.itemsize >= _FREE_AT_ONCE_BYTES:
             queue.add(empty_job(store), at_once=True)
 
 
@@ -277,7 +277,7 @@ def _share_with_plain(target: Tensor, source: Tensor) -> None:
                 "A tensor that requires gradients must be floating point or complex."
             )
     # Torch goes on to use the former `TensorImpl` through a raw pointer, so keep it alive.
-    _in_use.former = turn_sharded(target, source._store, source._window)
+    _keep_alive.former = turn_sharded(target, source._store, source._window)
 
 
 _registration = internals.before_data_is_set(_share_with_plain)

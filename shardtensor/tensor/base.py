@@ -131,7 +131,7 @@ def sharded(store: Storage, window: Window) -> Any:
     return tensor
 
 
-def first_on(store: Storage, window: Window) -> Any:
+def first_tensor_on(store: Storage, window: Window) -> Any:
     """Like `sharded`, but puts off making `Storage.anchor`, which most gradients never need."""
     place = window.shape, window.stride, 0, window.dtype
     tensor = internals.make_wrapper(Sharded._public_class, *place, store.device, None)

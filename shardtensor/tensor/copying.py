@@ -92,7 +92,7 @@ def _copy_shard(target: Storage, source: Storage, memory: Tensor | None, *_: obj
     target.take_copy_of(source, memory)
 
 
-class Lent:
+class SaverCopy:
     """Keeps a gathered copy of a tensor alive while a library saves it through a raw pointer."""
 
     def __init__(self) -> None:
@@ -102,10 +102,10 @@ class Lent:
     def of(self, store: Storage) -> torch.UntypedStorage:
         self._memory = memory = gathered_memory(store, "untyped_storage()")
         self._thread = threading.get_ident()
-        store.queue.lent.add(self)
+        store.queue.saver_copies.add(self)
         return memory
 
-    def give_back(self) -> None:
+    def release(self) -> None:
         """Free the copy at an optimizer's step, unless another thread may still be saving it."""
         if self._thread == threading.get_ident():
             self._memory = None

@@ -26,7 +26,7 @@ from shardtensor.tensor import digest, scope
 from shardtensor.tensor.base import Sharded, placeholders, plain_class, sharded_class
 from shardtensor.tensor.plain import tensors_on, turn_plain
 from shardtensor.tensor.rng_sync import kernels_of
-from shardtensor.tensor.storage import Role, Storage, is_whole_memory
+from shardtensor.tensor.storage import Role, Storage, spans_its_memory
 
 # A smaller tensor is quicker to fill than to defer.
 LARGE_BYTES = 256 << 10
@@ -54,7 +54,7 @@ def can_hold(plain: Tensor) -> bool:
     """Whether `plain` is large and spans memory that we can take over, unlike numpy's."""
     if plain.layout is not torch.strided or plain.is_meta or plain.is_quantized or plain.is_nested:
         return False
-    if plain.nbytes < LARGE_BYTES or plain.is_inference() or not is_whole_memory(plain):
+    if plain.nbytes < LARGE_BYTES or plain.is_inference() or not spans_its_memory(plain):
         return False
     return plain.untyped_storage().resizable() or mapped_file(plain) is not None
 

@@ -73,7 +73,7 @@ class DeferredTensor(Sharded):
             tensors = tensors_in(args, kwargs)
             if name in _QUERIES or not any(map(is_deferred, tensors)):
                 return func(*args, **kwargs)
-            if set(types) <= {cls, Tensor} and (run := _way_to_run(func, name, tensors, kwargs)):
+            if set(types) <= {cls, Tensor} and (run := _choose_runner(func, name, tensors, kwargs)):
                 stores = [t._store for t in tensors if isinstance(t, cls)]
                 result = run(func, args, kwargs)
                 deferred_storage.note_use(stores)
@@ -171,7 +171,9 @@ def _name_of(func: Function) -> str:
     return getattr(func.__self__, "__name__", "") if is_attribute else name  # type: ignore[attr-defined]
 
 
-def _way_to_run(func: Function, name: str, tensors: list[Any], kwargs: Kwargs) -> Function | None:
+def _choose_runner(
+    func: Function, name: str, tensors: list[Any], kwargs: Kwargs
+) -> Function | None:
     """Return the function that runs this call, or None if the tensors must turn plain first."""
     facts, first = facts_of(func), tensors[0]
     # `nn.init` functions pass `tensor=` by name, and disable autograd themselves.
@@ -181,7 +183,7 @@ def _way_to_run(func: Function, name: str, tensors: list[Any], kwargs: Kwargs) -
     if "out" in kwargs or not can_defer():
         return None
     if facts.is_like:
-        return _on_stand_ins
+        return _on_empty_tensors
     if is_deferred(first) and name in _VIEWS_AND_COPIES:
         return _log
     if is_deferred(first) and name in _WRITES and not first._store.is_materialized:
@@ -193,7 +195,7 @@ def _log(func: Function, args: Args, kwargs: Kwargs) -> Any:
     return func(*args, **kwargs)
 
 
-def _on_stand_ins(func: Function, args: Args, kwargs: Kwargs) -> Any:
+def _on_empty_tensors(func: Function, args: Args, kwargs: Kwargs) -> Any:
     args, kwargs = replace(DeferredTensor, empty_plain, args, kwargs)
     return func(*args, **kwargs)
 

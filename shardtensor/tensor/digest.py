@@ -64,7 +64,9 @@ class Digest:
         Dead and duplicate watchers are dropped here, since a frozen weight would never clear them.
         """
         own = _WeakWatcher(method)
-        others = (w for w in self.watchers if not isinstance(w, _WeakWatcher) or w.is_beside(own))
+        others = (
+            w for w in self.watchers if not isinstance(w, _WeakWatcher) or w.is_alive_and_not(own)
+        )
         self.watchers = (*others, own)
 
     def add(self, change: int, write: tuple[object, tuple[CodeType, int]]) -> None:
@@ -107,7 +109,7 @@ class _WeakWatcher:
         if (method := self._method()) is not None:
             method()
 
-    def is_beside(self, other: "_WeakWatcher") -> bool:
+    def is_alive_and_not(self, other: "_WeakWatcher") -> bool:
         return self._method() is not None and self._method != other._method
 
 

@@ -89,7 +89,7 @@ def write_back(
         else:
             store.record(op, window, change)
 
-    def keep(args: Args, *_: object) -> None:
+    def write_own_part(args: Args, *_: object) -> None:
         # Also outside the mesh, where the log of deferred writes would now be out of date.
         store.materialize()
         for box, piece in store.pieces(cover):
@@ -102,10 +102,12 @@ def write_back(
             store.resident.copy_(buffer)
         return record()
     if (queue := queue_for(store)) is not None:
-        return queue.add(Job(op, args, {}, [store], keep, Tensor.copy_, known_as=change))
+        return queue.add(
+            Job(op, args, {}, [store], write_own_part, Tensor.copy_, operand_digest=change)
+        )
     if store.private is not None:
         private.require_same([sharded(store, window)])
-    keep(args)
+    write_own_part(args)
     if store.queue is not None:
         store.queue.streams.note_writes()
 

@@ -23,7 +23,7 @@ from shardtensor.errors import UnsupportedError
 from shardtensor.layout import Window
 from shardtensor.tensor import stand_in
 from shardtensor.tensor.base import FromShards, Sharded, former_placeholders, sharded
-from shardtensor.tensor.storage import Role, Storage, is_whole_memory
+from shardtensor.tensor.storage import Role, Storage, spans_its_memory
 
 # By source memory and offset in it: the storages that were cut from there, each with whether that
 # was by `.data =`.
@@ -44,7 +44,7 @@ class _Memory:
         self._searched_at = 0
         # For a gather buffer: our own tensors on it, and the storages that were gathered into it.
         self.own: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        self.copies: weakref.WeakKeyDictionary[Storage, _Copy] = weakref.WeakKeyDictionary()
+        self.copies: weakref.WeakKeyDictionary[Storage, _GatheredCopy] = weakref.WeakKeyDictionary()
 
     @staticmethod
     def of(plain: torch.UntypedStorage) -> "_Memory":
@@ -61,7 +61,7 @@ class _Memory:
             for comparison in list(self.comparisons):
                 comparison.finish()
 
-    def leave_behind(self, store: Storage, place: Window) -> None:
+    def make_stand_ins(self, store: Storage, place: Window) -> None:
         """Turn the tensors that overlap `place`, where `store` lies here, into its stand-ins."""
         if not self.users():
             return
@@ -86,7 +86,7 @@ class _Memory:
         """Search all Python objects, since torch cannot list the tensors on a given memory."""
         with internals.without_torch_functions():
             for tensor in gc.get_objects():
-                is_plain = issubclass(type(tensor), Tensor) and _is_scripts_own(tensor)
+                is_plain = issubclass(type(tensor), Tensor) and _is_users_tensor(tensor)
                 found = _Memory.all.get(tensor.untyped_storage()) if is_plain else None
                 if found is not None and id(tensor) not in found.own:
                     found.tensors[id(tensor)] = tensor
@@ -94,7 +94,7 @@ class _Memory:
             found._searched_at = found.users()
 
 
-class _Copy:
+class _GatheredCopy:
     """Where a storage lies in a gather buffer. This object lives as long as the buffer."""
 
     def __init__(self, memory: _Memory, store: Storage, place: Window) -> None:
@@ -102,7 +102,7 @@ class _Copy:
 
     def at_write(self) -> None:
         if (found := self._memory()) is not None and (store := self._store()) is not None:
-            found.leave_behind(store, self._place)
+            found.make_stand_ins(store, self._place)
 
 
 class _Comparison:
@@ -143,19 +143,19 @@ def watch(store: Storage, source: Tensor, *, has_same_values: bool = True) -> No
     """Watch for writes to `store` and `source`, which would share memory in one process."""
     with internals.without_torch_functions():
         if isinstance(source, Sharded):
-            leave_behind = _watch_placeholder(store, source)
+            make_stand_ins = _watch_placeholder(store, source)
         # On a single shard the two really do share memory.
-        elif store.whole is None and store.is_resident and is_whole_memory(source):
+        elif store.whole is None and store.is_resident and spans_its_memory(source):
             return
         else:
-            leave_behind = _watch_plain(store, source, has_same_values)
+            make_stand_ins = _watch_plain(store, source, has_same_values)
     reference = weakref.ref(store)
 
     def at_write() -> None:
         if (written := reference()) is not None:
             if isinstance(written.source_has_changed, _Comparison):
                 written.source_has_changed = None
-            leave_behind(written)
+            make_stand_ins(written)
 
     store.digest.watchers += (at_write,)
     if has_same_values:
@@ -172,7 +172,7 @@ def watch_gathered(own: Sequence[Tensor], offsets: Mapping[Storage, int]) -> Non
     found.expect_new_tensors()
     for store, start in offsets.items():
         place = Window.flat(start, start + store.numel, own[0].dtype)
-        found.copies[store] = copy = _Copy(found, store, place)
+        found.copies[store] = copy = _GatheredCopy(found, store, place)
         store.digest.watch_weakly(copy.at_write)
 
 
@@ -188,7 +188,7 @@ def note_cut(store: Storage, source: Tensor, *, is_assigned: bool = False) -> No
     siblings[store] = is_assigned
     for other in [s for s in siblings if s is not store and (is_assigned or siblings[s])]:
         for first, second in ((store, other), (other, store)):
-            first.digest.watchers += (functools.partial(_outdate, weakref.ref(second)),)
+            first.digest.watchers += (functools.partial(_mark_source_changed, weakref.ref(second)),)
 
 
 def _watch_plain(store: Storage, source: Tensor, compares: bool) -> Callable[[Storage], None]:
@@ -201,7 +201,7 @@ def _watch_plain(store: Storage, source: Tensor, compares: bool) -> Callable[[St
     if compares:
         store.source_has_changed = comparison = _Comparison(store, source, store.source_has_changed)
         found.comparisons.add(comparison)
-    return lambda written: found.leave_behind(written, place)
+    return lambda written: found.make_stand_ins(written, place)
 
 
 def _watch_placeholder(store: Storage, source: Sharded) -> Callable[[Storage], None]:
@@ -214,25 +214,25 @@ def _watch_placeholder(store: Storage, source: Sharded) -> Callable[[Storage], N
         is_plain = now is not None and not isinstance(now, Sharded)
         return writes.version != version or (is_plain and internals.write_count(now) > 0)
 
-    def leave_behind(written: Storage) -> None:
+    def make_stand_ins(written: Storage) -> None:
         if (plain := former_placeholders.get(writes)) is not None:
-            _Memory.of(plain).leave_behind(written, place)
+            _Memory.of(plain).make_stand_ins(written, place)
         elif origin() is not None:
-            left_behind.setdefault(writes, []).append((weakref.ref(written), place))
+            _written_since_cut.setdefault(writes, []).append((weakref.ref(written), place))
 
     store.source_has_changed = has_changed
-    return leave_behind
+    return make_stand_ins
 
 
 # By a placeholder's `Digest`: the storages that were cut from it and then written to.
-left_behind: "weakref.WeakKeyDictionary[Any, list[Any]]" = weakref.WeakKeyDictionary()
+_written_since_cut: "weakref.WeakKeyDictionary[Any, list[Any]]" = weakref.WeakKeyDictionary()
 
 
 def note_turned_plain(placeholder: Storage, plain: torch.UntypedStorage) -> None:
     former_placeholders[placeholder.digest] = plain
-    for reference, place in left_behind.pop(placeholder.digest, ()):
+    for reference, place in _written_since_cut.pop(placeholder.digest, ()):
         if (written := reference()) is not None:
-            _Memory.of(plain).leave_behind(written, place)
+            _Memory.of(plain).make_stand_ins(written, place)
 
 
 def _place(store: Storage, source: Tensor) -> Window:
@@ -249,12 +249,12 @@ def _count_writes(plain: Tensor) -> Callable[[], bool]:
     return lambda: internals.write_count(counter) != count
 
 
-def _outdate(reference: "weakref.ref[Storage]") -> None:
+def _mark_source_changed(reference: "weakref.ref[Storage]") -> None:
     if (store := reference()) is not None and store.role is Role.PARAMETER:
         store.source_has_changed = lambda: True
 
 
-def _is_scripts_own(tensor: Tensor) -> bool:
+def _is_users_tensor(tensor: Tensor) -> bool:
     is_dense = tensor.layout is torch.strided and not tensor.is_nested
     is_plain = internals.is_plain(tensor) and not internals.is_transformed(tensor)
     return is_dense and is_plain and not isinstance(tensor, FromShards)

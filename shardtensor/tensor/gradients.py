@@ -8,7 +8,7 @@ from torch import Tensor
 from shardtensor import layout
 from shardtensor.layout import Cuts, Window
 from shardtensor.tensor import digest
-from shardtensor.tensor.base import Sharded, first_on
+from shardtensor.tensor.base import Sharded, first_tensor_on
 from shardtensor.tensor.storage import Role, Storage
 
 # An attribute that marks a plain parameter or buffer as different on each rank. Such a tensor is
@@ -33,18 +33,18 @@ def layout_for(window: Window, cuts: Cuts, dtype: torch.dtype) -> tuple[Window, 
 
 def allocate(store: Storage, window: Window, *, is_numbered: bool = True) -> Sharded:
     """Return an unwritten gradient for `window` on `store`, sharded like that tensor."""
-    blank, own = store.blank_gradient, store.digest
+    blank, own = store.gradient_template, store.digest
     if blank is None or blank[0] is not window:
         result, cuts = layout_for(window, store.cuts, store.dtype)
         first = Storage(store.sharding, cuts, window.dtype, store.device, 0, is_numbered=False)
         first.role, blank = Role.GRADIENT, (window, result, first)
-        store.blank_gradient = blank
-    gradient = blank[2].another(hash((own.lineage, _GRADIENT, window.key, own.twin)))
+        store.gradient_template = blank
+    gradient = blank[2].with_identity(hash((own.lineage, _GRADIENT, window.key, own.twin)))
     gradient.sharding, gradient.label = store.sharding, store.label
     gradient.is_under_ddp = store.is_under_ddp
     if is_numbered and gradient.queue is not None:
         gradient.queue.admit(gradient)
-    return first_on(gradient, blank[1])
+    return first_tensor_on(gradient, blank[1])
 
 
 def flatten(gradient: Tensor, window: Window, *, copies: bool = False) -> Tensor:

@@ -16,7 +16,7 @@ from shardtensor.internals import Args, Kwargs
 from shardtensor.tensor import digest
 from shardtensor.tensor.base import Place, Placed, Sharded
 from shardtensor.tensor.operands import is_device_number, replace, snapshot, span_of
-from shardtensor.tensor.storage import UNBORN, Storage
+from shardtensor.tensor.storage import NO_JOB_YET, Storage
 from shardtensor.tensor.streams import Queued
 
 # Runs a job on shards. It gets the arguments, with a `Place` for each sharded one, and their hash.
@@ -41,7 +41,7 @@ class Job:
         on_wholes: OnWholes | None = None,
         *,
         results: Sequence[Sharded] = (),
-        known_as: int | None = None,
+        operand_digest: int | None = None,
         may_wait: bool = True,
     ) -> None:
         """`on_wholes` defaults to `op`. Its return values are copied to the new `results`.
@@ -61,12 +61,12 @@ class Job:
         self.args = tuple(self._capture(args, places, parts))
         self.kwargs = dict(zip(kwargs, self._capture(kwargs.values(), places, parts), strict=True))
         self.results = self._capture(results, places, parts) if results else ()
-        if known_as is None:
+        if operand_digest is None:
             compared = (t for t in self.plain if may_wait or not is_device_number(t))
-            known_as = hash(tuple(hash((digest.of_argument(t), t.shape)) for t in compared))
+            operand_digest = hash(tuple(hash((digest.of_argument(t), t.shape)) for t in compared))
         # A hash of the operator and its arguments. `report.py` adds which storages they are on.
-        self.digest = hash((known_as, *map(digest.of_text, kwargs), *parts))
-        self.made = [store for store in self.stores if store.awaited == UNBORN]
+        self.digest = hash((operand_digest, *map(digest.of_text, kwargs), *parts))
+        self.made = [store for store in self.stores if store.last_writer == NO_JOB_YET]
         self.written = [*written, *self.made]
 
     @property

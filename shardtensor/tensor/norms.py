@@ -59,11 +59,15 @@ def of_each(stores: Sequence[Storage], order: float, dtype: torch.dtype | None) 
     found = ALONE
     if not (is_read and any(store.private is not None for store in stores)):
         found = transfer.all_reduce(channel, action, stores, own, is_max=is_max, is_read=is_read)
-    total = torch.stack([_alone(store, order) for store in stores]) if found is ALONE else found[0]
+    total = (
+        torch.stack([_combine_alone(store, order) for store in stores])
+        if found is ALONE
+        else found[0]
+    )
     return finish(total, order).to((dtype or first.dtype).to_real())
 
 
-def _alone(store: Storage, order: float) -> Tensor:
+def _combine_alone(store: Storage, order: float) -> Tensor:
     """Combine all ranks' parts on this rank alone, in the order that gives the same bits."""
     parts = remote.parts_of_ranks(store, f"a {order:g}-norm")
     own = powers([store.allocate(0) if p is None else p[0] for p in parts], order, store.device)

@@ -136,17 +136,17 @@ def part_of(operand: Tensor, shape: torch.Size, box: Box) -> Tensor:
     return operand.expand(shape)[box] if operand.dim() else operand
 
 
-def rehearse(op: Op, args: Args, kwargs: Kwargs) -> torch.dtype:
+def dry_run(op: Op, args: Args, kwargs: Kwargs) -> torch.dtype:
     """Run an elementwise call on tiny samples, and return the dtype of its result.
 
     This makes bad arguments raise at the call and on every rank, even on a rank that has nothing to
     write or that writes later.
     """
-    options = tuple((name, _sketch(value)) for name, value in kwargs.items())
-    return _rehearse(op, tuple(map(_sketch, args)), options, torch.get_default_dtype())
+    options = tuple((name, _signature(value)) for name, value in kwargs.items())
+    return _dry_run(op, tuple(map(_signature, args)), options, torch.get_default_dtype())
 
 
-def _sketch(value: Any) -> tuple[Any, ...]:
+def _signature(value: Any) -> tuple[Any, ...]:
     if isinstance(value, Sharded):
         return Tensor, value._window.dtype, bool(value._window.shape), value._store.device
     if isinstance(value, Tensor):
@@ -155,7 +155,7 @@ def _sketch(value: Any) -> tuple[Any, ...]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _rehearse(op: Op, args: Args, kwargs: Args, default_dtype: torch.dtype) -> torch.dtype:
+def _dry_run(op: Op, args: Args, kwargs: Args, default_dtype: torch.dtype) -> torch.dtype:
     def sample(kind: type, *facts: Any) -> Any:
         if kind is not Tensor:
             return facts[0]

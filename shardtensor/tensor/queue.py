@@ -33,7 +33,7 @@ from shardtensor.tensor.base import Place, Sharded
 from shardtensor.tensor.jobs import Job
 from shardtensor.tensor.operands import replace, tensors_in
 from shardtensor.tensor.report import Report
-from shardtensor.tensor.storage import UNBORN, Storage, running
+from shardtensor.tensor.storage import NO_JOB_YET, Storage, running
 from shardtensor.tensor.streams import Queued, Streams
 
 # The queue is settled at this length, since a round in which the ranks differ sends all of it.
@@ -53,13 +53,13 @@ class Queue:
         # How many jobs at the front all ranks have, and the serial of the last job that has run.
         self.agreed = self.done = 0
         # Storages that the agreed jobs make, but that no rank has a tensor on any more.
-        self.unseen: set[Storage] = set()
+        self.unreferenced: set[Storage] = set()
         # The bytes that queued jobs keep alive, and the bytes of the private copies made since the
         # last step only because other ranks were slow.
         self._held_bytes = self.impatient_bytes = 0
         self._serials = itertools.count(1)
         # The `copying.SaverCopy` objects, which the next optimizer step releases.
-        self.lent: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.saver_copies: weakref.WeakSet[Any] = weakref.WeakSet()
         Queue.all.add(self)
 
     # What the rules call
@@ -95,7 +95,11 @@ class Queue:
             self.give_number(store)
             store.section = sections.current()
         else:
-            store.site, store.awaited, store.last_use = callsite.stack_digest(), UNBORN, UNBORN
+            store.site, store.last_writer, store.last_use = (
+                callsite.stack_digest(),
+                NO_JOB_YET,
+                NO_JOB_YET,
+            )
 
     def give_number(self, store: Storage) -> None:
         store.number = self.shelf.add(store, store.digest.identity)
@@ -111,12 +115,12 @@ class Queue:
         is_private, device = False, None
         for store in job.stores:
             has_checks = store.source_has_changed or store.pending_work or store.write_checks
-            if has_checks and not (store.awaited or (overwrites and store in job.written)):
+            if has_checks and not (store.last_writer or (overwrites and store in job.written)):
                 store.read_write_checks(job.may_wait)
                 store.require_current()
             if store.private is not None:
                 is_private = True
-            if store.is_exposed and store.is_in_users_hands:
+            if store.is_exposed and store.is_held_by_user:
                 at_once = True
             if self.streams.device is not None and store.device.type != "cpu":
                 device = store.device
@@ -137,7 +141,7 @@ class Queue:
             for store in job.stores:
                 store.last_use = serial
             for store in job.written:
-                store.awaited = serial
+                store.last_writer = serial
             self.jobs.append(job)
             self._held_bytes += releases
         if at_once or len(self.jobs) >= _MOST_JOBS:
@@ -145,14 +149,14 @@ class Queue:
 
     def settle(self, store: Storage, *, to_write: bool) -> None:
         """Run the queued jobs that write to `store` or, with `to_write`, that use it at all."""
-        if store.awaited == UNBORN and self.is_together():
-            store.awaited = store.last_use = 0
+        if store.last_writer == NO_JOB_YET and self.is_together():
+            store.last_writer = store.last_use = 0
             self.give_number(store)
-        elif store.awaited == UNBORN:
+        elif store.last_writer == NO_JOB_YET:
             self.add(empty_job(store))
 
         def needed() -> int:
-            last = store.last_use if to_write else store.awaited
+            last = store.last_use if to_write else store.last_writer
             return min(last - self.done, len(self.jobs)) if last > 0 else 0
 
         if needed():
@@ -248,8 +252,8 @@ class Queue:
         """
         channel, optimizer = self.channel, section.optimizer
         section.channels.add(channel)
-        for memory in list(self.lent):
-            memory.give_back()
+        for memory in list(self.saver_copies):
+            memory.release()
         if channel.running_pass is not None or internals.in_backward():
             return
         if (tell := joined.teller(channel.ranks)) is not None:
@@ -274,8 +278,8 @@ class Queue:
         for store in job.stores:
             if store.last_use == job.serial:
                 store.last_use = 0
-            if store.awaited == job.serial:
-                store.awaited = 0
+            if store.last_writer == job.serial:
+                store.last_writer = 0
         self.jobs.popleft()
         self.done = job.serial
         if not self.jobs:
@@ -284,8 +288,8 @@ class Queue:
     def _run_on_shards(self, job: Job, is_in_step: bool) -> None:
         running.job = job
         for store in job.made:
-            if store in self.unseen:
-                self.unseen.remove(store)
+            if store in self.unreferenced:
+                self.unreferenced.remove(store)
             elif store.number is None:
                 self.give_number(store)
         if job.queued is None and job.settings == Settings.now():
@@ -303,19 +307,19 @@ class Queue:
     def _run_at_once(self, job: Job) -> None:
         """Run a job that no other rank can have, after only the queued jobs that it depends on."""
         for store in job.stores:
-            if store.awaited != UNBORN:
+            if store.last_writer != NO_JOB_YET:
                 store.settle(to_write=store in job.written)
         wholes = self._fetch(job)
         with self.lock:
             self._run_on_wholes(job, wholes)
             for store in job.made:
-                store.awaited = store.last_use = 0
+                store.last_writer = store.last_use = 0
         self._drop_restored(job)
 
     def _fetch(self, job: Job) -> dict[Storage, Tensor] | None:
         """Return the job's operands whole, or None if nothing refers to its results any more."""
-        is_unseen = (s.number is None and s.last_use == job.serial for s in job.written)
-        if job.written and all(is_unseen) and not any(s.has_tensors for s in job.written):
+        is_unreferenced = (s.number is None and s.last_use == job.serial for s in job.written)
+        if job.written and all(is_unreferenced) and not any(s.has_tensors for s in job.written):
             return None
         wholes, stores = {}, dict.fromkeys(job.stores if job.written else ())
         with internals.outside_user_modes():

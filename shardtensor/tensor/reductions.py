@@ -63,7 +63,7 @@ def reduction_for(name: str, arguments: Kwargs, window: Window, dims: Dims) -> R
         pair = torch.add if order == 0 else lambda a, b: norm(torch.stack([a, b]), dim=0)
         return simple(lambda x: norm(x, dim=dims, keepdim=True, dtype=wide), pair)
     correction = 1 if arguments["correction"] is None else arguments["correction"]
-    return _spread(name, dims, wide, count - correction) if count > correction else None
+    return _variance(name, dims, wide, count - correction) if count > correction else None
 
 
 def depends_on_order(name: str) -> bool:
@@ -95,7 +95,7 @@ def _extreme_with_index(side: str, window: Window, dims: Dims, index_only: bool)
     return Reduction(summarise, merge, lambda summary: summary[index_only:])
 
 
-def _spread(name: str, dims: Dims, dtype: torch.dtype, freedom: float) -> Reduction:
+def _variance(name: str, dims: Dims, dtype: torch.dtype, freedom: float) -> Reduction:
     """Variances, merged by the pairwise formula of Chan, Golub and LeVeque."""
 
     def summarise(x: Tensor, _: Box) -> Summary:

@@ -21,7 +21,7 @@ class Report:
         self._queue = queue
         self._jobs: list[Job] = list(queue.jobs)
         self.keys: list[int] = []
-        self._unseen: list[Storage] = []
+        self._unreferenced: list[Storage] = []
         self.summary = self._summarise() if self._jobs else 0
 
     @functools.cached_property
@@ -36,9 +36,9 @@ class Report:
 
     def run_together(self, count: int, *, is_unanimous: bool) -> None:
         if count:
-            self._queue.unseen = set(self._unseen if is_unanimous else ())
+            self._queue.unreferenced = set(self._unreferenced if is_unanimous else ())
             self._queue.agreed = count
-        self._unseen = []
+        self._unreferenced = []
         if is_unanimous:  # holding the jobs would keep their temporaries alive
             self._jobs = []
 
@@ -59,7 +59,7 @@ class Report:
         """Compute `keys` and hash them. A storage with no number is named by the job making it."""
         names: dict[Storage, int] = {}
         repeats: dict[int, int] = {}
-        keys, unseen, own = self.keys, [], self._queue.channel.index
+        keys, unreferenced, own = self.keys, [], self._queue.channel.index
         for job in self._jobs:
             parts = [job.digest, own if job.is_alone else -1]
             for store in job.stores:
@@ -72,6 +72,6 @@ class Report:
                 for at, store in enumerate(job.made):
                     names[store] = name = hash((key, repeat, at))
                     if not store.has_tensors:
-                        self._unseen.append(store)
-                        unseen.append(name)
-        return hash((*keys, *unseen))
+                        self._unreferenced.append(store)
+                        unreferenced.append(name)
+        return hash((*keys, *unreferenced))

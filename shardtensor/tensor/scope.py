@@ -215,8 +215,8 @@ def _begin_section(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> 
         return args, kwargs
 
     @functools.wraps(closure)
-    def apart(*given: Any, **options: Any) -> Any:
-        _close(step)
+    def outside_section(*given: Any, **options: Any) -> Any:
+        _close_section(step)
         try:
             loss = closure(*given, **options)
         finally:
@@ -227,7 +227,9 @@ def _begin_section(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> 
         return loss
 
     return (
-        ((args[0], apart, *args[2:]), kwargs) if args[1:] else (args, kwargs | {"closure": apart})
+        ((args[0], outside_section, *args[2:]), kwargs)
+        if args[1:]
+        else (args, kwargs | {"closure": outside_section})
     )
 
 
@@ -235,10 +237,10 @@ def _end_section(optimizer: object, args: object, kwargs: object) -> None:
     if not torch.compiler.is_compiling():
         recover()
         if (step := _stack.top) is not None and step.owner is optimizer:
-            _close(step)
+            _close_section(step)
 
 
-def _close(step: Scope) -> None:
+def _close_section(step: Scope) -> None:
     if step.section is not None:
         step.section.close()
 

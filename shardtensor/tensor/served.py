@@ -19,7 +19,7 @@ class Shard(NamedTuple):
     start: int
     form: int
     digest: Digest
-    filled: Any
+    fill_event: Any
     queue: Any
 
     def state(self) -> tuple[int, str]:
@@ -27,7 +27,10 @@ class Shard(NamedTuple):
 
     def on_host(self, start: int, stop: int) -> Tensor:
         source: Any = self.contents if self.local is None else self.local
-        with internals.outside_user_modes(), self.queue.streams.reading(source.device, self.filled):
+        with (
+            internals.outside_user_modes(),
+            self.queue.streams.reading(source.device, self.fill_event),
+        ):
             if self.local is not None:
                 return self.local[start - self.start : stop - self.start].cpu()
             memory = torch.empty(stop - start, dtype=source.dtype, device=source.device)

@@ -46,7 +46,7 @@ if TYPE_CHECKING:
 _next_address = 0x40F0 << 48
 _addresses: "weakref.WeakKeyDictionary[Storage, int]" = weakref.WeakKeyDictionary()
 _DETACH = torch.ops.aten.detach.default
-_GO_FIRST = FromShards, DeferredTensor
+_HIGHER_PRIORITY = FromShards, DeferredTensor
 
 
 class ShardedTensor(Sharded):
@@ -55,7 +55,7 @@ class ShardedTensor(Sharded):
     Make one with `shardtensor.init()`, `shardtensor.shard()` or `ShardedTensor.from_dtensor()`.
     """
 
-    _saved_memory: copying.Lent | None = None
+    _saved_memory: copying.SaverCopy | None = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and type(args[0]) is Tensor and args[0].is_meta:
@@ -77,7 +77,7 @@ class ShardedTensor(Sharded):
             return args[0]._window.dtype.is_complex
         if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(cls.__torch_function__)(func, types, args, kwargs)
-        if len(types) > 1 and any(issubclass(kind, _GO_FIRST) for kind in types):
+        if len(types) > 1 and any(issubclass(kind, _HIGHER_PRIORITY) for kind in types):
             return NotImplemented
         with internals.without_subclass_functions():
             return torch_function.call(func, args, kwargs or {})
@@ -204,7 +204,7 @@ class ShardedTensor(Sharded):
         store, window = self._store, self._window
         if store.is_resident and self.is_materialized:
             base = store.resident.data_ptr()
-        elif self._saved_memory is not None or (self.is_cpu and _is_result(self)):
+        elif self._saved_memory is not None or (self.is_cpu and _is_computed_by_script(self)):
             base = self.untyped_storage().data_ptr()
         elif (base := _addresses.setdefault(store, _next_address)) == _next_address:
             _next_address += (store.numel * store.dtype.itemsize // 512 + 1) * 512
@@ -213,9 +213,9 @@ class ShardedTensor(Sharded):
     @needs_memory
     def untyped_storage(self) -> torch.UntypedStorage:
         """The memory, for code that saves. A state dict's entry gets a copy until the next step."""
-        if not (_is_entry(self) or _is_result(self)):
+        if not (_is_state_dict_entry(self) or _is_computed_by_script(self)):
             return _memory(self, "untyped_storage()").untyped_storage()
-        self._saved_memory = self._saved_memory or copying.Lent()
+        self._saved_memory = self._saved_memory or copying.SaverCopy()
         return self._saved_memory.of(self._store)
 
     @needs_memory
@@ -267,12 +267,12 @@ class ShardedTensor(Sharded):
         return copying.reduce_to_plain(self, protocol)
 
 
-def _is_entry(tensor: ShardedTensor) -> bool:
+def _is_state_dict_entry(tensor: ShardedTensor) -> bool:
     """Whether it is a detached parameter. `.data` does not count: callers may write to that."""
     return tensor._store.role is Role.PARAMETER and _is_detached(tensor)
 
 
-def _is_result(tensor: ShardedTensor) -> bool:
+def _is_computed_by_script(tensor: ShardedTensor) -> bool:
     """Whether the script computed it, as it does when it casts or averages a state dict."""
     store = tensor._store
     return store.site is not None and store.role is Role.RESULT and _is_detached(tensor)

@@ -32,12 +32,12 @@ from shardtensor.tensor.served import Shard
 # Past this many logged writes, as in a loop over rows, the storage is materialized.
 _LONGEST_LOG = 256
 # A storage is materialized rather than let its log keep more bytes of plain sources alive.
-_LARGEST_KEPT = 1 << 20
+_MOST_SOURCE_BYTES = 1 << 20
 # Torch accepts both "cpu" and "cpu:0", but reports a tensor's device as "cpu".
 _CPU, _FIRST_CPU = torch.device("cpu"), torch.device("cpu", 0)
 
 # Stands for a job's serial while a new storage has no number, and no job has been queued for it.
-UNBORN = -1
+NO_JOB_YET = -1
 
 
 class _Thread(threading.local):
@@ -86,12 +86,12 @@ class Storage:
     # A weak reference to the storage's first tensor, if that was made without an anchor.
     first: Callable[[], Tensor | None] | None = None
     # A cache for `gradients.allocate`: a window, its gradient's window, and an empty storage.
-    blank_gradient: "tuple[Window, Window, Storage] | None" = None
+    gradient_template: "tuple[Window, Window, Storage] | None" = None
     # The mesh's `Queue`, if other ranks share the storage, and the number by which all know it.
     queue: Any = None
     number: int | None = None
     # The serials of the last queued job that writes to it and of the last that uses it, or 0.
-    awaited = last_use = 0
+    last_writer = last_use = 0
     # A hash of the script's call stack that made the storage, if its making was queued.
     site: int | None = None
     # The section that made it. If it is freed while that is open, no other rank will read it.
@@ -105,7 +105,7 @@ class Storage:
     # Whether its memory, on the host, is pinned.
     is_pinned = False
     # On an accelerator: an event recorded after the kernels that first filled the memory.
-    _filled: Any = None
+    _fill_event: Any = None
     # Names the parameter that owns this storage, or that it was computed from.
     label: str | Callable[[], str] = "a sharded tensor"
     role = Role.RESULT
@@ -182,7 +182,7 @@ class Storage:
             storage.lazy |= self.family is not None
         return storage
 
-    def another(self, identity: int) -> "Storage":
+    def with_identity(self, identity: int) -> "Storage":
         """Copy this empty, unnumbered storage. That is quicker than constructing one."""
         storage = Storage.__new__(Storage)
         storage.__dict__ = self.__dict__.copy()
@@ -196,7 +196,7 @@ class Storage:
             self.membership.drop_plan()
         self.sharding, self.cuts, self.numel, self.form = sharding, cuts, cuts.numel, form
         self.start, self.stop = layout.span_of(cuts, sharding.index)
-        self._local, self.blank_gradient = local, None
+        self._local, self.gradient_template = local, None
         if sharding.party is not self.queue:
             if self.number is not None:
                 self.queue.shelf.remove(self.number, None)
@@ -217,7 +217,7 @@ class Storage:
 
     def settle(self, *, to_write: bool = False) -> None:
         """Run the queued jobs that write to this storage or, with `to_write`, that use it."""
-        if (self.last_use if to_write else self.awaited) and running.job is None:
+        if (self.last_use if to_write else self.last_writer) and running.job is None:
             self.queue.settle(self, to_write=to_write)
 
     def take_shard_of(self, other: "Storage") -> None:
@@ -225,7 +225,7 @@ class Storage:
         for store in (self, other):
             store.drop_plan()
         self.recut(other.sharding, other.cuts, other.buffer)
-        self.digest, self.number, self._filled = other.digest, other.number, other._filled
+        self.digest, self.number, self._fill_event = other.digest, other.number, other._fill_event
         self.source_has_changed = None
         self.queue.shelf.hand_over(self.number, self)
         other.digest, other.number = Digest(self.digest.identity), None
@@ -237,14 +237,16 @@ class Storage:
         contents, local = self._contents, self._local
         if local is None and contents is None:
             contents = Contents(self.numel, self.dtype, self.device)
-        return Shard(local, contents, self.start, self.form, self.digest, self._filled, self.queue)
+        return Shard(
+            local, contents, self.start, self.form, self.digest, self._fill_event, self.queue
+        )
 
     @property
     def has_tensors(self) -> bool:
         return self.anchor is None or internals.tensors_on_memory_of(self.anchor) > 1
 
     @property
-    def is_in_users_hands(self) -> bool:
+    def is_held_by_user(self) -> bool:
         """Whether the script holds this rank's memory, and so would notice a queued write."""
         local = self._local if self.is_exposed else None
         return local is not None and internals.tensors_on_memory_of(local) > 1
@@ -288,7 +290,7 @@ class Storage:
         """
         if running.job is not None:  # the checks were made when it was queued
             return self.buffer
-        if self.awaited:
+        if self.last_writer:
             self.settle()
         if self.write_checks:
             self.read_write_checks(can_wait)
@@ -339,7 +341,7 @@ class Storage:
         memory = self.allocate(self.stop - self.start, populate=True)
         evaluate.fill_range(self.contents, memory, self.start)
         if self.queue is not None and not memory.is_cpu:
-            self._filled = torch.accelerator.current_stream(self.device).record_event()
+            self._fill_event = torch.accelerator.current_stream(self.device).record_event()
         self._local, self._contents = memory, None
         building.now.on_fill(memory.nbytes)
 
@@ -388,7 +390,7 @@ class Storage:
 
     def pieces(self, window: Window) -> tuple[Piece, ...]:
         """This rank's pieces of a window that `cuts_for` accepts."""
-        if (self.awaited or not self.is_materialized) and self.sharding.index is not None:
+        if (self.last_writer or not self.is_materialized) and self.sharding.index is not None:
             self.materialize()  # even with no pieces here, so that all ranks stay in one state
         size, new_size = self.dtype.itemsize, window.dtype.itemsize
         return layout.pieces(window, self.start * size // new_size, self.stop * size // new_size)
@@ -404,10 +406,10 @@ class Storage:
         self.settle(to_write=True)
         self.is_exposed = True
 
-    def can_keep(self, *sources: Tensor) -> bool:
+    def can_log_write_from(self, *sources: Tensor) -> bool:
         """Whether a write from plain tensors should be logged, which keeps them alive."""
-        kept = self._contents.kept_bytes if self._contents else 0
-        is_small = kept + sum(source.nbytes for source in sources) <= _LARGEST_KEPT
+        held = self._contents.kept_bytes if self._contents else 0
+        is_small = held + sum(source.nbytes for source in sources) <= _MOST_SOURCE_BYTES
         # A rank outside the mesh needs the log, to compute any values that a constructor reads.
         is_wanted = building.now.is_lazy or (self.sharding.index is None and building.now.ranks)
         return not self.is_materialized and is_small and bool(is_wanted or self.is_unplaced)
@@ -420,13 +422,17 @@ class Storage:
             contents = self.contents
             if self.is_deferred or contents.length < _LONGEST_LOG:
                 self._contents = contents.after(write)
-                self.limit_kept()
+                self.limit_logged_sources()
                 return
         evaluate.apply(write, self.local, self.start)
 
-    def limit_kept(self) -> None:
+    def limit_logged_sources(self) -> None:
         """Materialize this rank's range if its log keeps too many bytes of sources alive."""
-        if self._contents and self._contents.kept_bytes > _LARGEST_KEPT and not self.is_unplaced:
+        if (
+            self._contents
+            and self._contents.kept_bytes > _MOST_SOURCE_BYTES
+            and not self.is_unplaced
+        ):
             self.materialize()
 
     def add(self, part: Tensor) -> None:
@@ -457,13 +463,13 @@ class Storage:
     def fill_from(self, plain: Tensor, window: Window, *, share: bool = False) -> None:
         """Take the first values from this rank's copy of a plain tensor."""
         self.digest.begin_with(digest.of_values(plain), self.numel, write_position())
-        can_share = self.is_resident and plain.device == self.device and is_whole_memory(plain)
+        can_share = self.is_resident and plain.device == self.device and spans_its_memory(plain)
         if can_share and window.dense and (share or not building.now.is_lazy):
             self.recut(self.sharding, self.cuts, plain.detach().as_strided((self.numel,), (1,)))
         else:
-            can_wait, source = self.can_keep(plain), plain.detach()
+            can_wait, source = self.can_log_write_from(plain), plain.detach()
             # Clone a view of something larger, so that the log does not keep the rest alive.
-            is_part = can_wait and not is_whole_memory(plain)
+            is_part = can_wait and not spans_its_memory(plain)
             self.copy_in(window, source.clone() if is_part else source, can_wait=can_wait)
 
     def copy_in(self, window: Window, source: Tensor | writes.View, *, can_wait: bool) -> None:
@@ -484,7 +490,7 @@ class Storage:
         return f"{self.name} ({format_bytes(self.numel * self.dtype.itemsize)})"
 
 
-def is_whole_memory(plain: Tensor) -> bool:
+def spans_its_memory(plain: Tensor) -> bool:
     """Whether a plain tensor covers all of its memory, so that holding it wastes nothing."""
     numel = plain.untyped_storage().nbytes() // plain.itemsize
     return Window.of(plain).covers(numel, plain.dtype)

@@ -51,12 +51,12 @@ class Streams:
             current.wait_stream(stream)
 
     @contextlib.contextmanager
-    def reading(self, device: torch.device, filled: Any) -> Iterator[None]:
+    def reading(self, device: torch.device, fill_event: Any) -> Iterator[None]:
         if device.type == "cpu":
             yield
             return
         with self._stream_on(device) as stream:
-            for event in filter(None, (self._written, filled)):
+            for event in filter(None, (self._written, fill_event)):
                 stream.wait_event(event)
             yield
 

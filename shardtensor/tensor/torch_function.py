@@ -41,7 +41,7 @@ def call(func: Function, args: Args, kwargs: Kwargs) -> Any:
             return _call_with_plain_out(func, args, kwargs)
     elif facts.reads_values and _uses_local_data(facts, args, kwargs):
         return engine.current.call(func, args, kwargs)
-    elif facts.is_like and _is_noise(facts) and _is_recorded(tensors_in(args, kwargs)):
+    elif facts.is_like and _draws_on_each_rank(facts) and _is_recorded(tensors_in(args, kwargs)):
         args, kwargs = replace(Sharded, empty_plain, args, kwargs)
     result = func(*args, **kwargs)
     is_marked = kwargs and kwargs.get("requires_grad")
@@ -57,14 +57,14 @@ def _uses_local_data(facts: Facts, args: Args, kwargs: Kwargs) -> bool:
     weights = [t for t in tensors if isinstance(t, Sharded)]
     if facts.hides_writes and not all(t.requires_grad for t in weights):
         return False
-    if scope.is_computing() or _is_noise(facts):
+    if scope.is_computing() or _draws_on_each_rank(facts):
         return True
     if not (kwargs.get("sparse") or activation_dtypes(tensors)):
         return False
     return _is_recorded(tensors) or any(map(engine.current.is_cast, weights))
 
 
-def _is_noise(facts: Facts) -> bool:
+def _draws_on_each_rank(facts: Facts) -> bool:
     return facts.may_draw and not building.now.ranks
 
 

@@ -107,7 +107,7 @@ def fetch(
         if requests.is_unanimous:
             _gather_windows(storage, wanted, buffer, start)
         else:
-            _serve(storage, requests, buffer, start)
+            _exchange_requested(storage, requests, buffer, start)
     return buffer, start
 
 
@@ -187,7 +187,7 @@ def _gather_windows(storage: Storage, windows: list[Window], buffer: Tensor, sta
         layout.view_in(window, buffer, start).copy_(layout.view_in(result, arrived, -offset))
 
 
-def _serve(
+def _exchange_requested(
     storage: Storage, requests: Tally[tuple[Window, ...]], buffer: Tensor, start: int
 ) -> None:
     """Send each rank of this row what it asked for, and receive what this rank asked for."""
@@ -343,8 +343,8 @@ def redistribute(storage: Storage, sharding: Sharding, cuts: Cuts, op: object) -
         storage.recut(sharding, cuts, None)  # a private copy, with no shards to move
         return
     is_pending = not storage.is_materialized and storage.private is None
-    is_kept = everyone == old.ranks or UNKNOWN_RANK in sharding.ranks
-    if old.rank not in everyone or (is_pending and storage.lazy and is_kept):
+    can_stay_deferred = everyone == old.ranks or UNKNOWN_RANK in sharding.ranks
+    if old.rank not in everyone or (is_pending and storage.lazy and can_stay_deferred):
         storage.recut(sharding, cuts, None if is_pending else storage.allocate(0))
         return
     if UNKNOWN_RANK in everyone:

@@ -94,7 +94,7 @@ def foreach(op: Op, args: Args, kwargs: Kwargs) -> Any:
     results: dict[int, Any] = {}
     for positions in groups.values():
         if leads[positions[0]] is None:
-            made = _run_apart(op, call.only(positions).args, kwargs)
+            made = _run_without_lead(op, call.only(positions).args, kwargs)
         else:
             made = _run_local(call.only(positions), [leads[at] for at in positions])
         results.update(zip(positions, made or (), strict=False))
@@ -114,7 +114,7 @@ def _run_local(call: _Call, leads: list[Any]) -> list[Sharded]:
         parts, histories = _on_shards(call, None)
         _fill(op, results := new_tensors(part.dtype for part in parts or ()), parts, histories)
         return results
-    results = new_tensors(_rehearse(call))
+    results = new_tensors(_dry_run(call))
     places = [Place(result._store, result._window) for result in results]
 
     def on_shards(args: Args, kwargs: Kwargs, history: int) -> None:
@@ -152,7 +152,7 @@ def _on_shards(call: _Call, history: int | None) -> tuple[Any, list[int]]:
     return parts, histories
 
 
-def _rehearse(call: _Call) -> list[Any]:
+def _dry_run(call: _Call) -> list[Any]:
     """Try each combination of dtypes on tiny samples, so that a queued call raises at once."""
 
     def kind(value: Any) -> Any:
@@ -299,7 +299,7 @@ def _fill(op: Op, results: Sequence[Placed], parts: Any, histories: list[int]) -
         store.recut(store.sharding, store.cuts, local if local.dim() else local.view(1))
 
 
-def _run_apart(op: Op, args: Args, kwargs: Kwargs) -> Any:
+def _run_without_lead(op: Op, args: Args, kwargs: Kwargs) -> Any:
     """Run one position whose operands are plain, or are not laid out alike."""
     has_gaps = any(isinstance(t, Sharded) and not t._window.dense for t in tensors_in(args))
     if op is aten._foreach_copy_.default or (has_gaps and name_of(op) not in _FUSED):

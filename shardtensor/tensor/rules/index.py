@@ -81,7 +81,7 @@ def write_at(op: Op, args: Args, kwargs: Kwargs) -> Any:
 
     def on_shards(given: Args, *_: object) -> None:
         _, addresses, values = given
-        can_wait = store.can_keep(addresses, values)
+        can_wait = store.can_log_write_from(addresses, values)
         store.record(op, window, history)
         write = Scatter(addresses, values.clone() if can_wait else values, accumulate)
         store.write(write, can_wait=can_wait)
@@ -93,8 +93,8 @@ def write_at(op: Op, args: Args, kwargs: Kwargs) -> Any:
     if (queue := queue_for(store, args)) is None:
         on_shards(given)
     else:
-        known_as = hash((history, window.key))
-        queue.add(Job(op, given, {}, [store], on_shards, on_whole, known_as=known_as))
+        operand_digest = hash((history, window.key))
+        queue.add(Job(op, given, {}, [store], on_shards, on_whole, operand_digest=operand_digest))
     return target
 
 

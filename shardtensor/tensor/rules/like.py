@@ -49,7 +49,7 @@ def copy(op: Op, args: Args, kwargs: Kwargs) -> Any:
     if store.role is Role.GRADIENT:
         result._store.role = Role.GRADIENT
     aten.copy_.default(result, source)
-    if result._store.awaited and result._store.device.type == "cpu" != store.device.type:
+    if result._store.last_writer and result._store.device.type == "cpu" != store.device.type:
         store.queue.note_move(window.nbytes // store.sharding.shards)
     return result
 

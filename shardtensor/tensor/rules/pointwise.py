@@ -23,10 +23,10 @@ from shardtensor.tensor.fallback import read_values
 from shardtensor.tensor.jobs import Job
 from shardtensor.tensor.operands import (
     digest_of,
+    dry_run,
     is_aligned,
     name_of,
     overloads_named,
-    rehearse,
     replace,
     snapshot,
     span_of,
@@ -57,8 +57,8 @@ def is_pointwise(op: Op) -> bool:
     if torch.Tag.nondeterministic_seeded in op.tags or written not in ((), ("self",), ("out",)):
         return False
     tags = (tag for overload in overloads_named(functional) for tag in overload.tags)
-    is_twin = bool(written) and functional not in ("max", "min") and torch.Tag.pointwise in tags
-    return torch.Tag.pointwise in op.tags or is_twin or functional in _UNTAGGED
+    is_variant = bool(written) and functional not in ("max", "min") and torch.Tag.pointwise in tags
+    return torch.Tag.pointwise in op.tags or is_variant or functional in _UNTAGGED
 
 
 @rule("local", where=is_pointwise)
@@ -76,7 +76,7 @@ def _write(op: Op, args: Args, kwargs: Kwargs, target: Sharded) -> Any:
     others = [t for t in tensors if t is not target]
     if cuts is None or not _can_read_while_writing(others, target, exact_shape="out" in kwargs):
         return NotImplemented
-    rehearse(op, args, kwargs)
+    dry_run(op, args, kwargs)
     replaces = op in _OVERWRITING and len(tensors) == len(others) + 1
     replaces = replaces and not any(isinstance(t, Sharded) and t._store is store for t in others)
     write = functools.partial(_write_shard, op, cuts, replaces)
@@ -84,11 +84,11 @@ def _write(op: Op, args: Args, kwargs: Kwargs, target: Sharded) -> Any:
         write(args, kwargs, digest_of([*args, *kwargs.values()], skip=target))
         return target
     # A queued job must not communicate, so gather now any operand that other ranks hold.
-    if afar := {
-        id(t) for t in others if isinstance(t, Sharded) and not _is_at_hand(t, target, cuts)
+    if to_gather := {
+        id(t) for t in others if isinstance(t, Sharded) and not _is_local(t, target, cuts)
     }:
         args, kwargs = replace(
-            Sharded, lambda t: _read(op, t) if id(t) in afar else t, args, kwargs
+            Sharded, lambda t: _read(op, t) if id(t) in to_gather else t, args, kwargs
         )
     # Drop `non_blocking` from a copy: the script may have synchronised before the job runs.
     job = Job(op, args[:2] if op is aten.copy_.default else args, kwargs, [store], write)
@@ -96,7 +96,7 @@ def _write(op: Op, args: Args, kwargs: Kwargs, target: Sharded) -> Any:
     return target
 
 
-def _is_at_hand(operand: Sharded, lead: Sharded, cuts: Cuts) -> bool:
+def _is_local(operand: Sharded, lead: Sharded, cuts: Cuts) -> bool:
     """Whether each rank holds the elements of `operand` that its part of `lead` needs.
 
     A private copy is treated as a plain tensor, since the operand may be plain on other ranks.
@@ -124,7 +124,7 @@ def _write_shard(
     can_wait = not store.is_materialized and window.dtype == store.dtype
     if can_wait := can_wait and len(views) == len({*map(id, sources)}):
         plain = [t for t in others if not isinstance(t, Placed) and t.dim()]
-        can_wait = not plain or store.can_keep(*map(span_of, plain))
+        can_wait = not plain or store.can_log_write_from(*map(span_of, plain))
 
     def prepare(operand: Any) -> Any:
         if operand is target:
@@ -135,7 +135,7 @@ def _write_shard(
             return View(operand._store.contents, operand._window)
         if store.sharding.index is None and operand._store.sharding.index is None:
             return torch.empty((), dtype=operand._window.dtype)  # this rank has nothing to write
-        return _localise(op, operand, target, cuts)
+        return _local_operand(op, operand, target, cuts)
 
     args, kwargs = replace(_OPERANDS, prepare, args, kwargs)
     write: writes.Write = writes.Elementwise(window, op, args, kwargs)
@@ -175,7 +175,7 @@ def _compute(op: Op, args: Args, kwargs: Kwargs) -> Any:
         return NotImplemented
     lead, cuts = found
     source, window = lead._store, lead._window
-    dtype = rehearse(op, args, kwargs)
+    dtype = dry_run(op, args, kwargs)
     queue = queue_for(source, args, kwargs)
     layout_of_result = (
         layout.compact(window, dtype) if window.numel else Window.row_major(window.shape, dtype)
@@ -205,7 +205,7 @@ def _compute_shard(
             return operand.clone() if can_wait else operand
         if can_wait:
             return View(operand._store.contents, operand._window)
-        return _localise(op, operand, lead, cuts)
+        return _local_operand(op, operand, lead, cuts)
 
     args, kwargs = replace(_OPERANDS, prepare, args, kwargs)
     if can_wait:
@@ -273,7 +273,7 @@ def _pairs_up(operand: Placed, window: Window) -> bool:
     )
 
 
-def _localise(op: Op, operand: Placed, lead: Placed, cuts: Cuts) -> Any:
+def _local_operand(op: Op, operand: Placed, lead: Placed, cuts: Cuts) -> Any:
     """Return what this rank needs of an operand. A 0-dim one stays 0-dim, for type promotion."""
     store, window = operand._store, operand._window
     is_lead = store is lead._store and window is lead._window

@@ -67,7 +67,7 @@ def draw(op: Op, args: Args, kwargs: Kwargs) -> Any:
     if (queue := queue_for(store, args)) is None:
         on_shards()
     else:
-        place, known_as = (Place.of_all(store),), hash((history, window.key))
-        job = Job(op, place, {}, [store], on_shards, on_whole, known_as=known_as)
+        place, operand_digest = (Place.of_all(store),), hash((history, window.key))
+        job = Job(op, place, {}, [store], on_shards, on_whole, operand_digest=operand_digest)
         queue.add(job, overwrites=window.covers(store.numel, store.dtype))
     return tensor

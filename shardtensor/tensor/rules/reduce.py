@@ -61,10 +61,10 @@ def reduce(op: Op, args: Args, kwargs: Kwargs) -> Any:
     if reduction is None:
         return NotImplemented
     # Run the operator on a tiny sample, to raise its errors and to learn the result dtypes.
-    stand_in = torch.ones(
+    sample = torch.ones(
         [2 if d in dims[:1] else 1 for d in range(len(window.shape))], dtype=window.dtype
     )
-    expected = op(stand_in, *args[1:], **{k: v for k, v in kwargs.items() if k != "correction"})
+    expected = op(sample, *args[1:], **{k: v for k, v in kwargs.items() if k != "correction"})
     call = digest_of([*args[1:], *kwargs.values()])
     merged = _reduce(op, call, tensor, dims, reduction)
     if merged is None:
@@ -87,7 +87,7 @@ def item(op: Op, args: Args, kwargs: Kwargs) -> Any:
     own = [op(tensor._store.view(piece.window)) for piece in tensor._store.pieces(tensor._window)]
     found = _exchange(op, 0, [tensor], own or None, tree.first_given)
     if found is ALONE:
-        return op(_alone(op, tensor))
+        return op(_read_alone(op, tensor))
     return found[0] if found else NotImplemented
 
 
@@ -115,7 +115,9 @@ def compare(op: Op, args: Args, kwargs: Kwargs) -> Any:
     verdict = _exchange(op, call, operands, own, operator.and_)
     if verdict is ALONE:
         return op(
-            *(_alone(op, t) if isinstance(t, Sharded) else t for t in pair), *args[2:], **kwargs
+            *(_read_alone(op, t) if isinstance(t, Sharded) else t for t in pair),
+            *args[2:],
+            **kwargs,
         )
     return NotImplemented if verdict is None else verdict
 
@@ -149,13 +151,13 @@ def is_worth_reducing(tensor: Sharded) -> bool:
 
 def _reduce(op: Op, call: int, tensor: Sharded, dims: Dims, reduction: Reduction) -> Summary | None:
     """Reduce `tensor` across the ranks. Return None if they asked for different reductions."""
-    kept = [1 if d in dims else size for d, size in enumerate(tensor.shape)]
+    result_shape = [1 if d in dims else size for d, size in enumerate(tensor.shape)]
 
     def spread(box: Box, piece: Tensor) -> _Partial:
         at = tuple(slice(None) if d in dims else span for d, span in enumerate(box))
         parts = [*map(_widen, reduction.summarise(piece, box))]
         parts.append(torch.ones_like(parts[0], dtype=torch.bool))
-        totals = [part.new_zeros(kept) for part in parts]
+        totals = [part.new_zeros(result_shape) for part in parts]
         for total, part in zip(totals, parts, strict=True):
             total[at] = part
         return [total.numpy() for total in totals]
@@ -177,7 +179,7 @@ def _reduce(op: Op, call: int, tensor: Sharded, dims: Dims, reduction: Reduction
     found = _exchange(op, call, [tensor], of_part(store.local, store.start), merge)
     if found is ALONE:  # merge the same parts in the same order, to get the same bits
         parts = remote.parts_of_ranks(store, op)
-        found = tree.fold([part and of_part(*part) for part in parts], _or_either(merge))
+        found = tree.fold([part and of_part(*part) for part in parts], _skipping_none(merge))
     if found is None:
         return None
     if found[0].size > 1:
@@ -196,7 +198,7 @@ def _exchange(op: Op, call: int, tensors: Sequence[Sharded], own: Any, merge: Me
     def merge_answers(low: tuple[int, Any], high: tuple[int, Any]) -> tuple[int | None, Any]:
         if not low[0] == high[0] == call:
             return None, None
-        return call, _or_either(merge)(low[1], high[1])
+        return call, _skipping_none(merge)(low[1], high[1])
 
     is_read, stores = remote.is_read(), [t._store for t in tensors]
     if is_read and any(store.private is not None for store in stores):
@@ -209,12 +211,12 @@ def _exchange(op: Op, call: int, tensors: Sequence[Sharded], own: Any, merge: Me
     return ALONE if found is ALONE else found[1]
 
 
-def _or_either(merge: Merge) -> Merge:
+def _skipping_none(merge: Merge) -> Merge:
     """Extend `merge` to ranks that have no partial result, and give None."""
     return lambda a, b: tree.first_given(a, b) if a is None or b is None else merge(a, b)
 
 
-def _alone(op: Op, tensor: Sharded) -> Tensor:
+def _read_alone(op: Op, tensor: Sharded) -> Tensor:
     return layout.view_in(tensor._window, remote.whole(tensor._store, op))
 
 

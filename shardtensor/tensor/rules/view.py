@@ -42,7 +42,7 @@ def view(op: Op, args: Args, kwargs: Kwargs) -> Any:
         # In torch, a view of a non-inference tensor is not an inference tensor either.
         with torch.inference_mode(False):
             return view(op, args, kwargs)
-    store, windows = base._store, _after(op, base, args, kwargs)
+    store, windows = base._store, _windows_after(op, base, args, kwargs)
     if type(windows) is Window:
         return sharded(store, windows)
     return [sharded(store, window) for window in windows]
@@ -53,7 +53,7 @@ def change_shape(op: Op, args: Args, kwargs: Kwargs) -> Any:
     tensor = args[0]
     if not isinstance(tensor, Sharded):
         _refuse(op, args)
-    store, window = tensor._store, _after(op, tensor, args, kwargs)
+    store, window = tensor._store, _windows_after(op, tensor, args, kwargs)
     needed = -(-window.end * window.dtype.itemsize // store.dtype.itemsize)
     if window.numel and needed > store.numel:
         with together():
@@ -109,7 +109,7 @@ def record_stream(op: Op, args: Args, kwargs: Kwargs) -> None:
     args[0]._store.local.record_stream(args[1])
 
 
-def _after(op: Op, tensor: Sharded, args: Args, kwargs: Kwargs) -> Any:
+def _windows_after(op: Op, tensor: Sharded, args: Args, kwargs: Kwargs) -> Any:
     """Return the `Window` (shape, strides, offset) of each view that `op` makes of `tensor`."""
     rest = []
     for value in args[1:]:
@@ -149,8 +149,8 @@ def _grow(store: Storage, window: Window, numel: int, op: Op) -> None:
         cuts,
         store.allocate(len(range(*store.sharding.span(cuts, store.sharding.rank)))),
     )
-    kept = old[store.start : store.stop]
-    store.local[: len(kept)] = kept
+    old_part = old[store.start : store.stop]
+    store.local[: len(old_part)] = old_part
 
 
 def _refuse(op: Op, args: Args) -> None:
