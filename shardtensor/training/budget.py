@@ -1,10 +1,12 @@
-"""A unit's gathered memory: who holds it, and so for how long.
+"""A unit's gathered memory: who holds it, and for how long.
 
 [Note: kept units]
-Gathered memory belongs to a unit's plan and to the versions of its storages. Mostly it is let go
-with the last call that needs it. A unit within the `keep_gathered` budget holds on to it, and is
-gathered again only after a write. The set is fixed, since a cache that drops the least recently
-used never hits on a model's cycle. Deep copies of a model get what the model leaves of the budget.
+A unit is the parameters that are gathered together for one module's call. Its gathered memory is
+valid until its plan (its layout) is dropped or a storage is written to. Usually the memory is freed
+with the last call that needs it. A *kept* unit, one that fits the `keep_gathered` budget, holds on
+to it and is gathered again only after a write. The set of kept units is fixed, since an LRU cache
+never hits when a model cycles through more units than fit. Deep copies of a model get the part of
+the budget that the model leaves.
 """
 
 import re
@@ -34,7 +36,7 @@ def checked_size(size: Any) -> int:
 
 
 class Lease:
-    """All who want a unit's gathered values hold this one object. They are freed with it."""
+    """Everyone who needs a unit's gathered values holds this object. They are freed with it."""
 
     gathered: Gathered | None = None
 
@@ -43,13 +45,14 @@ class UnitMemory:
     def __init__(self, pool: Pool | None, budget: "SharedBudget | None") -> None:
         self.budget, self.writes = budget, UncountedWrites()
         self.lease: Callable[[], Lease | None] = lambda: None
-        # What a thread that reads beside the training has gathered, if the unit is kept.
+        # For a kept unit, the values that a thread other than the training thread has gathered.
         self.for_readers: Gathered | None = None
         self._kept: Lease | None = None
         self._shared_pool, self._own_pool = pool, Pool()
 
     @property
     def is_chosen(self) -> bool:
+        """Whether the budget has chosen to keep this unit."""
         return self.budget is not None and self.budget.includes(self)
 
     @property
@@ -57,12 +60,12 @@ class UnitMemory:
         return None if (lease := self.lease()) is None else lease.gathered
 
     def kept(self, layout: Layout) -> Gathered | None:
-        """What the budget has kept, if it still has the present values."""
+        """A kept unit's gathered values, if they are still current."""
         gathered = self._kept.gathered if self._kept else None
         return gathered if gathered is not None and gathered.can_serve(layout) else None
 
     def hold(self, gathered: Gathered | None) -> Lease:
-        """Make these the unit's values, in place of any that an earlier call holds."""
+        """Make `gathered` the unit's values, also for earlier calls that hold the lease."""
         if gathered is not self.gathered:
             self.writes.settle()
         lease = self.lease() or Lease()
@@ -72,7 +75,7 @@ class UnitMemory:
         return lease
 
     def pool(self) -> Pool | None:
-        """A kept unit is gathered into the memory that it had. The outermost has no pool."""
+        """A kept unit reuses its own memory. Others share a pool, except the outermost unit."""
         return self._own_pool if self.is_chosen else self._shared_pool
 
     def let_go(self) -> None:
@@ -83,7 +86,7 @@ class UnitMemory:
         self._own_pool.clear()
 
     def let_go_of_all(self) -> None:
-        """The unit's parameters are going to have another size, or another device."""
+        """Also clear the pool and choose the kept units again, as sizes or devices will change."""
         self.let_go()
         if self._shared_pool is not None:
             self._shared_pool.clear()
@@ -93,7 +96,7 @@ class UnitMemory:
 
 class Candidate(Protocol):
     memory: UnitMemory
-    # How many deep copies lie between the wrapped model and this unit's.
+    # The number of deep copies between the wrapped model and this unit's model.
     generation: int
 
     def worth_keeping(self) -> tuple[bool, int, int]:
@@ -118,13 +121,13 @@ class SharedBudget(SharedByCopies):
         return memory in chosen
 
     def free_outdated_copies(self) -> None:
-        """A moving average is outdated at each step, and may not run again for thousands."""
+        """Free copies' stale units. A moving average is written each step, but is seldom run."""
         for memory in list(self._of_copies):
             if (gathered := memory.gathered) is not None and not gathered.is_current():
                 memory.let_go()
 
     def _choose(self) -> "weakref.WeakSet[UnitMemory]":
-        """Frozen units first, since no step outdates them. Then large ones, to leave no gap."""
+        """Prefer the model to its copies, then frozen units, which stay valid, then large ones."""
         worth = {unit: (-unit.generation, *unit.worth_keeping()) for unit in list(self.units)}
         chosen, room = weakref.WeakSet[UnitMemory](), self.nbytes
         for unit in sorted(worth, key=worth.__getitem__, reverse=True):

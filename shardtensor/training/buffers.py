@@ -17,7 +17,7 @@ class Buffers:
         named = (
             shared_buffers(module, self.sharding) if unit.syncs_buffers and self.sharding else ()
         )
-        # By what must be the same on all ranks. A cache that grows with the batch is a rank's own.
+        # The keys must be equal on all ranks, so a cache that is sized by the batch stays out.
         self.named = {
             f"{name} {tuple(buffer.shape)} {buffer.dtype} {buffer.device.type}": buffer
             for name, buffer in named
@@ -39,7 +39,10 @@ class Buffers:
                 self._broadcast(channel, buffers)
 
     def share_alone(self, channel: Channel, key: int) -> None:
-        """Other ranks may run the same forward, and have been too slow to meet for it."""
+        """Exchange buffers through the shard servers, in a forward that this rank runs alone.
+
+        Other ranks may run the same forward, and only have come too late to run it together.
+        """
         if not self.named or self.sharding is None:
             return
         with internals.outside_user_modes():

@@ -1,8 +1,9 @@
 """One call of a module, from its forward to the end of its backward.
 
-Inputs and outputs stay the user's own objects. Backward is noticed in a call by a hook on the
-nodes that made the outputs, or else when it asks for a saved tensor. It leaves the call when it
-comes to another, or to a node from before the call.
+A call unshards its unit, the parameters that `wrap()` has grouped for that module. Its inputs and
+outputs are not wrapped in autograd nodes. Instead, a hook on the nodes that made the outputs tells
+that backward has entered the call, and so does unpacking a saved tensor. Backward has left the call
+when it enters another, or runs a node from before the call.
 """
 
 import contextlib
@@ -35,18 +36,19 @@ from shardtensor.training.unit import Unit
 
 
 class CallPhase:
-    """The time that forward, or one backward, spends in a call. It is the user of units.
+    """The time that forward, or one backward, spends in a call. It holds the call's weights.
 
-    A weight that is in no unit which the call has entered is gathered for an operator. The phase
-    keeps the module's own, and those that meet activations again and again, so that a loop gathers
-    equally often on all ranks however long it runs. Of the others, it keeps the last few MiB.
+    A weight outside the call's unit is gathered on demand, as a `LoneUnit`. Until it ends, the
+    phase holds the module's own weights, and those that are used with activations repeatedly. A
+    loop then gathers equally often on all ranks, however long it runs. Other weights are evictable:
+    only the last few MiB stay.
     """
 
     def __init__(self, call: "Call") -> None:
         self.call = call
         self._unit: Unit | None = None
         self._lone: dict[Storage, LoneUnit] = {}
-        # Those that may be let go, oldest first, their bytes, and those that have been.
+        # The evictable storages (oldest first), their total bytes, and those already evicted.
         self._passing: dict[Storage, None] = {}
         self._passing_bytes = 0
         self._dropped: set[Storage] = set()
@@ -56,7 +58,7 @@ class CallPhase:
         unit.acquire(self, during)
 
     def make_room(self, wanted: Collection[Storage]) -> None:
-        """Before an operator that uses these storages."""
+        """Evict old weights before an operator that uses the `wanted` storages."""
         while self._passing_bytes > LARGE_BYTES:
             if (store := next((s for s in self._passing if s not in wanted), None)) is None:
                 return
@@ -85,11 +87,12 @@ class CallPhase:
 
 
 class Call:
-    # That of the pass that its forward has run in.
+    # The channel of the pass that forward ran in. See [Note: the schedule] in
+    # `schedule/running_pass.py`.
     channel: Channel | None = None
-    # The unit's memory, if that is kept for this call's backward.
+    # Holds the unit's gathered memory, if backward is to reuse it.
     lease: Lease | None = None
-    # See `history.py`.
+    # Lets backward restore the weights' autograd history. See `autograd/history.py`.
     anchors: list[tuple[Unsharded, Tensor]] | None = None
     # Set when forward has returned.
     result: CallEnd | None = None
@@ -101,14 +104,14 @@ class Call:
         self.forward: CallPhase | None = CallPhase(self)
         # What to undo when forward ends.
         self.undo: list[Callable[[], None]] = []
-        # Alive for as long as autograd has a tensor that was saved in this call, or inside it.
+        # A weak reference, alive while autograd holds a tensor that was saved during this call.
         self.saving: Callable[[], Saving | None] = parent.saving if parent else lambda: None
-        # What has been computed from rounded weights in an outermost call. See `rounding.py`.
+        # In an outermost call, the tensors computed from rounded weights. See `rounding.py`.
         self.derived: list[weakref.ref[Tensor]] = []
 
     @staticmethod
     def of(current: scope.Scope | None) -> "Call | None":
-        """The call of a scope that computes. It is made when it is first needed."""
+        """The call that a scope stands for, made on first use. None if the scope edits weights."""
         if current is None or current.is_editing or current.backward != internals.backward_id():
             return None
         if isinstance(current.call, Call):
@@ -142,8 +145,8 @@ class Call:
         assert unit is not None and self.forward is not None
         self.channel = during.channel if during else None
         if internals.in_backward():
-            # A checkpoint computes again. It must find the modules as forward did, although
-            # backward may be in one of the calls inside.
+            # Activation checkpointing is recomputing. It must find the modules as forward did,
+            # although backward may have unsharded one of the inner units.
             self._show(unit, True)
             for inner in unit.inner:
                 self._show(inner, False)
@@ -179,9 +182,10 @@ class Call:
             Backward.current().recomputed = lease
 
     def watch_outputs(self, outputs: Sequence[Tensor], *, is_outermost: bool) -> None:
-        """Have backward resume the call at the outputs that it has made.
+        """Hook the outputs' nodes, so that backward calls `resume` when it reaches them.
 
-        A rank must join backward even if its outermost call has only handed an input on.
+        The outermost call is hooked even if it only returns an input, since this rank must still
+        join the other ranks' collectives in backward.
         """
         with internals.without_torch_functions():
             nodes = {output.grad_fn for output in outputs}
@@ -194,7 +198,7 @@ class Call:
                     _hook_once(output, self.resume)
 
     def resume(self, _: object = None) -> None:
-        """Backward has come to this call, and so has left all that are not around it."""
+        """Enter this call in backward, and leave every call that does not enclose it."""
         if (number := internals.backward_id()) == -1:
             return
         backward = Backward.running.get(number) or Backward.current()
@@ -214,14 +218,14 @@ class Call:
     def values_for_backward(
         self, store: Storage, window: Window | Place, dtype: torch.dtype, device: torch.device
     ) -> Tensor:
-        """A saved weight. See [Note: saved weights]."""
+        """The values of a saved weight. See [Note: saved weights] in `autograd/saved.py`."""
         self.resume()
         unsharded = self.unit.unsharded if self.unit is not None else None
         copy = None if unsharded is None else unsharded.find(store)
         if unsharded and copy and copy.dtype is dtype and copy.buffer.device == device:
             unsharded.gathered.use_here()
             return copy.view(window)
-        # It was in no unit or has been replaced in it since, or the user looks at what was saved.
+        # The weight is in no unit, or was replaced since forward, or is read outside backward.
         is_in_backward = internals.in_backward()
         phase = Backward.current().phases[self] if is_in_backward else CallPhase(Call(None, None))
         try:
@@ -245,13 +249,13 @@ class Call:
 
 
 def recover() -> None:
-    """Undo what a `KeyboardInterrupt` or a failed backward has left: no hook tells."""
+    """Clean up after a `KeyboardInterrupt` or a failed backward, for which torch runs no hook."""
     Backward.settle()
     scope.recover()
 
 
 def _leave_if_passed(backward: Backward, call: Any) -> None:
-    """Autograd runs later nodes first, so once it is at an earlier one, it is done with a call."""
+    """Leave a call once autograd runs a node from before it, since later nodes run first."""
     node = internals.running_node()
     if call.unit is not None and node and internals.graph_position(node) < call.position:
         backward.leave_calls(but=[call.parent])

@@ -1,7 +1,8 @@
 """Keeping autocast's copies of weights out of what a compiled graph saves for backward.
 
-Our hooks know a saved weight, but not its copy in another dtype, which a graph makes unseen. So
-the compiler is told to make those copies again in backward. See [Note: saved weights].
+Our saved-tensor hooks recognise a weight, but not a cast of it that a graph makes internally. So
+the compiler is told to recompute those casts in backward. See [Note: saved weights] in
+`autograd/saved.py`.
 """
 
 from collections.abc import Sequence

@@ -13,7 +13,7 @@ from shardtensor import internals
 
 _ATOMS = (type(None), bool, int, float, str, bytes, bytearray, range)
 
-# The attribute of an input that keeps its dtype, as a label should.
+# Set this attribute on an input that must not be cast, such as a label.
 EXACT = "_shardtensor_exact"
 
 Undo = list[Callable[[], None]]
@@ -32,9 +32,10 @@ def tensors_in(value: Any, seen: set[int] | None = None) -> list[Tensor]:
 
 
 def cast_floats(value: Any, dtype: torch.dtype, undo: Undo, seen: set[int] | None = None) -> Any:
-    """Cast floating tensors. A container that can change stays the same object.
+    """Cast the floating tensors in `value`. A mutable container is changed in place.
 
-    The module may add to it, and the caller must see that. `undo` puts its tensors back.
+    The module may add to the container, and the caller must see that. The functions appended to
+    `undo` put the original tensors back.
     """
     if isinstance(value, Tensor):
         is_cast = value.is_floating_point() and value.dtype != dtype and EXACT not in vars(value)
@@ -63,7 +64,7 @@ def _put_back(container: Any, cast: Any, original: Any) -> None:
 
 
 def _entries(value: Any) -> tuple[Iterable[tuple[Any, Any]], Callable[[Any, Any], None]] | None:
-    """What a container that can change holds, and how to replace an entry."""
+    """A mutable container's entries, and a function that replaces one. None for other values."""
     if isinstance(value, MutableMapping):
         return list(value.items()), value.__setitem__
     if isinstance(value, MutableSequence):
@@ -79,7 +80,7 @@ def _entries(value: Any) -> tuple[Iterable[tuple[Any, Any]], Callable[[Any, Any]
 
 
 def _parts(value: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
-    """What any other container holds, and how to make one like it."""
+    """An immutable container's entries, and a function that builds one like it."""
     if type(value) is tuple:
         return list(value), tuple
     parts, structure = internals.flatten_tree(value, is_leaf=lambda part: part is not value)

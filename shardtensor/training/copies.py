@@ -1,4 +1,4 @@
-"""A whole, plain copy of one storage, and carrying writes to it back to the shard."""
+"""A whole, plain copy of one storage, and writing its changes back to the shard."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -17,13 +17,13 @@ from shardtensor.tensor.storage import Storage
 from shardtensor.training import membership
 from shardtensor.training.schedule import generation
 
-# For gathered memory that is in use: what finds the copy at a byte's offset, and the buffer.
+# For each gathered buffer in use: a function from a byte offset to the copy there, and the buffer.
 _marks: dict[int, tuple[Callable[[int], Any], Tensor]] = {}
 _write_count = internals.plain_write_count
 
 
 class Place(NamedTuple):
-    """The arguments of a `Window`, which takes longer to make."""
+    """The fields of a `Window` (a view's place in its storage), which are faster to make."""
 
     shape: tuple[int, ...]
     stride: tuple[int, ...]
@@ -34,7 +34,7 @@ class Place(NamedTuple):
 
 
 class SavingCall(Protocol):
-    """A `call.Call`, as what it saves for backward sees it."""
+    """What the saved-tensor hooks need of a `call.Call`."""
 
     @property
     def saving(self) -> Callable[[], object]: ...
@@ -45,12 +45,14 @@ class SavingCall(Protocol):
 
 
 class User(Protocol):
+    """A `call.CallPhase`, which holds gathered weights for as long as it runs."""
+
     @property
     def call(self) -> SavingCall: ...
 
 
 class Holder(Protocol):
-    """Whoever has gathered a copy: an `UnshardedUnit`, or a `LoneUnit`."""
+    """The owner of a gathered copy: an `UnshardedUnit` or a `LoneUnit`."""
 
     @property
     def users(self) -> Sequence[User]: ...
@@ -58,14 +60,17 @@ class Holder(Protocol):
 
 
 class WholeCopy:
-    """It is in `buffer` from element `first` of that memory on. Call it `outside_user_modes`."""
+    """All values of `store`, in the memory of `buffer` from element `first` on.
 
-    # Whether forward has brought these values, which may then differ by rank.
+    Call its methods under `outside_user_modes`.
+    """
+
+    # Whether forward has assigned these values to `.data`. They may then differ by rank.
     is_assigned = False
-    # The values at the last look, once the memory is handed out. See [Note: writes to weights].
+    # A snapshot to compare with, taken by `expose`. See [Note: writes to weights] in `writes.py`.
     _before: Tensor | None = None
     _writes = 0
-    # The numpy arrays that the model has made of it.
+    # The numpy arrays that the model has made on this memory.
     arrays: tuple[weakref.ref[Any], ...] = ()
 
     def __init__(
@@ -73,9 +78,9 @@ class WholeCopy:
     ) -> None:
         self.store, self.holder, self.buffer, self._first = store, holder, buffer, first
         self.dtype, self.version = buffer.dtype, version
-        # The plain tensors on it that the model was given, each with the one that it stands for.
+        # The plain tensors on this memory that the model was given, each with its sharded tensor.
         self.given: list[tuple[Tensor, Sharded]] = []
-        # The views that the model has taken of those. See [Note: watched weights].
+        # The views that the model has taken of those. See [Note: watched weights] in `watched.py`.
         self.views: list[weakref.ref[Tensor]] = []
 
     @staticmethod
@@ -96,7 +101,7 @@ class WholeCopy:
 
     @property
     def is_on_shards(self) -> bool:
-        """Whether it is the storage's own memory, as for a replica or inside `gathered()`."""
+        """Whether the copy is the storage's own memory, as for a replica or inside `gathered()`."""
         store = self.store
         return store.is_resident and (self.dtype, self.buffer.device) == (store.dtype, store.device)
 
@@ -117,7 +122,7 @@ class WholeCopy:
         return Place(view.shape, view.stride(), offset, dtype, view.is_conj(), view.is_neg())  # type: ignore[arg-type]
 
     def give(self, plain: Tensor, owner: Sharded, writes: int | None = None) -> None:
-        """Count the writes to a tensor: from now on, or since it had had `writes`."""
+        """Count the writes to `plain`: from now on, or since its version counter was `writes`."""
         self.given.append((plain, owner))
         self._writes += _write_count(plain) if writes is None else writes
 
@@ -127,26 +132,28 @@ class WholeCopy:
         self._writes = self._count()
 
     def overlook_writes(self) -> None:
-        """The counted ones have been made on the shards."""
+        """Forget the writes counted so far, which the caller has made on the shards too."""
         self._writes = self._count()
 
     def expose(self) -> None:
-        """The memory is being handed out, as by `.data`, and may be written to uncounted."""
+        """Take a snapshot, since the memory is handed out (as by `.data`) for uncounted writes."""
         if self._before is None:
             self._before = self.whole.clone()
 
     def keep_writes(self, op: object = "a write in forward", *, is_last: bool = False) -> None:
+        """If the copy has been written to, write it back to the shard."""
         count, before = self._count(), self._before
         if count == self._writes and before is None:
             return
         whole, is_counted, self._writes = self.whole, count != self._writes, count
         if not is_counted and before is not None and memory.have_same_bits(before, whole):
             return
-        self._before = None  # writing reads the storage, which comes back here
+        self._before = None  # writing back reads the storage, which calls this method again
         self.write_back(op, digest.of_values(whole))
         self._before = None if before is None or is_last else whole.clone()
 
     def write_back(self, op: object, change: int | None) -> None:
+        """`change` is a checksum of the new values, or None if not all ranks know of the write."""
         store = self.store
         if self.is_rounded:
             refuse_rounded_write(store, self.dtype)
@@ -157,7 +164,7 @@ class WholeCopy:
         self.holder.note_write(store, is_counted=change is not None)
 
     def renew(self, whole: Tensor) -> None:
-        """Take the storage's present values."""
+        """Overwrite the copy with `whole`, the storage's current values."""
         if self.whole.data_ptr() != whole.data_ptr():
             internals.get_plain_data(self.whole).copy_(whole)
         self.version = self.store.digest.version
@@ -178,7 +185,7 @@ def refuse_rounded_write(store: Storage, dtype: torch.dtype) -> NoReturn:
 
 
 def mark(buffer: Tensor, find: Callable[[int], Any]) -> None:
-    """Have `find` asked about tensors on this memory, with the offset of their first byte."""
+    """Register a buffer. For a tensor on it, `marked` returns `find(offset of its first byte)`."""
     _marks[internals.memory_id(buffer)] = find, buffer
 
 
@@ -187,7 +194,7 @@ def unmark(buffer: Tensor) -> None:
 
 
 def marked(tensor: Tensor) -> Any:
-    """What the mark on a tensor's memory finds, if any. Call this with torch functions off."""
+    """The copy that a tensor lies in, if any: see `mark`. Call this with torch functions off."""
     try:
         found = _marks.get(internals.memory_id(tensor))
     except RuntimeError:  # it has no memory of its own, as a sparse tensor has none
@@ -202,7 +209,7 @@ def marked(tensor: Tensor) -> Any:
 
 
 def shards_of(tensor: Tensor) -> Sharded | None:
-    """The sharded tensor with the values that a gathered one shows, if this is one."""
+    """For a gathered weight or a view of one, the equivalent sharded tensor. Otherwise None."""
     if isinstance(tensor, Unsharded):
         return tensor.sharded
     with internals.without_torch_functions():
@@ -213,7 +220,7 @@ def shards_of(tensor: Tensor) -> Sharded | None:
 
 
 def gather_whole(store: Storage, op: object) -> Tensor:
-    """All of one storage, flat. If it is wrapped, the ranks need not all ask for it."""
+    """Gather one storage as a flat tensor. If it is wrapped, not every rank has to ask for it."""
     unit = None if store.is_resident else membership.unit_of(store)
     whole = None if unit is None else unit.gather_one(store, op)
     if whole is None:

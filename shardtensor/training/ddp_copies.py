@@ -1,4 +1,4 @@
-"""Making a sharded copy of a DDP model whole again, when it is to get gradients.
+"""Making a sharded copy of a DDP model whole again before it gets gradients.
 
 [Note: copies of a DDP model]
 A deep copy of a DDP model's module, such as a moving average or a reference model, is sharded like
@@ -31,7 +31,7 @@ def parameters_of(module: nn.Module) -> list[Any]:
 
 
 def is_about_to_train(unit: Unit) -> bool:
-    """Whether `unit` is that of a copy, and a forward with gradients would record its weights."""
+    """Whether a wrapped module is part of a copy, and has parameters that require gradients."""
     plans = (part.planned() for part in (unit, *unit.inner))
     first = next((plan.sharded[0] for plan in plans if plan.sharded), None)
     if first is None or not first._is_copy or unit.module is None:

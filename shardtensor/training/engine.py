@@ -1,4 +1,7 @@
-"""What training does for a sharded tensor that a model computes with. See `tensor.engine`."""
+"""Implements `tensor.engine.Engine`: operations on a sharded tensor while a model computes.
+
+Such a tensor is unwrapped, or is used outside its unit: the group that `wrap()` gathers it with.
+"""
 
 import torch
 from torch import Tensor
@@ -30,7 +33,7 @@ class Engine:
 
     def watch(self, tensor: Sharded) -> None:
         gradients.watch(tensor)
-        # A forward may freeze or thaw a weight through an outside reference, as an optimizer's.
+        # Forward may freeze or unfreeze a weight through another reference, such as an optimizer's.
         if (unit := membership.unit_of(tensor._store)) is not None:
             unit.follow_requires_grad(tensor)
 
@@ -114,7 +117,7 @@ class Engine:
         phase.make_room({t._store for t in tensors if isinstance(t, Sharded)})
         with internals.outside_transforms():
             args, kwargs = replace(Sharded, whole, args, kwargs)
-        # When a checkpoint computes again, a wrapped weight's own unit may be in use.
+        # During recomputation, a wrapped weight's own unit may be unsharded too.
         holders = [copy.holder for store, copy in used.items() if not membership.unit_of(store)]
         saving = Saving(phase.call, holders)
         saving.begin()
@@ -125,7 +128,8 @@ class Engine:
         finally:
             saving.end()
         with internals.outside_user_modes():
-            for values, cast, store in casts:  # as by `embedding(max_norm=...)`
+            # `embedding(max_norm=...)`, for one, writes to its weight.
+            for values, cast, store in casts:
                 if internals.write_count(cast) and membership.rounds(cast.dtype, store):
                     copies.refuse_rounded_write(store, cast.dtype)
                 elif internals.write_count(cast):
@@ -138,12 +142,13 @@ class Engine:
 
 
 def _require_same(weight: Sharded) -> None:
-    """A pass has compared its weights already. See [Note: acting alone]."""
+    """Raise if a trained weight differs by rank. See [Note: acting alone] in `comm/rounds.py`."""
     store = weight._store
     is_suspect = store.last_use or store.private is not None or weight._replaced is not None
     if is_suspect and torch.is_grad_enabled() and not remote.is_read():
         store.settle(to_write=True)
-        if store.number is not None or weight._replaced is not None:  # or no other rank has it
+        # Otherwise only this rank has it.
+        if store.number is not None or weight._replaced is not None:
             private.require_same([weight])
 
 

@@ -1,4 +1,9 @@
-"""Gathering some storages: where they lie in memory, and the collectives that bring them."""
+"""Gathering several storages: their places in the buffers, and the all-gathers that fill those.
+
+A *resident* storage is whole on this rank already, as a replica is, and a *remote* one needs an
+all-gather. A *private copy* is the whole value of a storage that this rank has changed alone: see
+[Note: acting alone] in `comm/rounds.py`.
+"""
 
 import bisect
 from collections.abc import Iterable
@@ -17,15 +22,16 @@ from shardtensor.training.pool import Pool
 
 
 class Section:
-    """Storages that are gathered into one buffer, or one storage that is all here already."""
+    """Storages that are gathered into one buffer, or one resident storage."""
 
     def __init__(self, stores: list[Storage], dtype: torch.dtype, offload: Offload | None) -> None:
         self.stores, self.dtype, self.offload = stores, dtype, offload
+        # `plan` is the `collectives.Plan` of the all-gather, or None for a resident storage.
         self.device, self.plan = offload.device if offload else stores[0].device, None
         if not stores[0].is_resident:
             cuts = [store.cuts for store in stores]
             self.plan = transfer.plan_for(stores[0], cuts, dtype, self.device)
-        # Whether its buffer is other memory than the storage's own.
+        # Whether the buffer is separate from the storage's own memory.
         self.is_copy = bool(self.plan or offload) or dtype is not stores[0].dtype
         self.offsets = dict(zip(stores, self.plan.offsets if self.plan else [0], strict=True))
         self._in_order = sorted((s for s in stores if s.numel), key=self.offsets.__getitem__)
@@ -38,13 +44,14 @@ class Section:
         return buffer.narrow(0, self.offsets[store], store.numel)
 
     def resident(self) -> Tensor:
-        """The values of a section that is all here already."""
+        """The values of a resident section, in the dtype and on the device that forward wants."""
         (store,) = self.stores
         store.settle(to_write=True)  # forward may write to it in place
         values = store.read(can_wait=False) if store.whole is None else store.whole
         return values.to(self.device, self.dtype) if self.offload else values.to(self.dtype)
 
     def without_the_others(self, op: object) -> Tensor:
+        """Fetch the values from the other ranks' shard servers, without a collective."""
         if self.plan is None:
             return self.resident()
         buffer = transfer.allocate_for(self.plan).zero_()
@@ -56,6 +63,7 @@ class Section:
         return buffer
 
     def start(self, op: object, action: str, pool: Pool | None) -> tuple[Tensor, Finish | None]:
+        """Start the all-gather. Returns the buffer, and a function that waits for it."""
         if self.plan is None:
             return self.resident(), None
         buffer = pool.take(self.plan) if pool else transfer.allocate_for(self.plan)
@@ -70,14 +78,14 @@ class Section:
             arrive = self.plan.gather(buffer, parts, lambda: action)
 
         def finish() -> None:
-            wait()  # from then on, the host may write to the shards
+            wait()  # after this, the host may write to the shards
             arrive()
 
         return buffer, finish
 
 
 class Layout:
-    """The sections of some storages, each with the dtype that it is wanted in. Immutable."""
+    """Groups storages into sections, by their sharding and the dtype to gather in. Immutable."""
 
     def __init__(
         self, wanted: Iterable[tuple[Storage, torch.dtype]], offload: Offload | None = None
@@ -110,7 +118,7 @@ class Layout:
         return [digest.version for digest in self._remote_digests]
 
     def digest(self) -> int | None:
-        """Equal on ranks that may gather it together. None if this rank cannot."""
+        """A hash that is equal on ranks that may gather together. None if this rank cannot."""
         for store in self.stores:
             if store.source_has_changed is not None and store.has_lost_a_write:
                 return None
@@ -120,7 +128,7 @@ class Layout:
 
 
 class Gathered:
-    """The buffers of a layout, on their way or here."""
+    """The gathered buffers of a layout. Their all-gathers may still be in flight."""
 
     def __init__(
         self,
@@ -148,17 +156,19 @@ class Gathered:
         self.versions = layout.versions()
 
     def advance(self) -> bool:
+        """Wait for the all-gathers. See `running_pass.Started`."""
         if self._finishes or self._own:
             with internals.outside_user_modes():
                 while self._finishes:
                     self._finishes.pop(0)()
-                while self._own:  # the other ranks have got its shards, and this one has its copy
+                # The other ranks get the shard, but this one uses its private copy.
+                while self._own:
                     if (store := self._own.pop()).private is not None:
                         self.whole_of(store).copy_(store.private.values)
         return True
 
     def use_here(self) -> torch.Stream | None:
-        """Let the current stream, which this returns, read the buffers. See [Note: streams]."""
+        """Make the buffers safe to use on the current stream, and return that stream."""
         if self._stream is None:
             return None
         if (current := torch.accelerator.current_stream(self.layout.accelerator)) != self._stream:
@@ -179,7 +189,7 @@ class Gathered:
         return self.versions == self.layout.versions()
 
     def renew_residents(self) -> None:
-        """What was here already may have been written to since the collectives began."""
+        """Read the resident storages again, if there was a write since the prefetch began."""
         if not self.is_current():
             with internals.outside_user_modes():
                 for section in self.layout.sections:
@@ -188,13 +198,13 @@ class Gathered:
             self.versions = self.layout.versions()
 
     def can_serve(self, layout: Layout) -> bool:
-        """Whether it is sure to have the present values. The user may write to an exposed part."""
+        """Whether the buffers are surely current. An exposed shard can be written to unseen."""
         is_same = layout is self.layout and self.is_current()
         return is_same and not [s for s in layout.stores if s.is_exposed]
 
 
 def gather_outside_pass(layout: Layout, op: object, action: str, *, is_read: bool) -> Gathered:
-    """With a meeting of its own. If it `is_read`, one rank may be here alone."""
+    """Gather after checking that the ranks agree. With `is_read`, a rank may gather alone."""
     if not layout.remote:
         return Gathered(layout, op, action)
     for store in layout.remote:
@@ -206,7 +216,7 @@ def gather_outside_pass(layout: Layout, op: object, action: str, *, is_read: boo
     def unshared() -> list[Difference]:
         return [s.private.difference(s) for s in layout.remote if s.private and s.number is None]
 
-    if is_read and channel.is_bystander():  # the lock is the training thread's
+    if is_read and channel.is_bystander():  # the lock belongs to the training thread
         return Gathered(layout, op, action, is_alone=True)
     with channel.lock:
         said = agree(
@@ -218,7 +228,7 @@ def gather_outside_pass(layout: Layout, op: object, action: str, *, is_read: boo
 
 
 def only_values(gathered: Gathered) -> Tensor:
-    """The one storage of a layout, in memory of its own."""
+    """The values of a layout's only storage, in memory that holds nothing else."""
     ((store,), (buffer,)) = gathered.layout.stores, gathered.buffers.values()
     gathered.use_here()
     with internals.outside_user_modes():

@@ -1,4 +1,9 @@
-"""The hooks of a unit's module. They run eagerly, also around a compiled module."""
+"""The hooks that unshard a module's unit before its forward, and reshard it afterwards.
+
+A unit is the parameters that are gathered together for one module's call. The outermost hook also
+begins and ends a *pass*, which orders the ranks' collectives: see [Note: the schedule] in
+`schedule/running_pass.py`. The hooks run eagerly, also around a compiled module.
+"""
 
 import contextlib
 import functools
@@ -36,7 +41,7 @@ class _Forward(scope.Scope):
         parent = Call.of(scope.innermost())
         super().__init__(unit, frame)
         self.unit, self.call = unit, Call(parent, module, unit)
-        # The exception that the caller is handling, if any. Another at the end is this call's.
+        # The exception that the caller is handling. Any other in `leave` means this call failed.
         self.error = sys.exc_info()[1]
         self.own_pass: Pass | None = None
         self.is_beside_training, self.covers = False, unit.own_modules
@@ -76,7 +81,7 @@ def enter(module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] 
     moved = None
     if unit.offload is not None and not any(f is not forward for f in _running_forwards()):
         moved = args, kwargs = internals.move_inputs(args, kwargs, unit.offload.device)
-    # With no channel the parameters are plain, as after unpickling, and nothing casts them.
+    # Without a channel the parameters are plain, as after unpickling, and are not cast.
     if (dtype := unit.input_dtype) and (during or unit.channel or _is_all_in(module, dtype)):
         return containers.cast_floats((args, dict(kwargs)), dtype, forward.call.undo)
     return moved
@@ -87,7 +92,7 @@ def leave(module: nn.Module, args: Args, output: Any) -> Any:
     unit: Unit = vars(module)[UNIT]
     forward = scope.innermost()
     if not isinstance(forward, _Forward) or forward.owner is not unit:
-        return None  # it is an entrance inside another call, or a hook before ours has raised
+        return None  # `enter` has skipped this call, or a hook before it has raised
     has_failed, own_pass, call = (
         sys.exc_info()[1] is not forward.error,
         forward.own_pass,
@@ -103,7 +108,7 @@ def leave(module: nn.Module, args: Args, output: Any) -> Any:
 
 
 def serve_forward(unit: Unit) -> None:
-    """Take part in a forward of the other ranks, with no batch."""
+    """Take part in the other ranks' forward, without running the module."""
     enter(unit.module, (), {})
     leave(unit.module, (), None)
 
@@ -139,12 +144,14 @@ def _is_plain(unit: Unit) -> bool:
 
 
 def _join_pass(forward: _Forward, unit: Unit, module: nn.Module) -> Pass | None:
-    """The pass that a call runs in. There is none if it needs no other rank."""
+    """Find or begin the pass that a call runs in. Returns None if the call needs no other rank."""
     plan = unit.plan()
-    for inner in () if plan.parameters else unit.inner:  # for their channel
+    # `unit.channel` may come from an inner plan, so refresh those.
+    for inner in () if plan.parameters else unit.inner:
         if inner.plan().parameters:
             break
-    if (channel := unit.channel) is None:  # it has nothing to gather, so it joins the enclosing one
+    # This unit has nothing to gather, so it joins the enclosing pass.
+    if (channel := unit.channel) is None:
         channels = (outer.unit.channel for outer in _running_forwards())
         return passes.running(next(filter(None, channels), None))
     current = passes.running(channel, may_begin=bool(plan.layout.remote))

@@ -1,10 +1,12 @@
-"""The views of gathered weights that outlive the call which has taken them.
+"""Views of gathered weights that outlive the call that made them.
 
 [Note: kept views]
-A module may keep a view of its weight, to log it or as a cache, and a kernel's autograd function
-may keep one on its `ctx`, where no saved-tensor hook sees it. Between calls such a view lets go of
-the gathered memory and stands for the sharded weight: see [Note: stand-ins]. Whenever its unit runs
-it gets memory again. It keeps the memory that it has if something may know that address.
+A module may keep a view of its weight, to log it or as a cache. A custom autograd function may keep
+one on its `ctx`, where no saved-tensor hook sees it. Between calls such a view gives up the
+gathered memory and forwards operations to the sharded weight: see [Note: stand-ins] in
+`tensor/stand_in.py`. It gets memory again whenever its module's weights are unsharded. A view holds
+on to its old memory only if the model still computes with it, or if something may have stored its
+address.
 """
 
 import ctypes
@@ -29,7 +31,7 @@ _DEPTH = 3
 
 
 class _Kept:
-    """It holds no reference to the view, which holds this while it is a stand-in."""
+    """The record of one view. It refers to the view weakly, since a stand-in refers to it."""
 
     def __init__(self, view: Tensor, copy: WholeCopy, *, keeps_memory: bool) -> None:
         self.view, self.store, self.place = weakref.ref(view), copy.store, copy.place_of(view)
@@ -53,13 +55,16 @@ class _Kept:
 
 
 class KeptViews:
-    """Those of one unit. Call this `outside_user_modes`."""
+    """The kept views of one unit (one module's weights). Use it under `outside_user_modes`."""
 
     def __init__(self) -> None:
         self.kept: list[_Kept] = []
 
     def release(self, copy: WholeCopy, call: "CallEnd") -> list[Tensor]:
-        """The unit is being resharded. Returns the bases of the views that have let go."""
+        """At a reshard, take the views off `copy`.
+
+        Returns the bases of those that gave up memory.
+        """
         alive = (reference() for reference in copy.views)
         views: dict[int, Tensor] = {id(v): v for v in alive if isinstance(v, Followed)}
         bases = [base for view in views.values() if (base := internals.base_of(view)) is not view]
@@ -83,7 +88,7 @@ class KeptViews:
         return released
 
     def restore(self, copy_of: Callable[[Storage], WholeCopy | None]) -> None:
-        """The unit has been unsharded. A view of a storage that it has lost stays a stand-in."""
+        """At an unshard, give the views values again, unless their storage has left the unit."""
         all_kept, self.kept = self.kept, []
         for kept in all_kept:
             if (view := kept.view()) is not None and (copy := copy_of(kept.store)) is not None:
@@ -102,7 +107,7 @@ class KeptViews:
 
 
 class CallEnd:
-    """What an ending call leaves behind: its outputs, and its nodes from position `first`."""
+    """What a forward leaves behind: its outputs, and its autograd nodes from number `first` on."""
 
     def __init__(self, outputs: Callable[[], Sequence[Tensor]] = tuple, first: int = 0) -> None:
         self._outputs, self._first = outputs, first
@@ -112,7 +117,11 @@ class CallEnd:
         return {id(output): output for output in self._outputs()}
 
     def may_know_address_of(self, view: Tensor) -> bool:
-        """A kernel takes the address at each call. One that stores it does so beside the view."""
+        """Whether something may have stored the view's `data_ptr()` for later use.
+
+        Most kernels ask for the address at each launch. A custom function that stores it is assumed
+        to put it on its `ctx`, beside the view.
+        """
         if not vars(view).pop(watched.ADDRESS_WAS_TAKEN, False):
             return False
         if (beside := self._on_contexts.get(id(view))) is None:
@@ -126,7 +135,7 @@ class CallEnd:
 
     @functools.cached_property
     def _on_contexts(self) -> dict[int, list[Any]]:
-        """For each tensor on the `ctx` of one of the call's functions, all that is there."""
+        """For each tensor on a custom function's `ctx` in the call, all values on that `ctx`."""
         found = {}
         for node in _functions(self.outputs.values(), self._first):
             values = list(_attributes(vars(node), _DEPTH))
@@ -135,7 +144,7 @@ class CallEnd:
 
 
 def _copy_once(target: Tensor, source: Tensor, place: Place) -> None:
-    """An expanded view shows an element several times."""
+    """Copy each element once. Torch refuses to write to an expanded view, which repeats them."""
     once = tuple(slice(None) if step else slice(1) for step in place.stride)
     target[once].copy_(source[once])
 
@@ -153,7 +162,7 @@ def _functions(outputs: Iterable[Tensor], first: int) -> Iterator[Any]:
 
 
 def _attributes(value: Any, depth: int) -> Iterator[Any]:
-    """What is in a context's own containers. Other objects may be anyone's."""
+    """The values in nested dicts, lists and tuples. Other objects may be shared, so are opaque."""
     if not isinstance(value, dict | list | tuple):
         yield value
     elif depth:

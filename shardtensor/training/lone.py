@@ -1,4 +1,4 @@
-"""The unit of one storage: a weight that is unwrapped, or is used outside its own unit."""
+"""Gathering a single storage: a weight that is unwrapped, or is used outside its module's call."""
 
 import threading
 import weakref
@@ -11,7 +11,7 @@ from shardtensor.training.copies import User, WholeCopy
 
 
 class LoneUnit:
-    """It lives for as long as it has users, and gathers once for all of them."""
+    """One storage's gathered copy. It is shared by all its users, and freed with the last."""
 
     def __init__(self, store: Storage) -> None:
         self.store = store
@@ -29,7 +29,7 @@ class LoneUnit:
             self._let_go()
 
     def copy(self, op: object) -> WholeCopy:
-        """The present values."""
+        """The whole copy, which is gathered again if the storage has changed."""
         copy, store = self._copy, self.store
         store.catch_up()
         if copy is not None and copy.is_current and not store.is_resident:

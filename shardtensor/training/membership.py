@@ -1,4 +1,4 @@
-"""What a storage knows of the wrapped unit that gathers it."""
+"""What a storage knows of its unit: the group of parameters that `wrap()` gathers it with."""
 
 import weakref
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from shardtensor.training.precision import Precision
 
 
 class UnitOfStorage(Protocol):
-    """What the files below `unit.py` ask of a `Unit`."""
+    """The part of `Unit` that is used by files which `unit.py` imports."""
 
     precision: Precision
     is_removed: bool
@@ -26,10 +26,10 @@ class UnitOfStorage(Protocol):
 
 
 class Membership(NamedTuple):
-    """It outlasts the unit's plan, and passes on to a storage that takes this one's place."""
+    """Set on a storage. It outlasts the unit's plan, and passes to a storage that replaces this."""
 
     unit: "weakref.ref[UnitOfStorage]"
-    # The dtype and the device that the unit computes with, where a policy or offload sets them.
+    # The dtype and device of the gathered copy, if a precision policy or offload sets them.
     dtype: torch.dtype | None
     device: torch.device | None
 
@@ -44,7 +44,7 @@ def unit_of(store: Storage) -> UnitOfStorage | None:
 
 
 def cast_dtype(store: Storage) -> torch.dtype | None:
-    """The dtype that a wrapped model computes with, if a policy makes that another."""
+    """The dtype that a precision policy casts the storage to, or None if it is not cast."""
     if not isinstance(found := store.membership, Membership) or found.dtype in (None, store.dtype):
         return None
     return found.dtype if store.dtype.is_floating_point and unit_of(store) else None
@@ -59,7 +59,7 @@ def offload_device(store: Storage) -> torch.device | None:
 
 
 def rounds(dtype: torch.dtype, store: Storage) -> bool:
-    """Whether a copy in this dtype loses bits of the storage. See [Note: rounded weights]."""
+    """Whether a copy in `dtype` loses bits. See [Note: rounded weights] in `rounding.py`."""
     return dtype is not store.dtype and torch.promote_types(dtype, store.dtype) is not dtype
 
 

@@ -1,9 +1,10 @@
-"""Keeping shards in host memory, while units are gathered on the accelerator.
+"""CPU offload: shards stay in host memory, and weights are gathered on the accelerator.
 
 [Note: offload]
-A storage's device is the host, and so are its gradient's and the optimizer's state. Only a unit's
-gathered memory is on the accelerator. Parts go up as a unit is prefetched, and means come down as
-it is reduced, each on a stream of its own, beside the kernels of another unit.
+A storage's device is the host, and so is that of its gradient and its optimizer state. Only the
+gathered memory of a unit (one module's weights) is on the accelerator. Shards are uploaded when a
+unit is prefetched, and averaged gradients are downloaded when it is reduced. Each direction has its
+own stream, so the copies overlap with another unit's kernels.
 """
 
 import contextlib
@@ -29,7 +30,7 @@ class Offload:
 
     @staticmethod
     def of(policy: Any, module: nn.Module) -> "Offload | None":
-        """None also on a machine with no accelerator, where all is on the host anyway."""
+        """Also returns None on a machine with no accelerator, where there is nothing to offload."""
         if policy is None or isinstance(policy, Offload):
             return policy
         from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy
@@ -45,7 +46,7 @@ class Offload:
         return Offload(local_device(device), policy.pin_memory)
 
     def adopt(self, store: Storage) -> None:
-        """Pin it, since other memory makes a copy wait. A part that the user holds must stay."""
+        """Pin the shard, so that copies are asynchronous, unless the user may hold its memory."""
         Storage.offloaded_from = None if self.device.type == "cpu" else self.device
         store.settle(to_write=True)
         local = store.own_buffer
@@ -55,19 +56,19 @@ class Offload:
 
     @contextlib.contextmanager
     def beside_compute(self, direction: str) -> Iterator[Callable[[], None]]:
-        """Queue copies on their own stream. Yields what waits for them, after the block."""
+        """Run the block on a copy stream. Yields a function to call later, which waits for it."""
         if self.device.type == "cpu":  # as in `shardtensor plan`
             yield lambda: None
             return
         stream, event = _stream(self.device, direction), torch.Event(self.device)
-        # The memory that they use may have been that of kernels which are still queued.
+        # The copies may reuse memory that kernels still queued on the compute stream work on.
         stream.wait_stream(torch.accelerator.current_stream(self.device))
         with stream:
             yield event.synchronize
             event.record(stream)
 
     def download(self, parts: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
-        """Start to copy tensors to the host."""
+        """Start copying tensors to the host. Returns a function that waits and gives the copies."""
         with self.beside_compute("down") as wait:
             copies = [
                 torch.empty_like(part, device="cpu", pin_memory=self.pin_memory).copy_(
@@ -76,7 +77,7 @@ class Offload:
                 for part in parts
             ]
 
-        def finish(_sources: object = parts) -> list[Tensor]:  # which must last until then
+        def finish(_sources: object = parts) -> list[Tensor]:  # the default holds the sources
             wait()
             return copies
 

@@ -1,10 +1,10 @@
 """A forward on a thread other than the one that trains, or in a signal's handler.
 
 [Note: other threads]
-All threads share a module's table of parameters. One that evaluates or streams tokens must neither
-put its weights there, where training would go on with them, nor compute with training's, whose
-memory may go at any time. So for the length of its call, the module has a table that shows this
-thread its own plain copies. Nothing else of the unit changes.
+All threads share a module's `_parameters`. A thread that evaluates or streams tokens must not put
+its gathered weights there, since training would use them. Nor may it compute with training's
+weights, which can be freed at any time. So during its call, `_parameters` is a mapping that shows
+this thread its own plain copies. The state of the module's `Unit` does not change.
 """
 
 import collections
@@ -45,7 +45,7 @@ class _TableByThread(collections.UserDict[str, Any]):
 
 
 def is_beside_training(unit: Unit, channel: Channel) -> bool:
-    """Whether this call of a unit is on another thread, and trains nothing."""
+    """Whether this call is on another thread or in a signal handler, and trains nothing."""
     is_other = channel.size == 1 and channel.thread != threading.get_ident()
     if not (channel.is_bystander() or (is_other and not internals.in_backward())):
         return False
@@ -54,7 +54,7 @@ def is_beside_training(unit: Unit, channel: Channel) -> bool:
 
 
 def show_to_this_thread(unit: Unit) -> list[Callable[[], None]]:
-    """Returns what to call when the forward ends."""
+    """Gather a unit for this thread only. Returns the functions to call when forward ends."""
     gathered = _values(unit, plan := unit.planned())
     tables: dict[nn.Module, dict[str, Any]] = {}
     undo: list[Callable[[], None]] = []
@@ -72,7 +72,7 @@ def show_to_this_thread(unit: Unit) -> list[Callable[[], None]]:
 
 
 def _values(unit: Unit, plan: UnitPlan) -> Gathered:
-    """Training never gets these, since they may have half of a step."""
+    """Gather apart from training's memory, since a step may be half done at this moment."""
     memory, versions = unit.memory, plan.layout.versions()
     if (found := memory.for_readers) is None or not found.can_serve(plan.layout):
         found = gather_outside_pass(plan.layout, "forward", f"gather {unit.name}", is_read=True)

@@ -1,4 +1,4 @@
-"""Finding trainable parameters in a sharded model whose gradients nobody averages."""
+"""Refusing trainable plain parameters in a sharded model, whose gradients nobody would average."""
 
 import weakref
 from typing import Any
@@ -13,12 +13,12 @@ from shardtensor.errors import UnsupportedError
 from shardtensor.tensor.base import Sharded, Unsharded, behind
 from shardtensor.tensor.gradients import is_ranks_own
 
-# The user's instances of the DDP class. As under DDP, what is added to one later is a rank's own.
+# The instances of our DDP class. As under DDP, a parameter added to one later is not averaged.
 ddp_models = process.owned(weakref.WeakSet[nn.Module]())
 
 
 def require_averaged(model: Any) -> None:
-    """Call this once in each outermost forward."""
+    """Raise if `model` has such a parameter. Call this once in each outermost forward."""
     if not torch.is_grad_enabled() or internals.in_backward() or world.size() == 1:
         return
     modules = internals.submodules(model)

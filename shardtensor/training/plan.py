@@ -1,10 +1,12 @@
-"""What a unit decides once: its parameters, where they lie when gathered, and what guards that.
+"""A unit's plan: its parameters, their places in the gathered buffers, and when to plan again.
 
 [Note: the plan]
-A step only checks the plan, and follows it in loops that run in C. A plan never changes. Whatever
-outdates it, such as a cast, a move or `gathered()`, drops it at once with its memory, through the
-storages' `membership`. Torch tells nobody when a module's table gets another parameter, so a call
-compares those tables first. Planning sends nothing, and so ranks may plan at different times.
+A unit is the parameters that are gathered together for one module's call. To save host time, all
+that can be decided once is in its plan, and a step only checks the plan and follows it in loops
+that run in C. A plan never changes. A cast, a move or `gathered()` drops it at once with the
+gathered memory, through the storages' `membership`. Torch gives no notice when an entry of a
+module's `_parameters` is replaced, so each call compares those entries first. Planning does not
+communicate, so ranks may plan at different times.
 """
 
 import warnings
@@ -33,7 +35,7 @@ from shardtensor.training.unsharded import UnshardedParameter
 class UnitParameter(NamedTuple):
     sharded: Sharded
     unsharded: UnshardedParameter
-    # That of its first slot, which is the same on all ranks.
+    # The index of its first slot (place in a module) in the unit. It is the same on all ranks.
     number: int
     store: Storage
     window: Window
@@ -41,7 +43,7 @@ class UnitParameter(NamedTuple):
 
 
 class Views(NamedTuple):
-    """The unsharded parameters on one section's buffer, and the arguments that lay them there."""
+    """The unsharded parameters in one gathered buffer, and their arguments for `as_strided`."""
 
     parameters: list[UnshardedParameter]
     shapes: list[torch.Size]
@@ -50,7 +52,7 @@ class Views(NamedTuple):
 
 
 class UnitPlan:
-    """See [Note: the plan]. Make it `outside_user_modes`."""
+    """See [Note: the plan]. Construct it under `outside_user_modes`."""
 
     def __init__(
         self,
@@ -60,7 +62,7 @@ class UnitPlan:
         offload: Offload | None,
         known: Mapping[int, UnshardedParameter],
     ) -> None:
-        """The `exact` slots keep their dtype. `known` has the unsharded parameters so far."""
+        """The `exact` slots are not cast. `known` has earlier plans' unsharded parameters."""
         self.parameters = _find_parameters(slots, known)
         first = self.parameters[0].store if self.parameters else None
         self.sharding: Sharding | None = None if first is None else first.sharding
@@ -70,9 +72,9 @@ class UnitPlan:
             self.on_store.setdefault(parameter.store, []).append(at)
         dtypes = {store: self._adopt(store, unit, exact) for store in self.on_store}
         self.layout = Layout(dtypes.items(), self.offload)
-        # By the parameters' numbers: for their use outside the unit, in the storage's own dtype.
+        # For gathering one parameter, uncast, when it is used outside the unit. Keyed by number.
         self.layouts_of_one = _LayoutsOfOne({p.number: p.store for p in self.parameters})
-        # What `reduce.py` has planned, for each set of parameters that has been trained.
+        # A cache of `reduce.Reduction`s, keyed by which parameters are trained.
         self.reductions: dict[tuple[bool, ...], Any] = {}
 
         self.by_id = {id(parameter.sharded): parameter for parameter in self.parameters}
@@ -86,13 +88,14 @@ class UnitPlan:
             unsharded.unsharded_class(p.sharded, membership.rounds(dtypes[p.store], p.store))
             for p in self.parameters
         ]
+        # The data that the unsharded parameters have while the unit is sharded.
         self.nothing = [
             torch.empty(0, dtype=dtypes[store], device=self.layout.section_of[store].device)
             for store in self.stores
         ]
         self.recurrent = {slot.owner for slot in slots if isinstance(slot.owner, nn.RNNBase)}
 
-        # Each place that holds a parameter. A tied one has several.
+        # Parallel lists, with an entry for each slot. A tied parameter has several.
         places = [(slot, parameter) for parameter in self.parameters for slot in parameter.slots]
         self.tables, self.names = [s.table for s, _ in places], [s.name for s, _ in places]
         self.placed_sharded = [parameter.sharded for _, parameter in places]
@@ -102,13 +105,14 @@ class UnitPlan:
         self._guarded = self._look()
 
     def holds(self) -> bool:
+        """Whether the modules still hold the parameters that the plan was made for."""
         return self._guarded == self._look()
 
     def _look(self) -> list[int]:
         return list(map(id, map(dict.get, self._guarded_tables, self._guarded_keys)))
 
     def _adopt(self, store: Storage, unit: UnitOfStorage, exact: frozenset[Slot]) -> torch.dtype:
-        """Returns the dtype to gather it in."""
+        """Make a storage a member of the unit. Returns the dtype to gather it in."""
         parameter = self.parameters[self.on_store[store][0]]
         slots, offload = parameter.slots, self.offload
         is_part = slots[0].path or quantised.is_quantised(parameter.sharded)
@@ -142,7 +146,7 @@ class _LayoutsOfOne(dict[int, Layout]):
 
 
 def warn_of_lost_savings(plan: UnitPlan, name: str, slots: Sequence[Slot], offloads: bool) -> None:
-    """What the user has done since `wrap()` gives the right values, but takes the memory."""
+    """Warn of changes since `wrap()` that give correct results but cost memory."""
     if offloads and plan.parameters and plan.offload is None:
         warnings.warn(
             f"{name} has been moved to the device since wrap(offload=...), and is no "
@@ -162,7 +166,7 @@ def warn_of_lost_savings(plan: UnitPlan, name: str, slots: Sequence[Slot], offlo
 def _find_parameters(
     slots: Sequence[Slot], known: Mapping[int, UnshardedParameter]
 ) -> list[UnitParameter]:
-    """The leaves on the first one's ranks and device. Any others are gathered at each use."""
+    """The sharded leaves with the first one's ranks and device. Others are gathered at each use."""
     found: dict[int, UnitParameter] = {}
     first = None
     for number, slot in enumerate(slots):
@@ -184,7 +188,10 @@ def _find_parameters(
 
 
 def _guards(slot: Slot, planned: Container[int]) -> Iterator[tuple[dict[str, Any], str]]:
-    """The entries that lead to a slot's tensor, and on to a storage that would not tell of it."""
+    """The dictionary entries to compare at each call, to notice that a slot's tensor has changed.
+
+    A tensor outside the plan has no membership to report a new storage, so its `_store` is one.
+    """
     yield from slot.lookups()
     if (tensor := slot.tensor) is not None and id(tensor) not in planned:
         yield vars(tensor), "_store"

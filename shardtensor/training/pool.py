@@ -1,4 +1,4 @@
-"""Reusing host memory for gathered units. Fresh pages are slow, and a GPU's allocator does this."""
+"""Reusing host memory for gathered weights, since fresh pages are slow. GPU allocators cache."""
 
 import weakref
 from typing import Any
@@ -10,14 +10,14 @@ from shardtensor import internals
 from shardtensor.comm.collectives import Plan
 from shardtensor.tensor import transfer
 
-# The unit in use and the one being fetched, and one more for a gap between them.
+# Buffers for the unit (one module's weights) in use, for the prefetched one, and a spare.
 _SIZE = 3
 SMALLEST_POOLED_BYTES: float = 256 << 10
 _POOLED = "_shardtensor_pooled"
 
 
 class SharedByCopies:
-    """A deep copy of a model uses the original's, and a pickle has None in its place."""
+    """A deep copy of a model shares this object with the original. A pickle stores None instead."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "SharedByCopies":
         return self
@@ -38,7 +38,8 @@ class Pool(SharedByCopies):
             if memory.numel() == plan.numel and internals.tensors_on_memory_of(memory) == 1:
                 return _alias_of(memory)
         memory = transfer.allocate_for(plan)
-        if memory.is_cpu and internals.computes_values():  # `plan` stands for an accelerator
+        # Not in `shardtensor plan`, which models an accelerator.
+        if memory.is_cpu and internals.computes_values():
             buffers[:] = [*buffers[1 - _SIZE :], memory]
             return _alias_of(memory)
         return memory
@@ -48,12 +49,12 @@ class Pool(SharedByCopies):
 
 
 def with_pooled(buffer: Tensor) -> list[Tensor]:
-    """A buffer, and the tensor that a pool has on its memory, if any."""
+    """A buffer and, if it came from a pool, the pool's own tensor on the same memory."""
     pooled = vars(buffer).get(_POOLED, lambda: None)()
     return [buffer] if pooled is None else [buffer, pooled]
 
 
 def _alias_of(memory: Tensor) -> Tensor:
-    """The memory is free again once this, and all its views, have been dropped."""
+    """An alias to hand out. The pool reuses the memory once the alias and its views are gone."""
     vars(alias := memory.detach())[_POOLED] = weakref.ref(memory)
     return alias

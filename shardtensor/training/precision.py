@@ -31,7 +31,7 @@ class Precision:
         return Precision(*(getattr(policy, field.name) for field in fields(Precision)))
 
     def compute_dtype(self, owner: nn.Module) -> torch.dtype | None:
-        """What the floating parameters of `owner` are cast to, if anything."""
+        """The dtype that the floating parameters of `owner` are cast to, if any."""
         # Normalisation kernels want their weights in the dtype of their running statistics.
         return self.param_dtype if getattr(owner, "running_mean", None) is None else None
 

@@ -2,11 +2,11 @@
 
 [Note: rounded weights]
 Under a bfloat16 policy, forward sees rounded copies of float32 weights. A moving average that was
-computed from those would never move. So a write to such a weight is made on its shards, with the
-shards of the weights that it reads. A tensor that forward computes from weights keeps a `Recipe`,
-and if it is written to a weight or saved, its exact values are computed from the shards. A recipe
-owns all else that it reads, and never gets as far as a draw: noise is saved as forward has used it,
-and cannot be written to a weight.
+computed from those would never move. So a write to such a weight is made on its shards, from the
+shards of the weights that it reads. A tensor that forward computes from weights gets a `Recipe`, a
+record of how it was computed. If the tensor is written to a weight or saved, the recipe is replayed
+on the exact weights. A recipe holds copies of its other inputs, and never replays a random draw. So
+a tensor that needs one is saved as forward has used it, and cannot be written to a weight.
 """
 
 import contextlib
@@ -27,12 +27,12 @@ from shardtensor.tensor.operands import activation_dtypes, replace, tensors_in
 from shardtensor.tensor.storage import Storage
 from shardtensor.training import copies, membership
 
-# The attribute of a tensor that has its recipe, and its count of writes when that was made.
+# The attribute that holds a tensor's recipe, its index among the results, and its version counter.
 RECIPE = "_shardtensor_recipe"
 
 
 class Recipe:
-    """A call of a torch function. Make it before the call, with torch functions off."""
+    """A recorded call of a torch function. Make it before the call, with torch functions off."""
 
     def __init__(self, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> None:
         self.stores: set[Storage] = set()
@@ -91,7 +91,7 @@ class _CannotRepeat(UnsupportedError):
 
 
 class _OnlyPure(internals.DispatchMode):
-    """A function that is written in Python, as Gumbel's softmax is, does not tell that it draws."""
+    """Refuses random and custom operators in a replay. `gumbel_softmax`, say, draws internally."""
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__()
@@ -104,7 +104,7 @@ class _OnlyPure(internals.DispatchMode):
 
 
 def exact_values(tensor: Tensor, *, may_be_noise: bool = False) -> Tensor:
-    """What a tensor would be without the policy. With no recipe, that is the tensor itself."""
+    """The values that a tensor would have without the precision policy, if it has a recipe."""
     if RECIPE not in vars(tensor):
         return tensor
     recipe, position, writes = vars(tensor)[RECIPE]
@@ -115,7 +115,7 @@ def exact_values(tensor: Tensor, *, may_be_noise: bool = False) -> Tensor:
 
 
 def as_stored(values: Tensor, store: Storage) -> Tensor:
-    """Forward's dtype and device are not meant for the shards."""
+    """Convert values from forward's dtype and device back to those of the shards."""
     if values.dtype is membership.cast_dtype(store):
         values = values.to(store.dtype)
     return values.to(store.device) if values.device == membership.offload_device(store) else values
@@ -129,7 +129,7 @@ def outermost_call() -> Any:
 
 
 def settle_before_write(store: Storage) -> None:
-    """Compute what depends on the present values, such as a copy to be restored later."""
+    """Replay the recipes that read `store` before it changes, as for a backup of a weight."""
     if (call := outermost_call()) is not None:
         alive = [tensor for reference in call.derived if (tensor := reference()) is not None]
         for tensor in alive:
@@ -139,7 +139,10 @@ def settle_before_write(store: Storage) -> None:
 
 
 def apply_policy(args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs, torch.dtype | None]:
-    """For weights that are used outside their unit: the arguments, and the dtype to cast to."""
+    """Apply the precision policy to a call that uses weights outside their module's forward.
+
+    Returns the arguments with the activations cast, and the dtype to cast the weights to, if any.
+    """
     tensors = tensors_in(args, kwargs)
     stores = (t._store for t in tensors if isinstance(t, Sharded))
     store = next(filter(membership.cast_dtype, stores), None)

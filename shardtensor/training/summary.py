@@ -23,7 +23,7 @@ from shardtensor.tensor.sharded_tensor import ShardedTensor
 from shardtensor.tensor.storage import Role
 from shardtensor.training.unit import UNIT, Unit
 
-# A larger world shows its first and last ranks.
+# A larger world shows only its first ranks and its last.
 _MOST_COLUMNS = 8
 
 
@@ -91,7 +91,7 @@ def _gathered_bytes(unit: Unit) -> int:
 
 
 def _held_bytes(tensors: Iterable[Tensor]) -> int:
-    """The memory that these have on this rank now. What several share counts once."""
+    """The bytes that the tensors take on this rank now. Shared memory counts once."""
     sizes: dict[Any, int] = {}
     for tensor in tensors:
         if isinstance(tensor, ShardedTensor):
@@ -109,7 +109,7 @@ def bytes_on_rank(tensor: Tensor, rank: int) -> int:
     if not isinstance(tensor, ShardedTensor) or tensor._store.role is Role.OWN_GRADIENT:
         return tensor.nbytes
     store, window = tensor._store, tensor._window
-    if window.spans(store.numel, store.dtype):  # its gaps take memory too
+    if window.spans(store.numel, store.dtype):  # count the storage, since gaps take memory too
         return len(range(*store.sharding.span(store.cuts, rank))) * store.dtype.itemsize
     first, last = (count_below(window, cut) for cut in store.sharding.span(store.cuts, rank))
     return (last - first) * window.dtype.itemsize

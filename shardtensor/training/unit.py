@@ -1,4 +1,9 @@
-"""A unit: the parameters that one module's call gathers together."""
+"""A unit: the parameters that are gathered together for one module's call, as in FSDP.
+
+This file moves a unit between its states. The layout of its parameters is its *plan*: see
+[Note: the plan] in `plan.py`. Its collectives run in a *pass*, one forward or backward of the whole
+model: see [Note: the schedule] in `schedule/running_pass.py`.
+"""
 
 import contextlib
 import dataclasses
@@ -67,27 +72,29 @@ class Settings:
 
 @dataclass(eq=False)
 class Unit:
-    """Its fields are what `wrap()` has decided. All else follows from them and from the modules."""
+    """The fields are what `wrap()` decided. All other state follows from them and the modules."""
 
     name: str
     slots: list[Slot]
     precision: Precision
+    # Whether the gathered memory stays from forward until backward.
     keeps_weights: bool
-    # The same on all ranks.
+    # Identifies the unit, and is the same on all ranks. See `registry.add`.
     key: int = 0
     position: int = 0
-    # The slots that keep their dtype under the policy.
+    # The slots (places in a module that hold a parameter) that the precision policy does not cast.
     exact: frozenset[Slot] = frozenset()
     # The units inside this one's module, in the model's order.
     inner: Sequence["Unit"] = ()
-    # Those of a module that `wrap()` was called on.
+    # Set only if `wrap()` was called on this unit's module itself.
     settings: Settings | None = None
     module: nn.Module | None = None
-    # Whether it is only there to begin a pass, for when its module is called on its own.
+    # An entrance has no parameters. It only begins a pass when its module is called directly.
     is_entrance: bool = False
     pool: Pool | None = None
     budget: SharedBudget | None = None
     offload: Offload | None = None
+    # The number of deep copies between the wrapped model and this unit's model.
     generation: int = 0
     handles: list[RemovableHandle] = field(default_factory=list)
 
@@ -100,26 +107,28 @@ class Unit:
         is_exact = 0 < len(self.exact) == len(self.slots) and not self.inner
         is_cast = self.precision.cast_forward_inputs and not is_exact
         self.input_dtype = self.precision.param_dtype if is_cast else None
-        # Whether the next forward broadcasts buffers, as DDP decides that.
+        # For `buffers.py`: whether the next forward broadcasts the module's buffers, from which
+        # rank if not the first, and whether this rank has got them in a forward that it ran alone.
         self.syncs_buffers = bool(self.settings and self.settings.broadcast_buffers)
-        # The rank that they come from, if not the first.
         self.buffer_source: int | None = None
-        # Whether this rank has since run a forward alone. See [Note: acting alone].
         self.has_synced_alone = self.is_removed = False
         self.unsharded: UnshardedUnit | None = None
         self._plan: UnitPlan | None = None
+        # The `UnshardedParameter`s by the `id` of the sharded ones. They outlast the plan.
         self._lasting: dict[int, UnshardedParameter] = {}
+        # Their version counters at the last reshard, to detect a later write through a view.
         self._write_counts: list[int] | None = None
         self._views, self._reduce = KeptViews(), Reduce.none
-        # While it is unsharded: its memory, the pass, and the stream that it was unsharded on.
+        # Set while the unit is unsharded: its memory, the pass, and the stream of the unshard.
         self._lease: Lease | None = None
         self._during: Pass | None = None
         self._stream: torch.Stream | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle names no class of ours, so that they are free to change."""
+        """Pickle as builtin types, so that our classes are free to change."""
         state = {name: _as_builtin(getattr(self, name)) for name in self.__dataclass_fields__}
-        # So that the copies that one rank has made alone do not count towards a later one's key.
+        # All ranks have the same count of meetings (exchanges of messages). With it in the key,
+        # earlier copies that one rank made alone do not change the key of this copy.
         clock = meetings_among(sharding.ranks) if (sharding := self.sharding) else 0
         changes = {"key": hash((self.key, clock)), "generation": self.generation + 1}
         return new_unit, (), state | changes
@@ -135,7 +144,7 @@ class Unit:
 
     @functools.cached_property
     def own_modules(self) -> frozenset[int]:
-        """The `id`s of the modules inside its own, apart from those of other units."""
+        """The `id`s of the submodules that have no unit of their own."""
         inside = () if self.module is None else internals.submodules(self.module)
         return frozenset(id(module) for module in inside if UNIT not in vars(module))
 
@@ -147,7 +156,7 @@ class Unit:
 
     @property
     def sharding(self) -> Sharding | None:
-        """That of its parameters or, if it has none, of the first ones inside it."""
+        """The sharding of the unit's parameters or, if it has none, of the first inner unit's."""
         for unit in (self, *self.inner):
             if (sharding := unit.planned().sharding) is not None:
                 return sharding
@@ -159,13 +168,13 @@ class Unit:
         return sharding.channel(is_for_reading=not torch.is_grad_enabled()) if sharding else None
 
     def stop_broadcasting(self) -> None:
-        """From now on, buffers are broadcast only when someone sets `syncs_buffers`."""
+        """From now on, buffers are broadcast only when a caller sets `syncs_buffers`."""
         if self.settings is not None:
             self.settings = dataclasses.replace(self.settings, broadcast_buffers=False)
         self.syncs_buffers = False
 
     def remove(self) -> None:
-        """Leave the parameters to others. A backward that is still to come goes on working."""
+        """Remove the unit's hooks and budget. A backward that is still to come goes on working."""
         self.is_removed = True
         if self.budget is not None:
             self.budget.units.pop(self, None)
@@ -174,9 +183,10 @@ class Unit:
         for handle in self.handles:
             handle.remove()
 
-    # Its plan. See [Note: the plan].
+    # The plan
 
     def plan(self) -> UnitPlan:
+        """The current plan, which is made anew if the modules' parameters have changed."""
         if self.unsharded is not None:
             return self.unsharded.plan
         if (plan := self._plan) is not None and plan.holds():
@@ -190,7 +200,7 @@ class Unit:
         return plan
 
     def planned(self) -> UnitPlan:
-        """The plan, without looking at the modules again."""
+        """Like `plan`, but without checking the modules' parameters again."""
         return self.unsharded.plan if self.unsharded is not None else self._plan or self.plan()
 
     def drop_plan(self) -> None:
@@ -204,10 +214,10 @@ class Unit:
         frozen = sum(size for size, is_trained in sizes if not is_trained)
         return 2 * frozen > sum(size for size, _ in sizes), plan.layout.nbytes, self.position
 
-    # Its states
+    # Unsharding and resharding
 
     def acquire(self, user: User, during: Pass | None) -> UnshardedUnit:
-        """Unshard for the first user."""
+        """Add a user, and unshard if it is the first."""
         if (unsharded := self.unsharded) is not None:
             unsharded.users.append(user)
             return unsharded
@@ -230,7 +240,7 @@ class Unit:
         return unsharded
 
     def release(self, user: User, end: CallEnd | None = None) -> None:
-        """`end` is given when a forward ends."""
+        """Remove a user, and reshard if it is the last. `end` is given when a forward ends."""
         if (unsharded := self.unsharded) is None or user not in unsharded.users:
             return  # `acquire` has raised
         try:
@@ -241,7 +251,10 @@ class Unit:
             unsharded.users.remove(user)
 
     def link(self, call: LinkedCall, *, is_forward: bool) -> None:
-        """Tie the unsharded parameters to autograd's graph. See [Note: the link]."""
+        """Connect the unsharded parameters to autograd.
+
+        See [Note: the link] in `autograd/link.py`.
+        """
         assert self.unsharded is not None
         plan, is_first = self.unsharded.plan, len(self.unsharded.users) == 1
         with internals.without_torch_functions():
@@ -256,7 +269,7 @@ class Unit:
             self.unsharded.show(is_shown)
 
     def check_at_rest(self) -> None:
-        """At the end of a pass. Going on would silently compute with old values."""
+        """Raise if a pass ends with the unit unsharded. It would go on with outdated weights."""
         if self.unsharded is not None:
             raise ShardError(
                 f"{self.name} still has its whole weights at the end of a pass. This is a bug in "
@@ -267,16 +280,16 @@ class Unit:
         memory, plan, key = self.memory, self.planned(), (self.key, GATHER)
         if during is not None:
             during.streams.note(plan.layout.accelerator)
-        lease = memory.lease()  # so that it stays, if it is what was recomputed
+        lease = memory.lease()  # a strong reference, since the next lines may drop the last one
         for backward in Backward.running.copy().values():
             backward.recomputed = None
         if (found := memory.kept(plan.layout)) is not None:
             if during is not None and during.has_ahead(key):
-                found = None  # another rank lacks it, and waits for it here
+                found = None  # another rank lacks the values, so this one must join the all-gather
         elif lease and lease.gathered and internals.in_backward():
             found = lease.gathered if lease.gathered.can_serve(plan.layout) else None
         if found is not None:
-            found.advance()  # it may have come at another rank's request
+            found.advance()  # it may still be in flight, if another rank asked for it
             return plan, memory.hold(found)
         if during is None:
             memory.let_go()
@@ -284,10 +297,10 @@ class Unit:
             found = gather_outside_pass(plan.layout, "forward", action, is_read=remote.is_read())
         else:
             if lease is not None:
-                memory.hold(None)  # frees the memory first
+                memory.hold(None)  # free the old buffer before the new one is allocated
             found = during.need(key)
             found.renew_residents()
-        plan = self.planned()  # a queued operator may have run at a meeting
+        plan = self.planned()  # a queued operator may have run meanwhile, and changed the plan
         if found.layout is not plan.layout:
             return self._gather(during)
         return plan, memory.hold(found)
@@ -307,7 +320,7 @@ class Unit:
             memory.writes.end(gathered, unsharded.copy_of, has_pass=has_pass, is_kept=is_kept)
         except BaseException:
             memory.writes.forget()
-            memory.let_go()  # it has a write that the shards lack
+            memory.let_go()  # the buffer holds a write that the shards lack
             raise
         finally:
             try:
@@ -324,7 +337,7 @@ class Unit:
                 )
 
     def _on_its_stream(self) -> contextlib.AbstractContextManager[Any]:
-        """Backward leaves a unit when it comes to the next, which may run on another stream."""
+        """The stream of the unshard. Backward reshards from the next unit, maybe on another."""
         stream, self._stream = self._stream, None
         if stream is None or stream == torch.accelerator.current_stream(stream.device):
             return _NO_CONTEXT
@@ -337,21 +350,21 @@ class Unit:
             position = 0 if is_counted else self.plan().layout.position_of[store]
             during.note((self.key, GATHER), (position, is_counted))
 
-    # Its collectives. See [Note: the schedule].
+    # What a pass asks of the unit
 
     def transfer(self, number: int) -> AllGather | Reduce:
         return Reduce(self, (self.key, number)) if number == REDUCE else AllGather(self, number)
 
     def forward_guess(self) -> list[Key]:
-        """The list for a first pass: this unit and those inside it, on the same ranks."""
+        """The collectives to try in a first forward: an all-gather per unit on the same ranks."""
         units = (unit for unit in (self, *self.inner) if not unit.is_entrance)
         channel = self.channel
         return [(unit.key, GATHER) for unit in units if unit.channel in (None, channel)]
 
-    # What its storages ask for. See `membership.UnitOfStorage`.
+    # What the unit's storages ask of it. See `membership.UnitOfStorage`.
 
     def gather_one(self, store: Storage, op: object) -> Tensor | None:
-        """One of its storages, for a use outside its module. None if a plain read will do."""
+        """Gather one storage for a use outside its module. None if a plain read will do."""
         channel = store.sharding.channel(is_for_reading=True)
         if channel.is_bystander() and not torch.is_grad_enabled():
             return None

@@ -86,7 +86,7 @@ def has_forward(module: nn.Module) -> bool:
 
 
 def _callable(module: nn.Module) -> Iterator[nn.Module]:
-    """A module or, since nobody calls a list, its entries."""
+    """Yield a module or, if it has no forward (as a `ModuleList`), its children."""
     if has_forward(module):
         yield module
     else:
@@ -104,5 +104,5 @@ def _repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
     for name, child in children:
         if is_container and counts[type(child)] > 1:
             yield from _callable(child)
-        elif "expert" not in name:  # each rank routes to its own
+        elif "expert" not in name:  # ranks route to different experts, so they are no units
             yield from _repeated_blocks(child)

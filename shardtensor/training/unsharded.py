@@ -2,9 +2,10 @@
 
 [Note: unsharded parameters]
 Model code expects `self.weight` to be one object that has attributes and takes writes, while
-kernels need plain memory. So each sharded parameter has one lasting `UnshardedParameter`, which
-shares its attribute dictionary. While its unit is in use, it is given gathered memory and takes
-the sharded one's place in the module. Afterwards, what is done to it is done to the sharded one.
+kernels need plain memory. So each sharded parameter has one `UnshardedParameter` for its lifetime,
+which shares its attribute dictionary. While its unit (the parameters that are gathered together) is
+unsharded, this object gets gathered memory and takes the sharded parameter's place in the module.
+At other times it forwards every operation to the sharded parameter.
 """
 
 import copy
@@ -27,9 +28,9 @@ from shardtensor.training.watched import Watched, watch_view
 
 
 class Holder(Protocol):
-    """The `UnshardedUnit` that has given a parameter its memory. The user's modes are in force."""
+    """The `UnshardedUnit` that gave a parameter its memory. It runs under the user's modes."""
 
-    # The other places that forward has put a parameter in.
+    # Other entries of `_parameters` that forward has assigned an unsharded parameter to.
     other_places: list[tuple[dict[str, Any], str, Unsharded]]
 
     def copy_for(self, parameter: Unsharded) -> WholeCopy: ...
@@ -38,7 +39,7 @@ class Holder(Protocol):
 
 
 def _of_sharded(name: str) -> Any:
-    """A property that is the sharded parameter's."""
+    """A property that forwards to the sharded parameter."""
 
     def get(self: Unsharded) -> Any:
         # The compiler looks at the gradients of its inputs, and cannot trace a sharded one.
@@ -56,12 +57,12 @@ class _Lasting(Unsharded):
 
 
 class UnshardedParameter(Watched, _Lasting):
-    """See [Note: unsharded parameters] and [Note: watched weights]."""
+    """See [Note: unsharded parameters], and [Note: watched weights] in `watched.py`."""
 
     __slots__ = ()
     holder: Holder
 
-    # Its history only leads to the sharded parameter, but the compiler must know of it.
+    # To the user it is a leaf. Only the compiler sees the `grad_fn` that leads to the shards.
 
     @property
     def grad_fn(self) -> Any:  # type: ignore[override]
@@ -78,7 +79,7 @@ class UnshardedParameter(Watched, _Lasting):
 
     @property
     def _dynamo_static_input_type(self) -> str | None:
-        """The compiler asks this of each input of a graph, for the sake of CUDA graphs."""
+        """The compiler reads this from each graph input, so CUDA graphs are turned off here."""
         if internals.compile_without_cuda_graphs():
             warnings.warn(
                 "A sharded model is compiled without CUDA graphs: its gathered weights are at new "
@@ -92,7 +93,8 @@ class UnshardedParameter(Watched, _Lasting):
         vars(self)["_dynamo_static_input_type"] = kind
 
     def view_as(self, other: Tensor) -> Tensor:
-        # This is how `get_gradient_edge` finds the node of a leaf, which all its uses reach.
+        # `get_gradient_edge` finds a leaf's node by `t.view_as(t)`. That must be a node that leads
+        # to the sharded parameter, which all uses of the weight reach.
         if other is not self or torch.compiler.is_compiling() or not torch.is_grad_enabled():
             return super().view_as(other)
         return self.holder.linked_alias(self)
@@ -122,7 +124,7 @@ class UnshardedParameter(Watched, _Lasting):
             unit.follow_requires_grad(self.sharded)
         return self
 
-    # Autograd would refuse, since to it this is no leaf.
+    # Torch's own setter would raise, since to autograd this is not a leaf.
     requires_grad = property(Tensor.requires_grad.__get__, requires_grad_)  # type: ignore[arg-type, attr-defined]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -144,14 +146,17 @@ class UnshardedParameter(Watched, _Lasting):
 
 
 class RoundedParameter(UnshardedParameter):
-    """See [Note: rounded weights]."""
+    """One that the precision policy has cast down. See [Note: rounded weights] in `rounding.py`."""
 
     __slots__ = ()
     is_rounded = True
 
 
 class ReshardedParameter(StandIn, _Lasting):  # type: ignore[misc]
-    """The same object between calls, for code that has kept it. See [Note: stand-ins]."""
+    """The object's class between calls, for code that still refers to it.
+
+    See [Note: stand-ins] in `tensor/stand_in.py`.
+    """
 
     __slots__ = ()
     data = _of_sharded("data")
@@ -161,7 +166,7 @@ class ReshardedParameter(StandIn, _Lasting):  # type: ignore[misc]
 
 
 def _assign_from_graph(parameter: UnshardedParameter, values: Tensor) -> None:
-    """Compiled code has computed `values` unwatched, and so perhaps from rounded weights."""
+    """Refuse a rounded parameter: compiled code may have computed `values` from rounded weights."""
     if parameter.is_rounded:
         copies.refuse_rounded_write(parameter.sharded._store, parameter.dtype)
     parameter.holder.assign(parameter, values)
@@ -192,12 +197,12 @@ def _class_like(kind: type[Unsharded], plain: type) -> type[Unsharded]:
 
 @process.changes_torch
 def follow_assignments() -> list[process.Undo]:
-    """Any module that is given an unsharded parameter ends up with the sharded one."""
+    """Make a module that is assigned an unsharded parameter hold the sharded one after the call."""
     return [register_module_parameter_registration_hook(_on_assignment).remove]
 
 
 def _is_remade(new: Any, held: Any) -> bool:
-    """Whether a frozen weight has only been given another object, as by bitsandbytes' `to`."""
+    """Whether `new` is only a new object on a frozen weight's memory, as bitsandbytes makes."""
     if not isinstance(held, Unsharded) or held.holder is None or isinstance(new, ShardedTensor):
         return False
     if type(new) is not plain_class(held.sharded) or new.requires_grad or held.requires_grad:

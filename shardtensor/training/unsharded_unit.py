@@ -1,4 +1,8 @@
-"""A unit from when its modules are given whole parameters until they get the sharded ones back."""
+"""A unit while it is unsharded: from when its modules get whole parameters until the reshard.
+
+A unit is the parameters that are gathered together for one module's call. Its plan has their
+layout: see [Note: the plan] in `plan.py`.
+"""
 
 import functools
 import operator
@@ -29,9 +33,9 @@ _write_count, _store = internals.plain_write_count, operator.attrgetter("_store"
 
 
 class UnshardedUnit:
-    """All that forward or backward changes of a unit is here, and never in its plan.
+    """Holds all state that forward or backward changes, since the plan is immutable.
 
-    Call it `outside_user_modes`, apart from the methods of `unsharded.Holder`.
+    Call its methods under `outside_user_modes`, except those of `unsharded.ParameterHolder`.
     """
 
     def __init__(
@@ -40,14 +44,15 @@ class UnshardedUnit:
         self.plan, self.gathered, self._on_write = plan, gathered, on_write
         self.users: list[User] = []
         self.other_places: list[tuple[dict[str, Any], str, Unsharded]] = []
-        # Whether the modules hold the unsharded parameters. A recomputed call may hide them.
+        # Whether the modules hold the unsharded parameters. Recomputation may swap them out.
         self.is_shown = False
-        # Made when they are first needed.
+        # Filled on demand by `find`.
         self.copies: dict[Storage, WholeCopy] = {}
         # The copies of parameters whose `.data` has been assigned, by their `id`.
         self._assigned: dict[int, WholeCopy] = {}
+        # The tensors that forward has assigned to `.data`, for `former_alias` to watch afterwards.
         self._sources: list[tuple[Sharded, Storage, Tensor]] = []
-        # In torch 2.11 a node dies with its tensor, which `get_gradient_edge` drops too early.
+        # In torch 2.11 a node dies with its tensor, and `get_gradient_edge` drops that too early.
         self._last_alias: Tensor | None = None
         self._versions = gathered.versions
         self.write_counts = list(map(_write_count, plan.unsharded))
@@ -80,11 +85,14 @@ class UnshardedUnit:
             for_each(operator.setitem, plan.tables, plan.names, new)
             return
         for table, name, held, wanted in zip(plan.tables, plan.names, old, new, strict=True):
-            if table.get(name) is held:  # or else forward has put another parameter there
+            if table.get(name) is held:  # otherwise forward has put another parameter there
                 table[name] = wanted
 
     def keep_writes(self) -> list[Storage]:
-        """Returns the storages with a write that has not passed through us, such as a load's."""
+        """Copy forward's writes to the shards.
+
+        Returns the storages that were changed without the gathered copy, for example by a load.
+        """
         plan = self.plan
         is_untouched = (
             self.write_counts == list(map(_write_count, plan.unsharded))
@@ -161,12 +169,12 @@ class UnshardedUnit:
         self._on_write(store, is_counted)
 
     def follow(self, store: Storage, values_of: Callable[[Storage], Tensor]) -> None:
-        """A storage has been written to, or the parameters on it have been given another."""
+        """Update the unsharded parameters after a write to a storage, or after its replacement."""
         for parameter in self.plan.unsharded:
             if self.copy_for(parameter).store is store:
                 self._follow(parameter, values_of)
 
-    # What an unsharded parameter asks for
+    # The methods of `unsharded.ParameterHolder`
 
     def copy_for(self, parameter: Unsharded) -> WholeCopy:
         if self._assigned and id(parameter) in self._assigned:
@@ -181,12 +189,12 @@ class UnshardedUnit:
         return alias
 
     def assign(self, parameter: Unsharded, values: Tensor) -> None:
-        """`parameter.data = values`"""
+        """Carry out `parameter.data = values`."""
         target = parameter.sharded
         values = values.shards() if isinstance(values, StandIn) else values
         shards = values if isinstance(values, Sharded) else copies.shards_of(values)
         if shards is not None:
-            # bitsandbytes gives a weight its own values at each call.
+            # Skip an assignment of the weight's own values, which bitsandbytes makes at each call.
             if (shards._store, shards._window) != (target._store, target._window):
                 target.data = shards
             return
@@ -199,7 +207,7 @@ class UnshardedUnit:
             give_values(target, given, watches=False)
             store, window = target._store, target._window
             store.record("a write in forward", window, digest.of_values(plain))
-            # Forward goes on with the given memory, which may differ by rank until it is restored.
+            # Forward goes on with the assigned memory. It may differ by rank until it is restored.
             is_shared = store.is_resident and given.device == plain.device
             self._follow(parameter, lambda _: store.resident if is_shared else _flat(plain, window))
             if not (new := self.copy_for(parameter)).is_rounded:
@@ -210,7 +218,7 @@ class UnshardedUnit:
                 former_alias.watch(store, values)
 
     def _follow(self, parameter: Unsharded, values_of: Callable[[Storage], Tensor]) -> None:
-        """Show what has been written or assigned to the sharded parameter."""
+        """Make `parameter` show what was written or assigned to its sharded parameter."""
         old, target = self.copy_for(parameter), parameter.sharded
         if (copy := self.find(store := target._store)) is None:
             dtype = membership.cast_dtype(store) or store.dtype
@@ -231,7 +239,7 @@ class UnshardedUnit:
         return self.find(section.store_at(byte))
 
     def _take_memory(self, bases: list[Tensor]) -> None:
-        """Someone else's saved-tensor hooks, or a view, may still read a parameter unasked."""
+        """Free the parameters' data, unless another library's hooks or a view may still read it."""
         plan = self.plan
         if sum(map(internals.use_count, plan.unsharded)) == len(plan.unsharded):
             for_each(internals.set_plain_data, plan.unsharded, plan.nothing)
@@ -241,7 +249,7 @@ class UnshardedUnit:
                 internals.set_plain_data(parameter, nothing)
 
     def _before_read(self, store: Storage) -> None:
-        """Someone uses the sharded tensor while its copy may be ahead of it."""
+        """Write back the gathered copy's changes before someone reads the sharded tensor."""
         if store.queue is not None and store.queue.channel.is_bystander():
             return
         Backward.settle()

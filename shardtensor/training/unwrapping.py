@@ -1,4 +1,4 @@
-"""Finding the units that a module has already, and taking them away."""
+"""Finding and removing the `Unit`s that `wrap()` has attached to a model's modules."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from torch import nn
 from shardtensor.training.schedule import registry
 from shardtensor.training.unit import UNIT
 
-# What `torch.jit.script` calls first on each module.
+# The attribute that `torch.jit.script` calls first on each module. `wrap()` sets it to refuse.
 BEFORE_SCRIPT = "__prepare_scriptable__"
 
 

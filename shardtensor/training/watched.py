@@ -1,14 +1,18 @@
 """Seeing the torch functions that are called on gathered weights, and no others.
 
 [Note: watched weights]
-An unsharded parameter has a `__torch_function__`, since these may happen to it:
-- `autograd.grad` asks for its gradient, which comes from all its uses. See [Note: the link].
-- Autocast copies it. See [Note: saved weights].
-- The model takes a view of it, and keeps that. See [Note: kept views].
-- It is rounded, and something writes to it. See [Note: rounded weights].
+An unsharded parameter (the whole one that a module holds during its call) has a
+`__torch_function__`, to handle these cases:
+- `autograd.grad` asks for its gradient, summed over all uses. See [Note: the link] in
+`autograd/link.py`.
+- Autocast copies it. See [Note: saved weights] in `autograd/saved.py`.
+- The model takes a view of it, and holds on to that. See [Note: kept views] in `kept_views.py`.
+- A precision policy has rounded it, and it is written to. See [Note: rounded weights] in
+`rounding.py`.
 - An RNN's `flatten_parameters()` would move it out of the gathered memory.
-Its views are watched too, until the unit lets go of the memory. If it is rounded, so is what is
-computed from it until that meets an activation.
+
+Its views are watched too, until the reshard. If it is rounded, so are the tensors computed from it,
+until one is combined with an activation. Each of those has a `Recipe` for its exact values.
 """
 
 import copy
@@ -36,7 +40,7 @@ from shardtensor.training.rounding import RECIPE, Recipe
 
 Function = Callable[..., Any]
 
-# An activation that happens to have a weight's shape keeps at most this many earlier ones alive.
+# An activation with a weight's shape gets a recipe too. This limits the chain that it keeps alive.
 _LONGEST_RECIPE = 48
 _LOOKUPS = {torch.nn.functional.embedding, torch.nn.functional.embedding_bag, torch.embedding}
 _LAYERS = {
@@ -55,7 +59,7 @@ _GET_DATA, _SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[
 
 
 class Watched(FromShards):
-    """Comes before a tensor class among the bases."""
+    """A mixin, which must come before the tensor class among the bases."""
 
     __slots__ = ()
     is_rounded = False
@@ -85,11 +89,11 @@ class Watched(FromShards):
             result = call(args, kwargs)
         if Watch.current is not None and func not in _LAYERS:
             Watch.current.note_result(result, func, tensors_in(args, kwargs))
-        # The other class has not known which of the operands are rounded.
+        # The other subclass saw the operands unwatched, so a recipe that it gave would be wrong.
         for tensor in tensors_in((result,)) if is_mixed and is_rounded and not facts.writes else ():
             if not any(tensor is operand for operand in tensors_in(args, kwargs)):
                 _forget_recipe(tensor)
-        # Most calls are a layer's, whose result is an activation.
+        # Fast path: most calls are a layer's, whose result is an activation and is not watched.
         if not facts.reads_values or (
             is_rounded and not (func in _LAYERS and args and type(args[0]) is Tensor)
         ):
@@ -102,9 +106,9 @@ def _leave_unflattened(func: Function, weights: list[Tensor], *_: Any, **__: Any
 
 
 def _hand_out_memory(func: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """`.data` of a view, or a numpy array. Torch does not count the writes to those."""
+    """Handle `.data` of a view, or a numpy array. Torch does not count the writes to those."""
     if RECIPE in vars(tensor) and func == _GET_DATA:
-        return tensor.detach()  # whose writes it does count
+        return tensor.detach()  # unlike `.data`, this shares the version counter
     with internals.without_subclass_functions():
         result = func(tensor, *args, **kwargs)
     with internals.outside_user_modes():
@@ -148,8 +152,8 @@ class Followed(Watched, _Plain):
 
     @property
     def _is_param(self) -> bool:
-        # A compiled graph runs with torch functions off, and refuses unknown classes at its first
-        # call, except for those of parameters.
+        # A compiled graph runs with torch functions off. At its first call it refuses unknown
+        # tensor subclasses, unless they are parameters.
         is_in_graph = not (internals.are_subclass_functions_on() or torch.compiler.is_compiling())
         return is_in_graph or self.__dict__.get("_is_param", False)
 
@@ -181,7 +185,7 @@ def watch_view(view: Tensor, of: WholeCopy) -> None:
 def follow_results(
     result: Any, func: Function, args: Args, kwargs: Kwargs, *, is_rounded: bool = True
 ) -> None:
-    """Watch the results that are views, and those that rounded weights have gone into."""
+    """Watch the results that are views of weights, or are computed from rounded weights."""
     results = [result] if type(result) is Tensor else tensors_in((result,))
     if not results:
         return
@@ -200,7 +204,7 @@ def follow_results(
 
 
 def _is_derived(result: Tensor, func: Function, operands: list[Tensor]) -> bool:
-    """Whether a result is like a weight, and no activation."""
+    """Whether a result looks like a function of weights rather than an activation."""
     shape, has_weights, has_activations = result.shape, False, False
     for operand in operands:
         if getattr(operand, "is_rounded", False) or isinstance(operand, Sharded):
@@ -254,7 +258,7 @@ def _write(
         result = call(args, kwargs)
         for position, target in enumerate(targets if recipe else ()):
             _give_recipe(target, recipe, position)  # type: ignore[arg-type]
-        if func in _WRITERS:  # which outdates their recipes
+        if func in _WRITERS:  # torch does not count these writes, which outdate the recipes
             torch.autograd.graph.increment_version([t for t in targets if RECIPE in vars(t)])
         return result
     exact = functools.partial(_exact, is_for_weight=any(map(_is_weight, targets)))
@@ -274,7 +278,7 @@ def _is_weight(tensor: Tensor) -> bool:
 
 
 def _takes_exact_values(target: Tensor, rounded: list[Tensor]) -> bool:
-    """A weight does, and so does a wider tensor of a weight's shape, such as a buffer."""
+    """Whether `target` needs exact values: a weight does, and so does a wider tensor like it."""
     if _is_weight(target) or RECIPE in vars(target):
         return _is_weight(target)
     return not target.requires_grad and any(
@@ -286,7 +290,7 @@ def _takes_exact_values(target: Tensor, rounded: list[Tensor]) -> bool:
 
 
 def _call_unwatched(func: Function, args: Args, kwargs: Kwargs) -> Any:
-    """Give another subclass its turn."""
+    """Call with plain tensors in place of the watched ones, so that another subclass handles it."""
     new_args, new_kwargs = replace(Watched, _unwatched, args, kwargs)
     result = func(*new_args, **new_kwargs)
     return args[0] if args and result is new_args[0] else result

@@ -45,10 +45,10 @@ def wrap(
 ) -> M:
     """Gather parameters a unit at a time in forward and backward. Changes `module` in place.
 
-    Inside forward `module.weight` is a whole, plain parameter; outside it is the sharded one.
-    Plain parameters are sharded first, so all ranks must call this. Calling it again replaces
-    the earlier settings. A submodule that is wrapped itself, before or after, keeps its own,
-    and takes from this one only a `precision`, `keep_gathered` or `offload` that it has not set.
+    Inside forward `module.weight` is a whole, plain parameter; outside it is the sharded one. Plain
+    parameters are sharded first, so all ranks must call this. Calling it again replaces the earlier
+    settings. A submodule that is wrapped itself, before or after, keeps its own settings, and
+    inherits only a `precision`, `keep_gathered` or `offload` that it has not set.
 
     Args:
         units: The submodules whose parameters are gathered together: modules, their names,
@@ -96,7 +96,7 @@ def wrap(
 
 
 def wrap_copy(module: nn.Module, precision: Any, offload: Any) -> None:
-    """For one that has just been sharded, and may differ by rank. Nothing is sent."""
+    """Wrap a just-sharded copy of a DDP model. It may differ by rank, so nothing is sent."""
     policy = None if precision is None else Precision.of(precision)
     chosen, offload = planning.choose(module, None), Offload.of(offload, module)
     settings = Settings(chosen, precision=policy, broadcast_buffers=False, offload=offload)
@@ -114,7 +114,7 @@ def unwrap(module: M) -> M:
 
 
 def offload_of(module: nn.Module) -> Offload | None:
-    """How a model, or a part of it, has been wrapped to keep its shards on the host."""
+    """The offload settings of a model or of its first offloaded part, if any."""
     units = (vars(submodule).get(UNIT) for submodule in module.modules())
     return next((unit.offload for unit in units if unit and unit.offload), None)
 
@@ -145,26 +145,26 @@ def _mark_ignored(scopes: Iterable[Settings], earlier: Iterable[Tensor]) -> None
 
 
 def _offload(module: nn.Module, offload: Offload) -> None:
-    """Move the shards to the host, and all that is not gathered to the device."""
+    """Move the shards to the host, and buffers and ignored parameters to the accelerator."""
     moved: dict[Any, Any] = {}
     for _, tensor in quantised.named_tensors(module):
         if isinstance(tensor, ShardedTensor) and not tensor.is_cpu:
             store, gradient, tensor.grad = tensor._store, tensor.grad, None
-            if store not in moved:  # as a whole, so that views of one storage still are
+            if store not in moved:  # move the storage itself, so that its views still share it
                 everything = Window.flat(0, store.numel, store.dtype)
                 moved[store] = sharded(store, everything).cpu()._store
             tensor.data = sharded(moved[store], tensor._window)
             tensor.grad = None if gradient is None else gradient.cpu()
     for submodule in module.modules():
         if next(submodule.parameters(), None) is None:
-            submodule.to(offload.device)  # it may have other state than buffers, as a metric does
+            submodule.to(offload.device)  # it may have state other than buffers, as a metric does
     for plain in (*module.buffers(), *filter(gradients.is_ranks_own, module.parameters())):
         if not isinstance(plain, ShardedTensor):
             plain.data = plain.data.to(offload.device)
 
 
 class _Inherited(NamedTuple):
-    """What a wrapped module takes from the one around it, unless it has its own."""
+    """What a wrapped module inherits from the one around it, unless it sets its own."""
 
     precision: Precision = Precision()
     exact: Any = ()
@@ -173,7 +173,7 @@ class _Inherited(NamedTuple):
 
 
 def _add_units(root: nn.Module, scopes: dict[nn.Module, Settings]) -> None:
-    # This imports torch's compiler, which building a model has no need of.
+    # These import torch's compiler, which building a model does not need.
     from shardtensor.training import compiled, hooks
 
     compiled.recompute_casts_of_weights()
@@ -219,7 +219,7 @@ def _add_units(root: nn.Module, scopes: dict[nn.Module, Settings]) -> None:
             path or type(module).__name__,
             slots,
             policy,
-            # Backward begins with the outermost unit, so freeing it would only cost a gather.
+            # Backward begins with the outermost unit, so resharding it would only cost a gather.
             keeps_weights=not scope.reshard_after_forward or (is_root and bool(inner)),
             key=hash((origin, digest.of_text(path))),
             position=position,

@@ -1,15 +1,17 @@
 """Finding the writes to gathered weights that torch has not counted.
 
 [Note: writes to weights]
-A write to a gathered weight is found by torch's count or, where that cannot see, by comparing.
-Memory that the script is handed, as by `.data`, is compared with a copy of all of it, so that every
-rank knows of the write. Some kernels write uncounted without asking, as batch norm's and the
-collectives do. So when it leaves a unit, each rank also compares its own part with its shard.
+Most writes to a gathered weight show in its version counter. The others are found by comparing.
+Memory that the script is handed, as by `.data`, is compared with a snapshot of all of it, so every
+rank learns of the write. Some kernels write without counting, as batch norm and collectives do. So
+when a unit (one module's weights) is resharded, each rank also compares its own part of the
+gathered buffer with its shard.
 
-Learning that result makes the host wait for a device. It waits the first time in each mode, and
-ever after in a unit that has had such a write. Otherwise the result is read once it has arrived,
-or when the user reads the parameter. A write is lost by then, so that raises. Memory that is kept
-is compared only then, once for all the calls that have used it.
+Reading that result makes the host wait for the device. The host waits the first time in each mode
+(forward or backward, with gradients or not, train or eval), and always once the unit has had such a
+write. Otherwise the result is read when it has arrived, or when the user reads the parameter. By
+then the write is lost, so finding one raises. A unit under `keep_gathered` is compared only at such
+a read or when its memory is freed, once for all the calls that have used the memory.
 """
 
 import functools
@@ -30,15 +32,15 @@ from shardtensor.training.gather import Gathered, Layout, Section, gather_outsid
 
 
 class UncountedWrites:
-    """What one unit knows of them. Call `begin` and `end` `outside_user_modes`."""
+    """One unit's search for uncounted writes. Call `begin` and `end` under `outside_user_modes`."""
 
     def __init__(self) -> None:
-        # Whether the host waits for the result: at the next `end`, and always.
+        # Whether the host waits for the result: at the next `end`, and at every `end`.
         self.is_suspected = self._has_had_one = False
         self._modes_seen: set[tuple[bool, ...]] = set()
-        # One for each buffer that is in use, or that is kept and has not been compared since.
+        # One for each buffer in use, and for each `keep_gathered` buffer that is yet to compare.
         self._comparisons: list[Comparison] = []
-        # The version and checksum of each storage in which this rank has found one in this pass.
+        # The version and checksum of each storage with such a write in this forward or backward.
         self._expected: dict[Storage, tuple[int, int]] = {}
 
     def begin(self, gathered: Gathered, mode: tuple[bool, ...]) -> None:
@@ -81,18 +83,18 @@ class UncountedWrites:
                 del self._expected[store]
 
     def settle(self) -> None:
-        """Kept memory is about to be let go."""
+        """Start the postponed comparisons, since their buffers are about to be freed."""
         for comparison in self._comparisons:
             if not comparison.is_in_use:
                 comparison.start()
 
     def forget(self) -> None:
-        """The unit has been left with an error."""
+        """Drop the comparisons, after an error in the reshard."""
         while self._comparisons:
             self._comparisons.pop().withdraw()
 
     def compare_ranks(self, channel: Channel, layout: Layout, positions: list[int]) -> None:
-        """No digest has these writes, so the ranks compare what they made with the shards."""
+        """Raise if the ranks made different uncounted writes, which no digest would show."""
         expected, self._expected = self._expected, {}
         if not positions:
             return
@@ -113,20 +115,20 @@ class UncountedWrites:
                 )
 
     def _keep(self, copy: WholeCopy) -> None:
-        """Only the ranks whose part has changed can know, so this cannot enter the digest."""
+        """Write back a changed part. Only some ranks may see it, so it stays out of the digest."""
         store = copy.store
         own = copy.whole if store.is_resident else copy.whole[store.start : store.stop]
-        # A wider policy's last bits never reach the shard, and are no sign of a write.
+        # A policy may be wider than the shard. Its extra bits are no sign of a write.
         kept = own.to(store.dtype).to(copy.dtype)
         if copy.is_current and not have_same_bits(store.resident.to(kept), kept):
             copy.write_back("a write in forward", None)
-            self._has_had_one, self._expected[store] = True, (0, 0)  # `end` fills it in
+            self._has_had_one, self._expected[store] = True, (0, 0)  # `end` fills in the pair
 
 
 class Comparison:
-    """Of this rank's parts of a buffer with what they were. It is a `storage.WriteCheck`."""
+    """Compares this rank's parts of a buffer with what it sent. It is a `storage.WriteCheck`."""
 
-    # While the model computes with the buffer, it has no result.
+    # While the model computes with the buffer, there is no result yet.
     is_in_use = False
     _is_told = False
     _flags: Readback | None = None
@@ -134,9 +136,9 @@ class Comparison:
     def __init__(self, section: Section, buffer: Tensor) -> None:
         self.section, plan = section, section.plan
         self.buffer: Tensor | None = buffer
-        # One copy of the small ones takes fewer kernels than comparing each with its shard.
+        # Small tensors are packed together. One snapshot of them takes fewer kernels to compare.
         self._packed = plan.own_packed_parts(buffer) if plan and plan.packed else None
-        # Offloaded shards are too far away to compare with.
+        # Offloaded shards are on the host, so compare with a snapshot on the device.
         self._sent = {s: t.clone() for s, t in self._unpacked().items()} if section.offload else {}
 
     def has_changed(self) -> bool:
@@ -145,7 +147,7 @@ class Comparison:
         return not all(have_same_bits(*pair) for pair in self._pairs())
 
     def tell_storages(self) -> None:
-        """Have each ask for its own flags when it is next read."""
+        """Register with each storage, which then checks its own flags when it is next read."""
         if not self._is_told:
             self._is_told = True
             for store, own in self._places:
@@ -159,7 +161,7 @@ class Comparison:
                 store.write_checks = tuple(c for c in store.write_checks if c[0] is not self)
 
     def start(self) -> None:
-        """A flag for each unpacked storage, and then one for each byte of the packed ones."""
+        """Launch the comparison: a flag for each unpacked storage, then for each packed byte."""
         if self.buffer is not None:
             with internals.outside_user_modes():
                 pairs, count = self._pairs(), len(self._places)
@@ -176,7 +178,7 @@ class Comparison:
         return self._flags is None or self._flags.has_arrived
 
     def value(self) -> Tensor:
-        if self.is_in_use:  # the storage that asks forgets this check, and must be told again
+        if self.is_in_use:  # the storage that asks drops this check, so it must be told again
             self._is_told = False
         else:
             self.start()
@@ -193,7 +195,7 @@ class Comparison:
         return places
 
     def _pairs(self) -> list[tuple[Tensor, Tensor]]:
-        """What this rank has sent, beside what the buffer has there now. The packed come last."""
+        """Pairs of what this rank sent and what the buffer holds now. The packed pair is last."""
         plan, dtype = self.section.plan, self.section.dtype
         pairs = [
             (self._sent[store] if self._sent else _shard(store).to(dtype), part)

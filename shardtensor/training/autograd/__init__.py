@@ -1,1 +1,1 @@
-"""What ties whole, plain weights and their gradients to autograd's graph."""
+"""Connecting gathered weights and their gradients to autograd's graph."""

@@ -1,4 +1,4 @@
-"""What belongs to one run of autograd's engine, and is undone when that ends or fails."""
+"""The state of one run of autograd's engine, which is cleaned up when the run ends or fails."""
 
 import threading
 import time
@@ -11,14 +11,14 @@ _MOST_SECONDS_TO_DROP = 1.0
 
 
 class Backward:
-    # The index of those under way, by torch's number for them. One may be nested in another.
+    # The runs under way, by torch's id for them. One may be nested in another.
     running: ClassVar[dict[int, "Backward"]] = {}
 
     def __init__(self) -> None:
         self.id = internals.backward_id()
-        # The `CallPhase` of each call that this backward is in, outermost first.
+        # The `CallPhase` of each module call that this backward is inside, outermost first.
         self.phases: dict[Any, Any] = {}
-        # The memory of the unit that was last computed again, whose backward comes next.
+        # The gathered memory of the last recomputed unit, whose backward comes next.
         self.recomputed: Any = None
         # Called in order when this backward has succeeded.
         self.afterwards: list[Callable[[], None]] = []
@@ -39,9 +39,10 @@ class Backward:
 
     @staticmethod
     def settle() -> None:
-        """A device's thread drops a failed backward only a moment after the user has the error."""
+        """Wait for a failed backward, which a device's thread drops just after the user's error."""
         if Backward.running and not internals.in_backward():
-            deadline = time.monotonic() + _MOST_SECONDS_TO_DROP  # another thread's may be running
+            # It may be another thread's live run.
+            deadline = time.monotonic() + _MOST_SECONDS_TO_DROP
             thread = threading.get_ident()
             while time.monotonic() < deadline and any(
                 backward._ending_thread != thread for backward in list(Backward.running.values())
@@ -53,7 +54,7 @@ class Backward:
         return self.id in Backward.running
 
     def leave_calls(self, but: Container[Any] = ()) -> None:
-        """End phases from the innermost outwards, all of them even if one raises."""
+        """End phases from the innermost outwards up to a call in `but`, even if one raises."""
         if self.phases and next(reversed(self.phases)) not in but:
             try:
                 self.phases.popitem()[1].end()
@@ -72,7 +73,7 @@ class Backward:
 
 
 class _Ending:
-    """Only autograd's engine holds this. It drops its callbacks uncalled if backward fails."""
+    """Detects failure: only autograd's engine holds this, and then drops it without calling it."""
 
     def __init__(self, backward: Backward) -> None:
         self._backward = backward

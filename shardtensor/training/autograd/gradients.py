@@ -1,11 +1,12 @@
 """From each rank's whole gradient to its shard of the mean.
 
 [Note: held gradients]
-Backward computes plain, whole gradients from the rank's own batch, and as under DDP that is what
+Backward computes plain, whole gradients from the rank's own batch. As under DDP, those are what
 tensor hooks and `autograd.grad` see. Just before autograd would add one to `.grad`, `accept` takes
-it, and `.grad` holds it on the side. It is averaged at once, or with its unit under `wrap()`;
-reading `.grad` before then averages it there. Post-accumulate hooks, in which optimizers step, run
-when all that is done. A sharded gradient is a mean already.
+it and attaches it to `.grad` as a `HeldGradient`. Without `wrap()` it is averaged at once. With it,
+the gradients of a unit (one module's weights) are averaged together, or earlier if someone reads
+`.grad`. Post-accumulate hooks, in which optimizers may step, run after the averaging. A gradient
+that arrives sharded is a mean already.
 """
 
 import itertools
@@ -38,14 +39,14 @@ _accumulation = operator.attrgetter("accumulation")
 
 
 class HeldGradient:
-    """This rank's whole gradient, still to be added to the mean, as a `pending_work`."""
+    """This rank's whole gradient, yet to be averaged. It is the `pending_work` of `.grad`."""
 
     __slots__ = ("replicas", "whole")
 
     def __init__(self, parameter: Storage) -> None:
         # None on a rank that has nothing to add, but has to take part.
         self.whole: Tensor | None = None
-        # Replicas are never gathered, so this is where a difference between them comes to light.
+        # Replicas are never gathered, so the ranks compare them when they average instead.
         is_replica = parameter.sharding.shards == 1 and parameter.whole is None
         self.replicas = [parameter] if is_replica else ()
 
@@ -63,7 +64,7 @@ class HeldGradient:
         channel = gradient.sharding.channel()
         with channel.lock, internals.outside_user_modes():
             agree(channel, "average", [gradient], written=self.replicas)
-            if gradient.pending_work is not self:  # the meeting has ended a pass that had failed
+            if gradient.pending_work is not self:  # `agree` has cleaned up a failed backward
                 return gradient.catch_up()
             whole = self.take(gradient, gradient.dtype, gradient.device).detach()
             gradient.pending_work = None
@@ -80,14 +81,17 @@ def watch(tensor: Sharded) -> None:
 
 
 def link_with_intake(unsharded: Sequence[Tensor], parameters: Sequence[Sharded]) -> None:
-    """See [Note: the link]. Call this with torch functions off."""
+    """Link weights to an `_Intake`, with torch functions off. See [Note: the link] in `link.py`."""
     if parameters:
         intake = _Intake(parameters)
         intake.lead_to(link_unit(unsharded, parameters, intake).next_functions)
 
 
 class _Intake:
-    """Accepts the gradients that nobody else wants to see, before autograd would cast them."""
+    """Accepts gradients straight from the link, before autograd casts them to the leaf's dtype.
+
+    A gradient that a hook or `autograd.grad` wants to see is left to autograd.
+    """
 
     def __init__(self, parameters: Sequence[Sharded]) -> None:
         self._parameters, self._leaves = parameters, list(map(Leaf.of, parameters))
@@ -119,7 +123,8 @@ class _Intake:
                     or whole.layout is not torch.strided
                     or not (parameter.requires_grad and internals.will_accumulate(node))
                     or (its_hooks and {*its_hooks.values()} != {_before_accumulating})
-                    or (leaf.accumulation and leaf.is_deferred)  # its hooks wait for all its links
+                    # Autograd sums its uses for the hooks.
+                    or (leaf.accumulation and leaf.is_deferred)
                     or not (internals.get_grad(parameter) is None or can_accept(parameter))
                 ):
                     accept(parameter, whole, is_ours=True)
@@ -127,7 +132,7 @@ class _Intake:
 
 
 def is_deferred(parameter: Sharded) -> bool:
-    """See [Note: deferred averaging]."""
+    """Whether `no_sync()` is putting off the averaging of this parameter's gradient."""
     return parameter._leaf is not None and parameter._leaf.is_deferred
 
 
@@ -138,7 +143,7 @@ def note_means(leaves: Sequence[Leaf]) -> None:
 
 
 def can_accept(parameter: Sharded) -> bool:
-    """Whether `.grad` is None or is laid out as ours are. Call this with torch functions off."""
+    """Whether `.grad` is None or has the layout that we give it. Call with torch functions off."""
     gradient, store = internals.get_grad(parameter), parameter._store
     if gradient is None or not isinstance(gradient, Sharded):
         return gradient is None
@@ -153,7 +158,10 @@ def can_accept(parameter: Sharded) -> bool:
 
 
 def accept(parameter: Sharded, whole: Tensor | None, *, is_ours: bool = False) -> None:
-    """Take a gradient that `can_accept`, or with None only what `no_sync()` has left."""
+    """Take a whole gradient, if `can_accept`. With None, average only what `no_sync()` has left.
+
+    `is_ours` says that nothing else refers to the gradient's memory.
+    """
     leaf = parameter._leaf or Leaf.of(parameter)
     if parameter._is_copy:
         _refuse_copy(parameter._store)
@@ -169,7 +177,7 @@ def accept(parameter: Sharded, whole: Tensor | None, *, is_ours: bool = False) -
         held = hold(store, parameter._store)
         if held.whole is not None:  # add out of place: autograd may share either tensor
             held.whole = held.whole.to(whole.device, store.dtype) + flatten(whole, window)
-        else:  # in a unit it has to wait, and a later kernel may reuse its memory
+        else:  # in a unit it waits to be averaged, and a later kernel may reuse its memory
             held.whole = flatten(whole, window, copies=unit is not None and not is_ours)
     if unit is None or not unit.average_later(parameter, store, whole is not None):
         store.materialize()
@@ -180,7 +188,7 @@ def accept(parameter: Sharded, whole: Tensor | None, *, is_ours: bool = False) -
 
 
 def gradient_of(parameter: Sharded) -> Sharded:
-    """`.grad`, ready for a mean to be added. The rank's own sum is then held on its side."""
+    """`.grad`, ready for a mean to be added. A sum from `no_sync()` becomes its held gradient."""
     gradient = internals.get_grad(parameter)
     if gradient is None:
         gradient = allocate(parameter._store, parameter._window, is_numbered=False)
@@ -196,7 +204,7 @@ def gradient_of(parameter: Sharded) -> Sharded:
 
 
 def make_own(parameter: Sharded) -> None:
-    """Make a mean in `.grad` whole, so that the rank's own gradients can be added to it."""
+    """Gather a sharded `.grad`, so that the rank's own gradients can be added to it."""
     with internals.outside_user_modes():
         gradient = internals.get_grad(parameter)
         if gradient is not None and can_accept(parameter) and gradient._store.whole is None:
@@ -209,7 +217,7 @@ def make_own(parameter: Sharded) -> None:
 
 
 def average_in_place(parameter: Sharded, own: Tensor) -> None:
-    """For a plain `.grad`, such as a view of the user's buffer."""
+    """Average a plain `.grad`, such as a view of the user's buffer."""
     with torch.no_grad():
         mean = _Average.apply(own.to_dense(), parameter._store, parameter._window)
         own.copy_(read_values(mean, "backward"))
@@ -233,7 +241,7 @@ def _keep_own(store: Storage, whole: Tensor) -> None:
 
 
 def hold(gradient: Storage, parameter: Storage) -> HeldGradient:
-    """What a gradient holds on the side. From now on, reading it averages that."""
+    """The `HeldGradient` of a `.grad`, made if need be. Reading `.grad` now averages it."""
     held = gradient.pending_work
     if held is refuse_incomplete:
         refuse_incomplete(gradient)
@@ -261,7 +269,7 @@ def refuse_own(gradient: Storage) -> None:
 
 
 def mark_reduced(store: Storage, serial: int, write: Any) -> None:
-    """Make the digest differ from that of every other gradient, and of this one a step ago."""
+    """Make the gradient's digest (its hash of writes) unique to it and to this step."""
     store.digest.add(serial, write)
     if store.number is None and store.queue is not None:  # ranks make gradients in any order
         store.number = store.queue.shelf.add(store, store.digest.identity, serial)
@@ -280,7 +288,7 @@ def _wrap_hooks(hooks: dict[int, Any], kind: type) -> None:
 
 
 class _Spared:
-    """Autograd calls the hooks of a parameter that a call has not used with None."""
+    """Wraps a tensor hook. Autograd would call it with None for a parameter that went unused."""
 
     def __init__(self, hook: Callable[[Tensor], Any]) -> None:
         self._hook = hook
@@ -290,7 +298,7 @@ class _Spared:
 
 
 class _Gate:
-    """Autograd runs post-accumulate hooks even when it has added nothing."""
+    """Wraps a post-accumulate hook. Autograd would run it even when `accept` took the gradient."""
 
     def __init__(self, hook: Callable[[Tensor], None]) -> None:
         self.hook = hook
@@ -301,11 +309,12 @@ class _Gate:
 
 
 def _hook_accumulator(gradient: Tensor | None) -> None:
-    """A leaf that kept its accumulator alive could never be freed, so each is hooked as it runs."""
+    """Hook the accumulator as it runs. A leaf that held on to its own could never be freed."""
     if gradient is not None and internals.is_accumulating_gradient():
         handle = _own_hook(internals.running_node())
         hooks = handle.hooks_dict_ref()
-        hooks[handle.id] = hooks.pop(handle.id)  # the user's come first, and see the gradient
+        # Move ours last, so that the user's see the gradient.
+        hooks[handle.id] = hooks.pop(handle.id)
 
 
 def _own_hook(node: Any) -> Any:
@@ -327,7 +336,8 @@ def _before_accumulating(gradients: tuple[Tensor | None]) -> tuple[Tensor | None
         if leaf.accumulation is not None:
             leaf.accumulation.note_gradient()
         if isinstance(gradient, Sharded) and leaf.is_unsynced:
-            gradient = _whole(gradient)  # a mean already, which every rank adds to its own
+            # It is a mean already, which every rank adds to its own sum.
+            gradient = _whole(gradient)
         if not isinstance(gradient, Sharded):
             if gradient.layout is not torch.strided:
                 _refuse_sparse(parameter._store)
@@ -369,7 +379,7 @@ def _whole(gradient: Sharded) -> Tensor:
 
 
 class _Average(torch.autograd.Function):
-    """For `backward(create_graph=True)`, and for a `.grad` that the user has laid out."""
+    """Averaging that autograd records: for `create_graph=True`, or a `.grad` that the user set."""
 
     @staticmethod
     def forward(ctx: Any, whole: Tensor, store: Storage, window: Window) -> Sharded:

@@ -1,9 +1,9 @@
-"""Which links the unsharded parameters of a unit lead to. See [Note: the link].
+"""Which autograd history a module's unsharded parameters have. See [Note: the link] in `link.py`.
 
-The parameters are lasting objects, so new links replace their history. But a custom function, such
-as an adjoint solver's, may compute again in backward and ask for the gradients of the weights that
-it has saved. So a call whose links are replaced before its backward gets anchors, and backward
-restores its history from those.
+The parameters are the same objects in every call, so new links replace their history. But a custom
+function, such as an adjoint solver's, may recompute in backward and ask for the gradients of the
+weights that it has saved. So if a call's links are replaced before its backward, the call gets
+*anchors*: one-element tensors that carry the old history. Backward restores the history from those.
 """
 
 import weakref
@@ -23,27 +23,27 @@ _is_trained = internals.requires_grad
 
 
 class LinkedCall(Protocol):
-    # The unsharded parameters, each with a tensor that has no memory and its history in this call.
+    # The unsharded parameters, each with its anchor.
     anchors: list[tuple[Unsharded, Tensor]] | None
 
     @property
     def saving(self) -> Callable[[], object]:
-        """Gives None once backward has no more need of the call."""
+        """A weak reference, which is dead once backward no longer needs the call."""
 
 
 class History:
-    """Call its methods with torch functions off."""
+    """The links of one unit (one module's weights). Call its methods with torch functions off."""
 
     def __init__(self) -> None:
         self._call: Callable[[], LinkedCall | None] = lambda: None
         # Autograd runs a node on the stream that it was made on.
         self._stream: torch.Stream | None = None
-        # The plan that the links have been made for, unless they have been replaced since.
+        # The plan (the unit's layout) that the links were made for, unless they were replaced.
         self._plan: Callable[[], UnitPlan | None] = lambda: None
         self._forms: dict[int, tuple[object, ...]] = {}
 
     def note_plan(self, plan: UnitPlan) -> None:
-        """A link keeps autograd's record of a shape, dtype and device, so it goes with those."""
+        """Drop a link if the shape, dtype or device that autograd recorded in it has changed."""
         before, self._forms = self._forms, {}
         for parameter, nothing in zip(plan.parameters, plan.nothing, strict=True):
             store, key = parameter.store, id(parameter.unsharded)
@@ -52,17 +52,17 @@ class History:
                 parameter.unsharded.detach_()
 
     def begin(self, plan: UnitPlan, call: LinkedCall, stream: torch.Stream | None) -> None:
-        """A forward is recorded."""
+        """Begin a forward that autograd records. It reuses the last links if it can."""
         previous = self._call()
         if internals.in_backward() and previous is not None and previous.saving() is not None:
-            return  # it is that call, being computed again
+            return  # this is a recomputation of that call
         is_outdated = self._plan() is not plan or (stream is not None and stream != self._stream)
         if self._replace(plan, call) or is_outdated:
             self._stream, self._plan = stream, weakref.ref(plan)
             _link([parameter for parameter in plan.parameters if parameter.sharded.requires_grad])
 
     def restore(self, plan: UnitPlan, call: LinkedCall) -> None:
-        """Backward has come to a call."""
+        """Give the parameters the history of `call`, which backward has reached."""
         if call.anchors and self._call() is not call:
             self._replace(plan, call)
             self._plan = lambda: None
@@ -80,7 +80,7 @@ class History:
         _link([p for p in parameters if p.sharded.requires_grad and not p.unsharded.requires_grad])
 
     def _replace(self, plan: UnitPlan, call: LinkedCall) -> bool:
-        """Returns whether the last call still waits for its backward."""
+        """Make `call` the current one. Returns whether the last still waits for its backward."""
         previous, self._call = self._call(), weakref.ref(call)
         if previous is None or previous.saving() is None:
             return False

@@ -1,4 +1,4 @@
-"""What training keeps for a sharded tensor whose gradients autograd accumulates."""
+"""Training's state for a sharded leaf tensor, whose gradients autograd accumulates."""
 
 import itertools
 from typing import Protocol
@@ -10,10 +10,10 @@ tick = itertools.count(1).__next__
 
 
 class Accumulation(Protocol):
-    """One model's `no_sync()`. See [Note: deferred averaging]."""
+    """The state of one model's `no_sync()`. See [Note: deferred averaging] in `no_sync.py`."""
 
     is_open: bool
-    # Whether DDP would leave the next backward's gradients on their ranks, and whether we do.
+    # Whether DDP would leave the next backward's gradients unaveraged. `defers` is whether we do.
     is_unsynced: bool
 
     @property
@@ -28,8 +28,8 @@ class Leaf:
     # Whether autograd is to skip the post-accumulate hooks when it next reaches the leaf.
     skips_hooks = False
     accumulation: Accumulation | None = None
-    # The `tick` at which a forward last recorded a use of it, with the outermost module's `id`,
-    # and that of its last mean. A first `no_sync()` learns from these if a backward is to come.
+    # The `tick` of its last use in a forward, with the outermost module's `id`, and the `tick` of
+    # its last averaging. From these, a first `no_sync()` learns if a backward is still to come.
     last_use, averaged_at = (0, 0), 0
 
     @staticmethod

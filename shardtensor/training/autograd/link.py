@@ -1,13 +1,14 @@
 """Where whole, plain weights join autograd's graph.
 
 [Note: the link]
-A model computes on plain tensors, and their gradients must reach the sharded leaves. One node does
-that: its inputs are sharded tensors, and its outputs their plain values. A unit's link waits for
-all its gradients, and meanwhile a kernel may overwrite the memory of one. So each weight also has a
-node that runs as soon as its gradient is made, as a leaf's accumulator does, and copies it.
+A model computes on plain tensors, and their gradients must reach the sharded leaves. A *link* is
+the autograd node that does this: its inputs are sharded tensors, and its outputs their plain
+values. The weights of a unit, which are gathered together, share one link. It waits for all their
+gradients, and meanwhile a kernel may overwrite the memory of one. So each weight also has a node
+that runs as soon as its gradient is made, as a leaf's accumulator does, and copies it if need be.
 
-A unit's nodes last from step to step. But a call that comes before an earlier one's backward gets
-new ones, or a whole gradient of every weight would wait for the last.
+A unit's nodes are reused from step to step. But a call that comes before an earlier call's backward
+gets new ones. Otherwise every weight's whole gradient would wait for the last call's backward.
 """
 
 import functools
@@ -28,10 +29,10 @@ from shardtensor.tensor.operands import empty_plain, replace
 from shardtensor.tensor.storage import Storage
 from shardtensor.training import membership
 
-# Is given the gradients of a link's values, and sets to None those that it takes.
+# A function that gets the gradients of a link's values, and sets those that it takes to None.
 Intake = Callable[[list[Tensor | None]], None]
 
-# A smaller gradient is quicker to copy than it is to find out that nobody else has its memory.
+# For a gradient up to this size, copying is faster than checking whether its memory is shared.
 LARGEST_ALWAYS_COPIED = 1 << 15
 _LENT = "shardtensor has lent the leaf's hooks"
 # For each device, a storage that has been linked there.
@@ -39,17 +40,17 @@ _devices = process.owned(weakref.WeakValueDictionary[torch.device, Storage]())
 
 
 def link(values: Sequence[Tensor], sources: Sequence[Tensor], intake: Intake | None = None) -> None:
-    """Make the gradients of the very objects `values` flow to `sources`, which require them."""
+    """Make gradients flow from `values`, which get the link as their `grad_fn`, to `sources`."""
     if isinstance(first := sources[0], Sharded):
         _note_devices(first._store, values[0].device)
-    with torch.inference_mode(False):  # which turns autograd on, too
+    with torch.inference_mode(False):  # this also turns grad mode on
         _Link.apply(list(values), intake, *sources)
 
 
 def link_unit(
     values: Sequence[Tensor], sources: Sequence[Tensor], intake: Intake | None = None
 ) -> Any:
-    """The same for a unit's weights, whose gradients arrive in memory that nobody else has.
+    """Like `link`, but also copy each gradient whose memory may be shared, as soon as it is made.
 
     Returns the link's node. Call this with torch functions off.
     """
@@ -69,7 +70,7 @@ def link_unit(
 def differentiate(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     """Run `autograd.grad` or `autograd.backward` on the leaves that all uses of a weight reach.
 
-    Torch is given edges for them, since it would ask a subclass again what to do.
+    Torch gets gradient edges, since tensor subclasses would send the call back here.
     """
 
     def edge(tensor: Tensor) -> Any:
@@ -89,16 +90,17 @@ def differentiate(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     for result, tensor in zip(results, args[1], strict=True):
         if result is None and wants_zeros:
             result = _zeros(behind(tensor), kwargs["create_graph"])
-        # Under a policy, forward has the weight in another dtype than the leaf's.
+        # Under a precision policy, forward sees the weight in another dtype than the leaf's.
         is_weight = result is not None and isinstance(tensor, Sharded | Unsharded)
         found.append(result.to(tensor.device, _dtype_in_use(tensor)) if is_weight else result)
     return tuple(found)
 
 
 def lend_hooks() -> None:
-    """A custom function that unpacks a weight may ask `autograd.grad` for its gradient.
+    """Run a leaf's hooks at its weight's own node, if a custom function is unpacking the weight.
 
-    That stops at the weight's own node, short of the leaf whose hooks torch would have run.
+    That function may ask `autograd.grad` for the weight's gradient. The call stops at the weight's
+    own node, short of the leaf whose hooks torch would run in one process.
     """
     asking = internals.running_node()
     is_custom = isinstance(asking, torch.autograd.function.BackwardCFunction)
@@ -138,15 +140,16 @@ def _zeros(like: Tensor, requires_grad: bool) -> Tensor:
 
 
 def _always_copy(weight: Tensor) -> None:
-    """Of torch's own nodes, that of `mul_(1)` is the cheapest that copies a gradient."""
+    """Add a node that copies the gradient. Of torch's own, that of `mul_(1)` is the cheapest."""
     values = internals.get_plain_data(weight)
-    internals.set_plain_data(weight, values.new_empty(values.shape))  # the values stay untouched
+    # So `mul_` runs on scratch memory.
+    internals.set_plain_data(weight, values.new_empty(values.shape))
     torch.ops.aten.mul_.Scalar(weight, 1)
     internals.set_plain_data(weight, values)
 
 
 def _note_devices(store: Storage, computing: torch.device) -> None:
-    """Backward has a thread for each device, and two would start collectives in any order."""
+    """Run backward on one thread if several devices are used, to keep the collectives in order."""
     _devices[store.device] = _devices[computing] = store
     if len(_devices) > 1 and torch.autograd.is_multithreading_enabled():
         torch.autograd.set_multithreading_enabled(False)
@@ -154,14 +157,14 @@ def _note_devices(store: Storage, computing: torch.device) -> None:
 
 
 class _Link(torch.autograd.Function):
-    """Returns the given objects themselves, which makes this node their history."""
+    """Returns the given objects themselves, which makes this node their `grad_fn`."""
 
     @staticmethod
     def forward(
         ctx: Any, values: list[Tensor], intake: Intake | None, *sources: Tensor
     ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        # See [Note: offload].
+        # Under offload, the sharded leaves are on another device than their values.
         ctx.device = sources[0].device if sources[0].device != values[0].device else None
         ctx.intake = intake
         return tuple(values)
@@ -177,7 +180,7 @@ class _Link(torch.autograd.Function):
 
 
 class _Counting(torch.autograd.Function):
-    """Hands the gradient of the very object `weight` to `take`, with the references to it."""
+    """Passes the gradient of `weight` through `take`, along with its reference counts."""
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, take: Callable[[Tensor, object], Tensor]) -> Tensor:
@@ -195,14 +198,17 @@ class _Counting(torch.autograd.Function):
 
 
 def _copy_if_shared(gradient: Tensor, counts: object) -> Tensor:
-    """A kernel may have returned its own incoming gradient, or its workspace."""
+    """Copy a gradient unless it is new. A kernel may return its input, or its workspace."""
     is_ours = counts in _fresh_counts() and gradient.untyped_storage().resizable()
     return gradient if is_ours else gradient.clone()
 
 
 @functools.cache
 def _fresh_counts() -> frozenset[object]:
-    """Those of a new gradient, and of a view of one. They differ by version, so this tries it."""
+    """The reference counts of a new gradient or a view of one.
+
+    Measured, as they vary by version.
+    """
     seen = set()
 
     def note(gradient: Tensor, counts: object) -> Tensor:

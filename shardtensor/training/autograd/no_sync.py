@@ -1,12 +1,13 @@
 """`no_sync()`: accumulating a model's gradients over several backward passes.
 
 [Note: deferred averaging]
-As under DDP, a forward inside the block decides for its backward. With whole gradients, that adds
-up the rank's own in the `whole` of `.grad`, which stays the same object. The next backward that
-averages takes those sums along, also of parameters that it does not reach.
+As under DDP, a backward skips the averaging if its forward ran inside the block. With
+`shardtensor.no_sync()`, each rank then accumulates its own whole gradients in the storage of
+`.grad`, which stays the same object. The next backward that averages includes those sums, also for
+parameters that it does not reach.
 
-The DDP class instead averages each backward into the shards. The sum is the same in the end, but in
-between `.grad` is not what DDP has there, and so refuses to be read.
+By default, the DDP class's `no_sync()` averages every backward into the shards instead. The final
+sum is the same. In between, `.grad` differs from what DDP would hold, so reading it raises.
 """
 
 import contextlib
@@ -47,7 +48,7 @@ def accumulating(module: nn.Module, *, keeps_whole: bool) -> Iterator[None]:
     found = Leaf.of(free[0]).accumulation if free else None
     if not isinstance(found, Accumulation) or [*map(id, found.parameters())] != [*map(id, free)]:
         found = Accumulation(module, free)
-    # With one rank nothing is whole that was not before, and the gradient is its own.
+    # With one rank, a whole gradient takes no more memory than a shard.
     found.keeps_whole = keeps_whole or all(len(p._store.sharding.ranks) == 1 for p in free)
     found.is_open = True
     try:
@@ -57,7 +58,7 @@ def accumulating(module: nn.Module, *, keeps_whole: bool) -> Iterator[None]:
 
 
 def average_next_backward(module: nn.Module) -> None:
-    """Also if its forward has run inside `no_sync()`."""
+    """Average in the next backward, even if its forward has run inside `no_sync()`."""
     leaves = (Leaf.of(p) for p in map(behind, module.parameters()) if isinstance(p, Sharded))
     for accumulation in dict.fromkeys(map(_accumulation, leaves)):
         if isinstance(accumulation, Accumulation):
@@ -65,8 +66,8 @@ def average_next_backward(module: nn.Module) -> None:
 
 
 def note_forward(leaves: Sequence[Leaf]) -> bool:
-    """Forward uses these. Returns whether that is inside `no_sync()`."""
-    # A custom function, such as a reentrant checkpoint, is recorded as a whole.
+    """Record that a forward uses these leaves. Returns whether it is inside `no_sync()`."""
+    # Autograd records a custom function, such as a reentrant checkpoint, with grad mode off.
     is_recorded = torch.is_grad_enabled() or internals.in_custom_forward()
     if not (leaves and is_recorded) or internals.in_backward():
         return False
@@ -79,7 +80,7 @@ def note_forward(leaves: Sequence[Leaf]) -> bool:
 
 
 class Accumulation:
-    """Whether the gradients of one model's parameters are averaged. They all refer to this."""
+    """Tracks whether one model's gradients are averaged. Its parameters' `Leaf`s refer to it."""
 
     def __init__(self, module: nn.Module, parameters: list[Sharded]) -> None:
         self._module = weakref.ref(module)
@@ -90,10 +91,10 @@ class Accumulation:
         used = max(
             (leaf.last_use[0] for leaf in leaves if leaf.last_use[1] not in parts), default=0
         )
-        # Whether a forward waits for its backward: one outside the block, and one inside.
+        # Whether a forward from outside the block, or one from inside, waits for its backward.
         self.expects_mean = all(leaf.averaged_at < used for leaf in leaves)
         self._expects_own = False
-        # Whether gradients may be the rank's own, and whether they may refuse to be read.
+        # Whether any `.grad` may hold the rank's own sum, and whether reading any may raise.
         self._has_own = self._has_unreadable = False
         self._finishing: Backward | None = None
         for leaf in leaves:
@@ -108,7 +109,7 @@ class Accumulation:
         return [p for p in alive if Leaf.of(p).accumulation is self]
 
     def note_forward(self) -> None:
-        """Autograd records a use of the parameters."""
+        """Called when autograd records a use of the parameters."""
         if self.is_open:
             did_defer, self.is_unsynced = self.defers, not self.expects_mean
             self._expects_own = self.is_unsynced
@@ -118,11 +119,11 @@ class Accumulation:
                 gradients.make_own(parameter)
         elif scope.is_in_call_of(self._module()):
             self.expects_mean, self.is_unsynced = True, False
-        elif not self._expects_own:  # or else it is a further term of that forward's loss
+        elif not self._expects_own:  # otherwise this use adds a term to the unsynced forward's loss
             self.is_unsynced = False
 
     def note_gradient(self) -> None:
-        """Backward has reached a parameter."""
+        """Called when backward reaches a parameter."""
         self.expects_mean = self._expects_own = False
         is_finishing = self._finishing is not None and self._finishing.id in Backward.running
         if self._has_own and not (self.is_unsynced or is_finishing):
@@ -130,7 +131,7 @@ class Accumulation:
             self._finishing.afterwards.insert(0, self._average_the_rest)
 
     def note_mean(self) -> None:
-        """Some gradients have been averaged, perhaps only other ranks'."""
+        """Called when gradients have been averaged, even if only other ranks had any."""
         self.expects_mean = False
         if self._has_unreadable and not self.is_unsynced:
             self._has_unreadable = False

@@ -6,9 +6,9 @@ while a model computes, a hook looks at each tensor that is saved. If that lies 
 only its place in the storage is saved, and backward gathers the values again. The copies that
 autocast makes of gathered weights are treated likewise.
 
-Other tensors go on to the hooks that were in force before, as those of offloading or of activation
-checkpointing. A checkpoint must be shown the same tensors when it computes again, so it is spared
-only the weights of units that were entered inside it.
+Other tensors go on to the hooks that were in force before, such as those of activation offloading
+or checkpointing. A checkpoint must see the same tensors when it recomputes. So we withhold from it
+only the weights that were gathered inside it.
 """
 
 from collections.abc import Callable, Sequence
@@ -31,18 +31,18 @@ _write_count = internals.plain_write_count
 
 
 class Saving(internals.PassingHook):
-    """The hooks for one call of a wrapped module, or of a function on sharded tensors."""
+    """The saved-tensor hooks for one call of a wrapped module, or of a function on shards."""
 
     def __init__(self, call: SavingCall, units: Sequence[Holder | None]) -> None:
-        """`units` are those that the call has entered."""
+        """`units` hold the weights that were gathered for this call."""
         self._call, self._units = call, units
-        self._around = call.saving()  # lives as long as this one
+        self._around = call.saving()  # a strong reference, to keep the enclosing call's alive
         self._casts: list[_Cast] = []
         self._is_on = False
 
     @staticmethod
     def innermost() -> "Saving | None":
-        """The one whose hooks are in force, unless another library's have come since."""
+        """The `Saving` whose hooks are in force, unless another library's are on top of them."""
         hooks = internals.saved_tensor_hooks()
         return hooks[0] if hooks and isinstance(hooks[0], Saving) else None
 
@@ -75,14 +75,14 @@ class Saving(internals.PassingHook):
                 self._casts.append(_Cast(weight, cast))
 
     def _remove_hooks(self) -> None:
-        """After a KeyboardInterrupt this comes late, and other contexts have begun or ended."""
+        """Remove our hooks from torch's stack. After a KeyboardInterrupt they may not be on top."""
         later = []
         while (hooks := internals.saved_tensor_hooks()) is not None:
             internals.pop_saved_tensor_hooks()
             if hooks[0] is self:
                 break
             later.append(hooks)
-        else:  # the context around ours has ended, and has removed our hooks in place of its own
+        else:  # the enclosing context has ended, and popped our hooks in place of its own
             later = [hooks for hooks in later if hooks != self.others]
         for hooks in reversed(later):
             internals.push_saved_tensor_hooks(*hooks)
@@ -102,7 +102,7 @@ class Saving(internals.PassingHook):
 
     def __call__(self, tensor: Tensor) -> Any:
         """The pack hook."""
-        if torch.compiler.is_dynamo_compiling():  # torch 2.11, when a compiled block saves a tensor
+        if torch.compiler.is_dynamo_compiling():  # in torch 2.11, the compiler traces this hook
             return torch.compiler.disable(self.__call__)(tensor)
         with internals.without_torch_functions():
             if (weight := self._substitute(tensor)) is not None:
@@ -117,12 +117,12 @@ class Saving(internals.PassingHook):
         if type(packed) is not tuple:
             with internals.without_torch_functions():
                 return packed.values()
-        # A checkpoint inside the call is about to compute again, and will read the module.
+        # A checkpoint inside the call may be about to recompute, and needs the module unsharded.
         self._call.resume()
         tensor, writes = packed
         if self.others is not None:
             return self.others[1](tensor)
-        # With hooks in place autograd leaves this check to them.
+        # With hooks in place, autograd leaves the check for in-place writes to them.
         count = _write_count if type(tensor) is Tensor else internals.write_count
         if count(tensor) != writes:
             _raise_modified(f"a {tensor.dtype} tensor of shape {list(tensor.shape)}")
@@ -130,7 +130,7 @@ class Saving(internals.PassingHook):
 
 
 class Weight:
-    """Stands for a tensor on a whole copy."""
+    """What is saved in place of a gathered weight: where it lies, and its count of writes."""
 
     __slots__ = (
         "_call",
@@ -149,12 +149,12 @@ class Weight:
         self._parameter: Sharded | None = None
         self._counted: list[Tensor] = []
         for plain, owner in copy.given:
-            # An unsharded parameter lasts, and lets go of its memory. Other tensors would keep it.
+            # Refer only to an unsharded parameter. Any other plain tensor would pin the memory.
             if issubclass(type(plain), Unsharded):
                 self._counted += owner, plain
             elif not owner.is_inference():
                 self._counted.append(owner)
-            if plain is tensor:  # as in torch, it follows an assignment to its `.data`
+            if plain is tensor:  # as in torch, a saved parameter follows assignments to its `.data`
                 self._parameter = owner
         self._place = None if self._parameter is not None else copy.place_of(tensor)
         self._writes = sum(map(_write_count, self._counted))
@@ -168,7 +168,7 @@ class Weight:
                 self.store, self._place, self._dtype, self._device
             )
         dtype = self._dtype if self._dtype is not self.store.dtype else parameter._store.dtype
-        if len(internals.gradient_hooks(parameter)) > 1:  # one of them is ours
+        if len(internals.gradient_hooks(parameter)) > 1:  # one hook is our own
             lend_hooks()
         return self._call.values_for_backward(
             parameter._store, parameter._window, dtype, self._device
@@ -176,7 +176,7 @@ class Weight:
 
 
 class _Cast:
-    """A gathered weight in another dtype, or on another device."""
+    """A copy of a gathered weight in another dtype or on another device, to be made again later."""
 
     def __init__(self, source: Weight, cast: Tensor) -> None:
         self._source, self._version, self._dtype = source, source.store.digest.version, cast.dtype
@@ -185,7 +185,7 @@ class _Cast:
         copies.mark(cast, lambda _: self)
 
     def retire(self) -> None:
-        """Let go of the memory, unless the weight has changed and could not be cast again."""
+        """Free the copy, unless the weight has changed since, so that it cannot be made again."""
         assert self._cast is not None
         copies.unmark(self._cast)
         if self._source.store.digest.version == self._version:
@@ -193,7 +193,7 @@ class _Cast:
 
     def flat(self) -> Tensor:
         if (cast := self._cast) is None:
-            # A checkpoint that computes again repeats the writes of forward, and uses their result.
+            # Recomputation repeats forward's writes, so compare with the version from before that.
             store = self._source.store
             earlier = Backward.outermost().versions if internals.in_backward() else {}
             if earlier.get(store, store.digest.version) != self._version:
@@ -215,7 +215,7 @@ class _CastView:
 
 
 class _CastWatch(internals.DispatchMode):
-    """Autocast casts below `__torch_function__`, and a frozen weight's copy has no history."""
+    """Finds autocast's copies, which `__torch_function__` never sees and may lack a `grad_fn`."""
 
     supports_higher_order_operators = True
 

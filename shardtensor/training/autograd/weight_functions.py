@@ -1,7 +1,8 @@
-"""Warning of a forward that keeps functions of its weights for backward.
+"""Warning when forward saves functions of its weights for backward.
 
-A saved weight is gathered again, but `w + b @ a` or `w.round()` is a tensor like any other. If each
-block keeps one, every rank holds a whole model. Only the first step after `wrap()` is looked at.
+A saved weight is freed and gathered again, but `w + b @ a` or `w.round()` is saved like any other
+tensor. If each block saves one, every rank holds a whole model. Only the first step after `wrap()`
+is checked.
 """
 
 from collections.abc import Callable
@@ -17,17 +18,17 @@ from shardtensor.tensor.base import FromShards
 from shardtensor.tensor.functions import facts_of
 from shardtensor.training import copies
 
-# Fewer calls, or bytes, are no more than the units that are gathered anyway.
+# Fewer calls or bytes than these take no more memory than the gathered weights do anyway.
 _FEWEST_CALLS, _FEWEST_BYTES = 3, 1 << 20
 
 
 class Watch:
-    """A function of a weight is told by its size, among what the same call saves."""
+    """Takes a saved tensor for a function of a weight, if the call computed one of that size."""
 
     current: "Watch | None" = None
 
     def __init__(self) -> None:
-        # By the `id` of a call, and a size.
+        # The weights' names, by the `id` of a call and a number of elements.
         self._names: dict[tuple[int, int], str] = {}
         self._calls: set[int] = set()
         self._memories: dict[int, int] = {}

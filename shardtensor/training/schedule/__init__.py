@@ -1,1 +1,4 @@
-"""The order of the collectives in forward and backward. See [Note: the schedule]."""
+"""Ordering the collectives of forward and backward.
+
+Start with [Note: the schedule] in `running_pass.py`, which defines this folder's words.
+"""

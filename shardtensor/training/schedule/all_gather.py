@@ -1,4 +1,7 @@
-"""The transfer that makes a unit whole, or one of its storages. See `running_pass.Transfer`."""
+"""The all-gather of a unit (one module's weights), or of one of its parameters, as a `Transfer`.
+
+[Note: the schedule] in `running_pass.py` explains transfers and passes.
+"""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -13,12 +16,12 @@ from shardtensor.training.precision import Precision
 from shardtensor.training.schedule.collective_order import Key
 from shardtensor.training.schedule.running_pass import Pass
 
-# The numbers of a unit's transfers. From `FIRST_ALONE` on, each gathers one parameter.
+# The numbers of a unit's transfers. `FIRST_SINGLE + n` gathers only its parameter number n.
 GATHER, REDUCE, FIRST_ALONE = range(3)
 
 
 class PlannedUnit(Protocol):
-    """What its transfers ask of a `Unit`."""
+    """The part of `Unit` that its transfers use."""
 
     key: int
     name: str
@@ -51,7 +54,7 @@ class AllGather:
         return layout.digest()
 
     def is_current(self) -> bool:
-        layout, plan = self._layout, self._unit.planned()  # whoever needs it has just checked that
+        layout, plan = self._layout, self._unit.planned()  # the caller has just checked the plan
         return layout is self._layout_in(plan) and self._versions == layout.remote_versions()
 
     def start(self, during: Pass) -> Gathered:
@@ -59,10 +62,10 @@ class AllGather:
         is_whole = self._parameter is None
         is_kept = is_whole and self._unit.unsharded is None and memory.is_chosen
         if is_kept:
-            memory.hold(None)  # so that the pool can give the same memory again
+            memory.hold(None)  # so that the pool can hand out the same memory again
         pool = memory.pool() if is_whole else None
         gathered = Gathered(self._layout, op, f"{self.action} in {op}", pool)
-        if is_kept:  # also on a rank that only serves, so that all have the same
+        if is_kept:  # also on a rank that skips the unit, so that all ranks keep the same units
             memory.hold(gathered)
         return gathered
 
@@ -83,7 +86,7 @@ class AllGather:
         return [self.key] * (not self._unit.keeps_weights) + [(self._unit.key, REDUCE)]
 
     def conclude(self, channel: Channel, notes: frozenset[tuple[int, bool]]) -> None:
-        """A rank has written to the unit. A note has a storage's position, and if torch counted."""
+        """Compare the ranks' writes. A note is a storage's position, and whether torch counted."""
         layout = self._present_layout()
         agree(channel, "finish writing to", [s for s in layout.stores if s.whole is None])
         uncounted = [at for at, is_counted in sorted(notes) if not is_counted]

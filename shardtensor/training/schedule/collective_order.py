@@ -1,19 +1,21 @@
-"""The list of transfers for one kind of pass, and how it follows what the ranks do.
+"""The order of the collectives in one kind of forward or backward, learned from earlier ones.
 
-Everything here is a function of what the ranks have told each other, so all keep the same list.
+A *path* is the transfers (all-gathers and reductions) that a rank needed in one pass, in order.
+Everything here is computed from what the ranks have told each other, so all have the same list. See
+[Note: the schedule] in `running_pass.py`.
 """
 
 import collections
 import math
 from collections.abc import Sequence
 
-# The number of a unit, and that of one of its transfers.
+# A unit's key, and the number of one of its transfers.
 Key = tuple[int, int]
-# In a list, the place at which the ranks meet before they go on.
+# An entry at which the ranks exchange messages before they go on.
 MEETING: Key = (0, -1)
 
-# An entry is dropped after this many passes in which no rank has wanted it. Asking for it again
-# can stall ranks that are on different paths, so those keep one entry of each transfer longer.
+# An entry is dropped after this many passes in which no rank has wanted it. Asking for it again can
+# stall ranks on different paths, so if paths differ, each transfer's first entry stays longer.
 _PATIENCE, _PATIENCE_WITH_BRANCHES = 8, 1000
 
 
@@ -24,7 +26,7 @@ class CollectiveOrder:
         self._patience = _PATIENCE
 
     def learn(self, path: Sequence[Key] | None, wanted: int, *, has_branches: bool) -> None:
-        """After a pass. There is a `path` if a rank had to ask for something."""
+        """Update the list after a pass. `path` is given if a rank needed what the list lacked."""
         if has_branches:
             self._patience = _PATIENCE_WITH_BRANCHES
         if path is None:
@@ -33,7 +35,7 @@ class CollectiveOrder:
             self._follow(path)
 
     def _age(self, wanted: int) -> None:
-        """`wanted` has a bit for each position."""
+        """Drop entries that have long been idle. `wanted` has a bit for each position."""
         bits = f"{wanted:0{len(self.keys)}b}"[::-1]
         seen: set[Key] = set()
         entries, self.keys, self._idle = zip(self.keys, self._idle, bits, strict=False), [], []
@@ -45,7 +47,7 @@ class CollectiveOrder:
             seen.add(key)
 
     def _follow(self, path: Sequence[Key]) -> None:
-        """What no rank wanted this time stays behind the entry that it followed."""
+        """Take the order of `path`. An entry that it lacks stays behind the one it followed."""
         wanted, last, unwanted = {*path}, None, collections.defaultdict(list)
         for key in dict.fromkeys(self.keys):
             if key in wanted and key != MEETING:
@@ -59,13 +61,13 @@ class CollectiveOrder:
 
 
 def merge_paths(first: Sequence[Key], second: Sequence[Key]) -> tuple[Key, ...]:
-    """A short path that contains both, in their order. It takes linear time to find."""
+    """A short path that contains both paths, each in its order. It takes linear time to find."""
     ours, theirs, merged = _Rest(first), _Rest(second), []
     while ours.head and theirs.head:
         if ours.head == theirs.head:
             merged.append(theirs.pop())
             ours.pop()
-        else:  # go on along the path that will meet the other's next key sooner
+        else:  # advance the path that reaches the other's next key sooner
             is_ours = ours.distance_to(theirs.head) <= theirs.distance_to(ours.head)
             merged.append((ours if is_ours else theirs).pop())
     return (*merged, *first[ours.start :], *second[theirs.start :])

@@ -1,11 +1,10 @@
 """Ranks that generate answers of different lengths.
 
 [Note: generating]
-A rank whose answer is complete still holds shards that the others need. Transformers'
-`synced_gpus` has it decode on and discard the result, but those steps leak: into the tokens of
-assisted decoding, into the cache, and past the model's last position. So here each rank runs the
-plain loop, and they take turns: see [Note: turns]. A rank that has finished needs nothing, and
-keeps coming until none does.
+A rank whose answer is complete still holds shards that the others need. Transformers' `synced_gpus`
+has it decode on and discard the result, but those steps leak: into the tokens of assisted decoding,
+into the cache, and past the model's last position. So here each rank runs the ordinary loop, and a
+rank that has finished goes on sending its shards until all have. See [Note: turns] in `turns.py`.
 """
 
 import contextlib
@@ -35,18 +34,18 @@ _thread = _Thread()
 
 @contextlib.contextmanager
 def generating(store: Storage) -> Iterator[None]:
-    """Around `generate`, of a model that has this storage."""
+    """Wraps `generate` of the model that has this storage."""
     if _thread.is_inside or store.is_resident or store.sharding.index is None:
         yield
         return
     channel = store.sharding.channel(is_for_reading=True)
-    # A pass that is under way lets the ranks differ by itself.
+    # Inside a model's forward or backward, the ranks may take different paths anyway.
     is_shared = channel.running_pass is None and _is_shared(channel, store)
     _thread.is_inside, passes.thread.generating = True, channel if is_shared else None
     try:
         yield
     except Exception as error:
-        if is_shared and not isinstance(error, ShardError):  # which all ranks have
+        if is_shared and not isinstance(error, ShardError):  # all ranks raise a `ShardError`
             with contextlib.suppress(ShardError), leaving.carrying_an_error():
                 _finish(channel)
         raise
@@ -58,7 +57,7 @@ def generating(store: Storage) -> Iterator[None]:
 
 
 def gather(store: Storage, op: object) -> Tensor | None:
-    """All of a storage, if the ranks take turns for it."""
+    """Gather a storage while the ranks generate together. Returns None at other times."""
     channel = passes.thread.generating
     if channel is None or channel.ranks != store.sharding.ranks or channel.running_pass is not None:
         return None
@@ -71,7 +70,7 @@ def gather(store: Storage, op: object) -> Tensor | None:
 
 
 def _is_shared(channel: Channel, store: Storage) -> bool:
-    """One rank may also generate alone, or with weights that it has changed alone."""
+    """Whether all ranks generate, with the same weights. One may also generate alone."""
     queue: Any = channel.party
 
     def has_own_weights() -> bool:

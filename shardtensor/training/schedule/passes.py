@@ -1,4 +1,8 @@
-"""Beginning the passes of [Note: the schedule] with forward and backward, each in its turn."""
+"""Finding or beginning the pass (one forward or backward of a model) that this rank is in.
+
+See [Note: the schedule] in `running_pass.py`. Ranks that want different passes take turns: see
+[Note: turns] in `turns.py`.
+"""
 
 import functools
 import threading
@@ -27,12 +31,12 @@ from shardtensor.training.schedule.registry import Schedule, ScheduledUnit
 from shardtensor.training.schedule.running_pass import Pass
 from shardtensor.training.schedule.turns import Kind, Need, Turn
 
-# Among the `facts` of a forward: a rank takes part with no batch. No checksum is as low.
+# The `facts` of a rank that takes part in a forward with no batch. No checksum is negative.
 SERVING = -1
 
 
 class _Thread(threading.local):
-    # The channel all of whose ranks are inside `generate`, and so take turns also for reading.
+    # The channel whose ranks are all inside `generate`. They take turns even without gradients.
     generating: Channel | None = None
 
 
@@ -63,19 +67,22 @@ def begin_forward(
     facts: int,
     frame: FrameType | None,
 ) -> tuple[Pass | None, frozenset[int]]:
-    """Torch runs no hook after a KeyboardInterrupt, so the call's `frame` tells if it goes on."""
+    """Begin a forward pass. Returns it with the ranks' `facts`, or None if this rank is alone.
+
+    Torch runs no hook after a KeyboardInterrupt, so only `frame` tells whether the call still runs.
+    """
     own = threading.get_ident()
     is_alive = functools.partial(callsite.is_running, frame, own) if frame else lambda: True
     queue: Any = channel.party
     is_recorded = torch.is_grad_enabled()
     with internals.without_torch_functions():
         trained = next(filter(internals.requires_grad, parameters), None)
-    # A custom function, such as a reentrant checkpoint, is recorded as a whole.
+    # Autograd records a custom function, such as a reentrant checkpoint, with grad mode off.
     trained = trained if is_recorded or internals.in_custom_forward() else None
     is_read = trained is None and not (internals.in_custom_forward() or building.now.ranks)
 
     def compared() -> Iterable[Sharded]:
-        """A frozen weight may differ. Each rank then computes with its own, as under DDP."""
+        """Only trained weights. A frozen one may differ by rank, as it may under DDP."""
         return (p for p in parameters if p.requires_grad) if queue.copies and not is_read else ()
 
     if is_read and not channel.is_bystander():
@@ -101,13 +108,13 @@ def begin_forward(
 
 
 def wait_for_turn(channel: Channel, need: Need, action: str) -> None:
-    """For a need that is no pass."""
+    """Serve the other ranks until it is the turn of `need`, which is not a pass."""
     while (turn := turns.meet(channel, need, action)) is not None and turn.first != need:
         _serve(channel, turn.first)
 
 
 def gather_in_turn(store: Storage, op: object) -> Tensor:
-    """All of one storage, outside a pass."""
+    """Gather one storage outside a pass."""
     store.materialize()
     channel = store.sharding.channel(is_for_reading=True)
     with channel.lock:
@@ -132,7 +139,7 @@ def _in_turn(
 
 
 def _serve(channel: Channel, need: Need) -> None:
-    """Take part in what other ranks need, with no batch. See [Note: turns]."""
+    """Take part in what other ranks need, with no batch of this rank's own."""
     if need.kind == Kind.STORAGE and isinstance(store := channel.shelf.owner(need.number), Storage):
         _gather(store, "another rank's forward")
     elif need.kind in turns.BACKWARDS.values():
@@ -168,7 +175,10 @@ def _try_backward(
 
 
 def _lacks_shards(parameters: Sequence[Sharded], is_read: bool) -> bool:
-    """Whether this rank has weights that no other has. A forward that trains needs all to be so."""
+    """Whether this rank must run the forward alone, as it has weights that no other rank has.
+
+    One such weight is enough for a forward that only reads. One that trains needs all to be such.
+    """
     if not parameters or (first := parameters[0]._store).queue is None:
         return False
     if first.number is None:
@@ -176,7 +186,8 @@ def _lacks_shards(parameters: Sequence[Sharded], is_read: bool) -> bool:
     if not first.queue.copies:
         return False
     if is_read:
-        private.differences(parameters)  # which gives back the shards that it can
+        # Called since it drops private copies that equal the shards.
+        private.differences(parameters)
         return any(p._replaced is not None or p._store.number is None for p in parameters)
     return all(p._replaced is None and p._store.number is None for p in parameters)
 
@@ -188,7 +199,7 @@ def _begin_backward(channel: Channel) -> Pass:
 
     schedule, backward = Schedule.of(channel), Backward.current()
     is_partial = internals.is_backward_for_chosen_inputs()
-    # One that averages any model's gradients must wait for the other ranks' forwards.
+    # A backward that averages any model's gradients must wait for the other ranks' forwards.
     is_unsynced = {leaf.is_unsynced for leaf in schedule.awaiting_backward.values()} == {True}
     need = Need(turns.BACKWARDS[is_unsynced, is_partial])
     if not is_partial:
@@ -201,6 +212,6 @@ def _begin_backward(channel: Channel) -> Pass:
 
 
 def _serve_joined(ranks: Ranks, kind: int) -> None:
-    """See [Note: joined ranks]."""
+    """Run on a rank that is out of batches. See [Note: joined ranks] in `interop/join.py`."""
     Schedule.of(channel := channel_of(ranks)).awaiting_backward = {}
     _serve(channel, Need(kind))

@@ -1,4 +1,8 @@
-"""Averaging a unit's gradients together, while backward goes on. See [Note: held gradients]."""
+"""Averaging the gradients of a unit (one module's weights) together, while backward goes on.
+
+See [Note: held gradients] in `autograd/gradients.py`, and [Note: the schedule] in `running_pass.py`
+for transfers and passes.
+"""
 
 import functools
 import operator
@@ -30,18 +34,18 @@ _MOST_REDUCTIONS = 8
 
 
 class Reduction(NamedTuple):
-    """How some of a plan's parameters are averaged."""
+    """How the trained parameters of a unit are grouped into collectives."""
 
     parameters: list[UnitParameter]
-    # Those whose gradients are summed in one call, and how.
+    # The parameters whose gradients are summed in one call, with the plan of that collective.
     groups: list[tuple[list[UnitParameter], Plan]]
-    # They are never gathered, so this is where a difference between them comes to light.
+    # Replicas are never gathered, so the ranks compare them when they average instead.
     replicas: list[Storage]
     digest: int
 
     @staticmethod
     def of(plan: UnitPlan, dtype: torch.dtype | None) -> "Reduction":
-        """For the parameters that are trained now, and whose averaging is not put off."""
+        """For the parameters that require gradients now, unless `no_sync()` defers them."""
         with internals.without_torch_functions():
             chosen = tuple(map(internals.requires_grad, plan.sharded))
         if any(map(_accumulation, plan.leaves)):
@@ -59,14 +63,14 @@ class Reduction(NamedTuple):
 
 
 class Reduce:
-    """The transfer that averages what a unit's gradients hold. See `running_pass.Transfer`.
+    """The `running_pass.Transfer` that averages a unit's held gradients.
 
-    It may run more than once in its pass, and on ranks that have not used the unit. Its notes are
-    two sets of parameters, as bits: those that got a gradient, and those that sent one.
+    It may run more than once in its pass, and on ranks that have not used the unit. Each of its
+    notes is two bit sets of parameters: those that got a gradient, and those that sent one.
     """
 
     is_gather = False
-    # Whether it is among the pass's `waiting`.
+    # Whether it is in `Pass.waiting`.
     is_waiting = False
     _reduction = Reduction([], [], [], 0)
     _held = 0
@@ -75,7 +79,7 @@ class Reduce:
     def __init__(self, unit: PlannedUnit, key: Key) -> None:
         self.key, self.position, self._unit = key, unit.position, unit
         self.action = f"average the gradients of {unit.name}"
-        # By the parameters' numbers: their gradients, and those that were made only to take part.
+        # By parameter number: the storages of `.grad`, and which were made only to send zeros.
         self._taking_part: dict[int, Storage] = {}
         self._lacked: set[int] = set()
 
@@ -98,7 +102,7 @@ class Reduce:
         return self._unit.unsharded is not None
 
     def wait_in(self, during: Pass) -> Callable[[], "Reduce | None"]:
-        """The first gradient has come. Returns a weak reference to this."""
+        """Join the pass's waiting reductions, at the first gradient. Returns a weak reference."""
         self.is_waiting, during.waiting[self] = True, None
         during.note(self.key, (0, 0))
         during.streams.note(self._unit.planned().layout.accelerator)
@@ -108,12 +112,12 @@ class Reduce:
         return weakref.ref(self)
 
     def hold(self, parameter: UnitParameter, gradient: Storage, is_new: bool) -> None:
-        """A parameter's `.grad` holds a gradient: of this backward, or only of earlier ones."""
+        """Record a held gradient. It `is_new` unless it comes only from earlier backwards."""
         self._held |= is_new << parameter.number
         self._taking_part[parameter.number] = gradient
 
     def send(self, during: Pass) -> None:
-        """Have what is held averaged, unless that has been done."""
+        """Start averaging the held gradients, unless a read of `.grad` has averaged them all."""
         during.note(self.key, (self._held, 0))
         self._held, self.is_waiting = 0, False
         for store in self._taking_part.values():
@@ -183,7 +187,7 @@ class Reduce:
 
     def abandon(self) -> None:
         for store in self._taking_part.values():
-            if store.pending_work is not None:  # or else it has been zeroed since
+            if store.pending_work is not None:  # otherwise it has been zeroed since
                 store.pending_work = gradients.refuse_incomplete
         self._taking_part, self.is_waiting = {}, False
 
@@ -237,7 +241,7 @@ def _plan_reduction(
 
 
 def _scratch(parameter: UnitParameter) -> Storage:
-    """Takes the place of a gradient that cannot take part, since the other ranks expect one."""
+    """A throwaway gradient to send, since the other ranks expect one and `.grad` cannot serve."""
     return allocate(parameter.store, parameter.window, is_numbered=False)._store
 
 

@@ -1,4 +1,7 @@
-"""What lasts from pass to pass: the index of units, and the lists that passes have learned."""
+"""What outlasts a pass: the index of units, and the collective orders that passes have learned.
+
+[Note: the schedule] in `running_pass.py` defines these words.
+"""
 
 import collections
 import weakref
@@ -26,30 +29,30 @@ class ScheduledUnit(Protocol):
     def check_at_rest(self) -> None: ...
 
 
-# This process's units by their numbers, since another rank may ask for any.
+# This process's units by key, since another rank may ask for any of them.
 units = process.owned(weakref.WeakValueDictionary[int, ScheduledUnit]())
-# How many units have been made from each origin, which tells their numbers apart.
+# How many units have been made from each seed, so that equal seeds give different keys.
 _origins = process.owned(collections.Counter[int]())
 
 
 def add(unit: ScheduledUnit, origin: int) -> int:
-    """Returns its number, which is the same on all ranks."""
+    """Register a unit. Returns its key, which is the same on all ranks."""
     _origins[origin] += 1
     units[key := hash((origin, _origins[origin]))] = unit
     return key
 
 
 class Schedule:
-    """All models on a channel share this, as they share backward. It is the same on all ranks."""
+    """The orders of all models on a channel, which share backward. It is the same on all ranks."""
 
     def __init__(self) -> None:
         self._orders: dict[Hashable, CollectiveOrder] = {}
-        # What the forwards since the last backward suggest for the next one.
+        # The transfers that the forwards since the last backward predict for the next one.
         self._expected: dict[tuple[Key, ...], None] = {}
         self._last_guess: tuple[Key, ...] = ()
-        # The number of the outermost unit that has run last.
+        # The key of the outermost unit that ran last.
         self.last_forward = 0
-        # This rank's own: a trained weight of each model that has run since its last backward.
+        # This may differ by rank: a trained weight of each model whose backward is still to come.
         self.awaiting_backward: dict[int, Leaf] = {}
 
     @staticmethod
@@ -60,7 +63,7 @@ class Schedule:
         self._expected[keys] = None
 
     def backward_guess(self) -> tuple[tuple[Key, ...], bool]:
-        """Also whether it is a second one after the same forwards, as for a gradient penalty."""
+        """The predicted transfers, and whether this is a second backward, as after a penalty."""
         guess = tuple(key for keys in reversed(self._expected) for key in keys)
         return (guess, False) if self._expected else (self._last_guess, True)
 
@@ -68,7 +71,7 @@ class Schedule:
         self._expected, self._last_guess = {}, guess
 
     def peek(self, kind: Hashable, guess: Callable[[], Sequence[Key]]) -> CollectiveOrder:
-        """The list for a pass that may not begin, and must then leave no trace."""
+        """The order for a kind of pass. A new one is not stored, as the pass may not begin."""
         return self._orders.get(kind) or CollectiveOrder(guess())
 
     def keep(self, kind: Hashable, order: CollectiveOrder) -> None:

@@ -1,4 +1,4 @@
-"""What the ranks tell each other at the meetings of a pass. See [Note: the schedule]."""
+"""The messages that ranks exchange during a pass. See [Note: the schedule] in `running_pass.py`."""
 
 from typing import Any, NamedTuple
 
@@ -6,15 +6,15 @@ from shardtensor.training.schedule.collective_order import Key, merge_paths
 
 
 class Status(NamedTuple):
-    """What some ranks have come to a meeting for."""
+    """What one or more ranks have come to a meeting for."""
 
     # Transfers that the rest of the list lacks.
     requests: frozenset[Key] = frozenset()
-    # Whether a rank finds what it needs further on in the list.
+    # Whether a rank will find what it needs further on in the list.
     goes_on: bool = False
-    # Whether a rank has something else to meet for, such as the sum of a parameter.
+    # Whether a rank needs a meeting for something else, such as the sum of a parameter.
     interrupts: bool = False
-    # The digests of the reports of ranks that are done: one, or two if they differ.
+    # Hashes of the `Report`s of the ranks that are done: one, or two if they differ.
     reports: frozenset[int] = frozenset()
 
     def merge(self, other: "Status") -> "Status":
@@ -27,11 +27,14 @@ class Status(NamedTuple):
 
 
 class Report(NamedTuple):
-    """What some ranks have done in a pass. The numbers have a bit for each position in the list."""
+    """What one or more ranks have done in a pass."""
 
+    # The transfers that the ranks needed, in order.
     path: tuple[Key, ...]
     # Hashes of the ranks' paths. We keep at most two: enough to tell that they differ.
     digests: frozenset[int]
+    # A bit for each position in the list: whether a rank needed that transfer, and whether a rank
+    # sent its shards after a write that the ranks had not compared.
     wanted: int
     changed: int
     notes: frozenset[tuple[Key, Any]]

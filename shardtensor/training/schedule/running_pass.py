@@ -1,15 +1,20 @@
 """Keeping the ranks' collectives in one order while each takes its own path through the model.
 
 [Note: the schedule]
+A *pass* is one forward or backward of a model. A *transfer* is the all-gather or the gradient
+reduction of a *unit*, one module's weights. At a *meeting* the ranks exchange a few bytes and
+compare them, including *digests* (hashes) of their writes: see [Note: agreement] in
+`comm/agreement.py`.
+
 Collectives pair up by their order, but one rank may have an image to encode and another none.
-Meeting at every unit would find that out, and would cost a round trip through all hosts each time.
-So the ranks meet when a forward or backward pass begins, and agree on a list of transfers, which
-each then issues in full: a rank that skips a unit still sends its shard, and zeros for a gradient.
-A rank that needs something that the rest of the list lacks finishes the list and asks at the
+Meeting at every unit would find that out, but would cost a round trip through all hosts each time.
+So the ranks meet when a pass begins, and agree on a list of transfers, the `CollectiveOrder`. Each
+rank issues all of it: one that skips a unit still sends its shard, and zeros for its gradient. A
+rank that needs a transfer that the rest of the list lacks finishes the list, and asks at the
 meeting that ends it. Meetings repeat until all ranks are done, and the list learns from them.
 
-A transfer is trusted only while its storages are as they were at the last meeting. After a write,
-the rank asks for it anew, and it is served once all ranks have made that write.
+A listed transfer is valid only while its storages are as they were at the last meeting. After a
+write, the rank asks for the transfer again, and gets it once all ranks have made that write.
 """
 
 import collections
@@ -29,7 +34,7 @@ from shardtensor.training.schedule.streams import PassStreams
 from shardtensor.training.schedule.turns import Need, Turn
 
 _MOST_BACKWARDS_TOLD_APART = 4
-# Takes the place of an entry that has been struck off the list.
+# Takes the place of an entry that has been removed from the list for this pass.
 _NOTHING: Key = (0, -2)
 
 
@@ -41,41 +46,44 @@ class Started(Protocol):
 class Transfer(Protocol):
     key: Key
     action: str
-    # Whether it may be started before it is needed, and is waited for when it is.
+    # A gather may be prefetched, and is waited for when it is needed. A reduction is neither.
     is_gather: bool
-    # Where its unit comes in the model.
+    # The position of its unit in the model.
     position: int
 
     def refresh(self) -> int | None:
-        """Fix what `start` will send. The result is equal on ranks that may run it together.
+        """Fix what `start` will send. Returns a digest that ranks must share to run it together.
 
-        It is None if `start` would raise.
+        Returns None if `start` would raise.
         """
 
     def is_current(self) -> bool:
         """Whether nothing that it depends on has changed since `refresh`."""
 
     def start(self, during: "Pass") -> Any:
-        """A gather gives one `Started`, and a reduction a list of them."""
+        """A gather returns one `Started`, and a reduction a list of them."""
 
     def keeping(self) -> tuple[bool, bool]:
-        """Whether what it brings is kept, and is here already. See [Note: kept units]."""
+        """Whether `keep_gathered` covers the unit, and whether its values are here already."""
 
     def agree(self, channel: Channel) -> None:
-        """Meet for this transfer alone, which raises the error that explains a difference."""
+        """Meet about just this transfer, which raises the error that explains a difference."""
 
     def in_backward(self) -> Sequence[Key]:
-        """What backward is likely to need, if forward has needed this."""
+        """The transfers that backward is likely to need, if forward has needed this one."""
 
     def conclude(self, channel: Channel, notes: frozenset[Any]) -> Callable[[], None] | None:
-        """Act on what all ranks have noted. Any result is called once all have concluded."""
+        """Act on all ranks' `Pass.note`s.
+
+        May return a function to call after all transfers have.
+        """
 
     def abandon(self) -> None:
-        """The pass has failed, after this rank had noted something."""
+        """Called if the pass fails after this rank has made a note for the transfer."""
 
 
 class Waiting(Protocol):
-    """A reduction that has gradients."""
+    """A reduction that holds gradients and has not been sent yet."""
 
     @property
     def may_get_more(self) -> bool: ...
@@ -112,16 +120,19 @@ class Pass:
         self._order = CollectiveOrder(())
         # The key at each position: those of the list, and then those that ranks have asked for.
         self._keys: list[Key] = []
-        # The positions that are still to be run, in their order: all, and those of each key.
+        # The positions still to be run, in order: all of them, and those of each key.
         self._ahead: collections.deque[int] = collections.deque()
         self._ahead_of: dict[Key, collections.deque[int]] = {}
         self._transfers: dict[Key, Transfer] = {}
+        # The keys that were removed because the ranks differ on them.
         self._struck: set[Key] = set()
         self._early: dict[int, Started] = {}
         self._in_flight: list[Started] = []
         self._path: list[Key] = []
+        # Bit sets of positions. See `Report`.
         self._wanted = self._changed = 0
         self._notes: set[tuple[Key, Any]] = set()
+        # Whether a transfer was added on request, and whether autograd records on any rank.
         self._has_served = self._is_recorded = False
 
     def begin(
@@ -133,9 +144,9 @@ class Pass:
         is_read: bool = False,
         differences: Callable[[], list[Difference]] | None = None,
     ) -> Turn | None:
-        """Meet, and agree on the list. There is a pass only if the turn is unanimous.
+        """Meet, and agree on the list. The pass begins only if all ranks want it: see `turns.py`.
 
-        Its value is then the ranks' `facts`: one, or two if they differ.
+        The turn's value is then the set of the ranks' `facts`: one, or two if they differ.
         """
         self._order, self._keys = order, list(order.keys)
         self._ahead.extend(range(len(self._keys)))
@@ -161,7 +172,7 @@ class Pass:
         )
         if turn is None or not turn.is_unanimous:
             return turn
-        if has_jobs:  # they have run since, alike on all ranks
+        if has_jobs:  # queued writes to weights ran at the meeting, alike on all ranks
             self._refresh(order.keys)
         state, self._is_recorded, all_facts, needless = turn.value
         if needless:
@@ -180,7 +191,7 @@ class Pass:
         return bool(self._ahead_of.get(key))
 
     def need(self, key: Key) -> Any:
-        """Run the list as far as a transfer, or ask for it. A gather has arrived afterwards."""
+        """Run the list up to a transfer, or ask for it. A gather has arrived when this returns."""
         transfer = self.transfer(key)
         with self.channel.lock, self._failing_together(), self.streams.at_home():
             is_stale = key in self._ahead_of and not transfer.is_current()
@@ -209,7 +220,7 @@ class Pass:
         self._notes.add((key, fact))
 
     def end(self, *, has_failed: bool = False) -> None:
-        """Serve the other ranks until all are done."""
+        """Go on issuing the transfers that other ranks need, until all ranks are done."""
         self.is_alive, self.has_failed = lambda: True, has_failed
         try:
             while self.before_end:
@@ -223,7 +234,7 @@ class Pass:
                 self._conclude(report, has_failed)
 
     def settle_backward(self) -> None:
-        """A backward inside this forward has ended, and an optimizer may be about to step."""
+        """End and restart this forward pass after a backward in it, so an optimizer can step."""
         if self.is_over:
             return
         is_alive, before_end = self.is_alive, self.before_end
@@ -249,7 +260,7 @@ class Pass:
             if status is not None:
                 break
         if status.interrupts:
-            self._agree(f"finish {self.name}")  # the others have come for something else: raises
+            self._agree(f"finish {self.name}")  # raises: other ranks are at another meeting
         report = own
         if len(status.reports) > 1:
             details = own if self._has_served else own._replace(path=())
@@ -288,7 +299,7 @@ class Pass:
             callback()
 
     def before_meeting(self) -> None:
-        """Bring all ranks to a meeting that is not the schedule's."""
+        """Bring all ranks to one place in the list, for a meeting from outside the schedule."""
         if self._is_meeting or Pass.running_on(self.channel) is not self:
             return
         with self._failing_together(), self.streams.at_home():
@@ -301,7 +312,7 @@ class Pass:
             self._close(abandon=True)
 
     def _meet(self, own: Status) -> Status | None:
-        """Returns None if the ranks go on with the list, or else what they have all come for."""
+        """Returns None if the ranks go on with the list, or else their merged status."""
         status = self._agree(f"go on with {self.name}", own, Status.merge)
         if not (status.requests or status.goes_on):
             self._complete_reductions()
@@ -312,7 +323,7 @@ class Pass:
             digests = self._shared(digests)
         self._strike(keys, digests)
         if servable := status.requests & digests.keys():
-            # Ranks that are further on wait, so that one transfer may serve them all.
+            # Serve the earliest request. Ranks that are further on wait, and may share a later one.
             key, at = min(servable, key=self._urgency), len(self._keys)
             self._keys.append(key)
             self._ahead.appendleft(at)
@@ -337,7 +348,7 @@ class Pass:
         )
 
     def _strike(self, keys: Sequence[Key], agreed: dict[Key, int]) -> None:
-        """Take what the ranks see differently off the list. It is an error only if one needs it."""
+        """Remove the transfers that the ranks differ on. That is an error only if one is needed."""
         for key in {*keys} - {MEETING, *agreed}:
             if places := self._ahead_of.get(key):
                 self._struck.add(key)
@@ -345,7 +356,7 @@ class Pass:
                     self._keys[places.pop()] = _NOTHING
 
     def _needless(self, known: Container[Key]) -> int:
-        """A bit for each position whose transfer this rank has kept, or will have by then."""
+        """A bit for each position whose unit is under `keep_gathered`, and is here by then."""
         bits = 0
         for key, places in self._ahead_of.items():
             is_kept, is_here = self._transfers[key].keeping() if key in known else (False, False)
@@ -354,7 +365,7 @@ class Pass:
         return bits
 
     def _pass_over(self, positions: int) -> None:
-        """They count as wanted, so that they are still in the list after the next write."""
+        """Skipped entries count as wanted, so that they are still listed after the next write."""
         self._wanted |= positions
         for at, bit in enumerate(f"{positions:b}"[::-1]):
             if bit == "1":
@@ -373,7 +384,7 @@ class Pass:
         )
 
     def _refuse_mixed_values(self, report: Report) -> None:
-        """One rank may have sent its part after a write, to another that had not made it yet."""
+        """Raise if a rank sent its shard after a write that a receiving rank had not yet made."""
         if mixed := report.wanted & report.changed:
             key = self._keys[mixed.bit_length() - 1]
             with self._meeting_directly():
@@ -452,7 +463,7 @@ class Pass:
 
     @contextlib.contextmanager
     def _failing_together(self) -> Iterator[None]:
-        """Errors of agreement reach all ranks at one meeting. Any other leaves them out of step."""
+        """Close the pass on an error. A mismatch reaches all ranks; others break the channel."""
         try:
             yield
         except BaseException as error:

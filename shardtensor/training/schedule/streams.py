@@ -1,9 +1,10 @@
-"""Ordering a pass's collectives among the streams that the model computes on.
+"""Ordering the collectives of a forward or backward among the streams that the model uses.
 
 [Note: streams]
-A model may run two towers on two streams, and then a unit is prefetched while the other tower runs.
-So all transfers of a pass run on one stream: the first that it has seen. That waits for the model's
-other streams before a transfer, and a stream that uses gathered memory or a mean waits for it.
+A model may run two towers on two streams, and then one tower's weights are prefetched while the
+other runs. So all collectives of a forward or backward run on one *home* stream, the first that it
+uses. The home stream waits for the model's other streams before each collective, and a stream that
+uses gathered weights or averaged gradients waits for the home stream.
 """
 
 import contextlib
@@ -21,7 +22,7 @@ class PassStreams:
         self.others: list[torch.Stream] = []
 
     def note(self, device: torch.device | None) -> None:
-        """The model computes on this accelerator's current stream."""
+        """Record that the model computes on this accelerator's current stream."""
         if device is not None:
             stream = torch.accelerator.current_stream(device)
             if self.home is None:

@@ -1,10 +1,11 @@
-"""Ranks that come to different passes.
+"""Deciding which forward or backward runs next, when the ranks have come to different ones.
 
 [Note: turns]
 Ranks may call a model different numbers of times before one backward, have different numbers of
 micro-batches, or generate answers of different lengths. Each still holds shards that the others
-need. So the meeting that begins a pass says what each rank needs. If that differs, the need that
-comes first in a step has its turn, and the other ranks take part in it with no batch.
+need. So before a pass (one forward or backward), the ranks tell each other what they need. If that
+differs, the need that comes first in a step has its *turn*, and the other ranks take part in it
+with no batch.
 """
 
 import enum
@@ -18,11 +19,11 @@ from shardtensor.training.schedule.registry import Schedule
 
 
 class Kind(enum.IntEnum):
-    """In the order of their turns. A step's last micro-batch waits for all the others."""
+    """In order of priority, so that a step's last micro-batch waits for all the others."""
 
     STORAGE = 0
     UNSYNCED_FORWARD = 1
-    # A backward for chosen inputs, as of `autograd.grad` for a penalty.
+    # A partial backward is one for chosen inputs, such as `autograd.grad` for a penalty.
     UNSYNCED_PARTIAL_BACKWARD = 2
     UNSYNCED_BACKWARD = 3
     FORWARD = 4
@@ -31,7 +32,7 @@ class Kind(enum.IntEnum):
     NOTHING = 7
 
 
-# By whether the forward has run under `no_sync()`, and whether it is for chosen inputs.
+# Keyed by whether the forward ran under `no_sync()`, and whether the backward is partial.
 BACKWARDS = {
     (True, True): Kind.UNSYNCED_PARTIAL_BACKWARD,
     (True, False): Kind.UNSYNCED_BACKWARD,
@@ -42,7 +43,7 @@ BACKWARDS = {
 
 class Need(NamedTuple):
     kind: int
-    # The number of the storage, or of the outermost unit.
+    # The number of the storage, or the key of the outermost unit.
     number: int = 0
 
 
@@ -63,12 +64,12 @@ def meet(
     is_read: bool = False,
     differences: Callable[[], list[Difference]] | None = None,
 ) -> Turn | None:
-    """A rank that `is_read`ing meets only those with its need, and gets None if it is alone."""
+    """Compare needs. With `is_read`, only equal needs match, and a rank that is alone gets None."""
     own, last = (int(need.kind), need.number), Schedule.of(channel).last_forward
 
     def merge_needs(low: Any, high: Any) -> Any:
         is_alike = low[1] and high[1] and low[0] == high[0]
-        # A model that is called again comes first, so that all ranks run the next one together.
+        # The model that ran last comes first, so that all ranks run the next model together.
         first = min(low[0], high[0], key=lambda need: (need[0], need[1] != last, need[1]))
         return first, is_alike, merge(low[2], high[2]) if is_alike else None
 
