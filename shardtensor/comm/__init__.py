@@ -1,1 +1,1 @@
-"""Everything that passes between ranks: agreement, tensor data, and the record of it."""
+"""Communication between ranks: checking that they agree, moving tensor data, and tracing it."""

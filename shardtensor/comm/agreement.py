@@ -1,11 +1,11 @@
 """Checking that the ranks run the same code.
 
 [Note: agreement]
-Nothing assumes that the ranks did the same things. Each storage has an identity, which comes
-from its origin, and a running digest of the writes to it. Before data moves, the ranks meet and
-compare what they are about to do, to which identities, with which digests. That is a few bytes;
-details travel only after a difference. Every rank learns the outcome, so on a difference all of
-them raise the same error and stay in step.
+Nothing assumes that the ranks have done the same things. Each storage has an identity, a hash of
+how it was created, and a digest, a running hash of the writes to it. Before data moves, the ranks
+hold a meeting: each sends hashes of what it is about to do, and of the identities and digests
+involved. That is a few bytes; details are sent only after a difference. Every rank learns the
+outcome, so on a difference all of them raise the same error and stay in step.
 """
 
 import itertools
@@ -19,7 +19,9 @@ from shardtensor.comm.tree import Merge, Tally
 from shardtensor.errors import DivergenceError, MismatchError
 
 _MOST_SIDES = 8
-# What a rank says of its private copies: none, some, or some that it is time to compare.
+# A private copy is an unsharded tensor that one rank has made or changed alone: see
+# [Note: acting alone] in `rounds.py`. A rank has none, has some, or has some that are due to be
+# compared.
 NO_COPIES, HAS_COPIES, COPIES_ARE_DUE = range(3)
 
 _SAME_ORDER_REMEDY = (
@@ -49,11 +51,11 @@ _PRIVATE_REMEDY = (
 
 
 class Difference(NamedTuple):
-    """A tensor that this rank has changed alone."""
+    """A tensor that this rank has changed alone, and a description of the write."""
 
     name: str
     write: str
-    # The number of the shards that it has been given, or None if it has a private copy.
+    # The number of the sharded storage that was assigned to its `.data`. None for a private copy.
     number: int | None = None
 
 
@@ -83,16 +85,17 @@ def agree(
     is_read: bool = False,
     differences: Callable[[], list[Difference]] | None = None,
 ) -> Any:
-    """Meet the other ranks to do `action` to `subjects`.
+    """Meet the other ranks, and check that all are about to do `action` to the same `subjects`.
 
-    Returns a `Tally` of the ranks' payloads or, with `merge`, all of them merged. A payload that
-    depends on queued operators is given as a function. The writes that must agree are those to
-    `written`, which defaults to `subjects`. An `identity` tells apart things that `action` calls
-    by one name, and a `kind` lets ranks meet whose actions differ. With `can_wait`, the host may
-    wait for the device.
+    Returns a `Tally` of the ranks' payloads or, with `merge`, all of them merged. Pass a function
+    as the payload if its value depends on queued operators. Digests are compared for `written`,
+    which defaults to `subjects`. `identity` tells apart calls that have the same `action`, and
+    `kind` is compared in place of `action` if given. With `can_wait`, the host may wait for the
+    device.
 
-    A rank that `is_read`ing may get `ALONE`: see [Note: acting alone]. Otherwise all ranks raise if
-    any has `differences`, which by default are the private copies of `written`.
+    With `is_read`, this returns `ALONE` if the other ranks do not come for the same read. All ranks
+    raise if their `differences` do not match, and a private copy matches nothing. By default those
+    are the private copies among `written`.
     """
     say = payload if callable(payload) else lambda: payload
     if channel.size == 1:
@@ -131,7 +134,7 @@ def agree(
         return header, privacy, privacy, say() if merge else channel.say(say())
 
     def merge_messages(low: Any, high: Any) -> Any:
-        # Payloads of ranks that came for something else mean something else.
+        # Payloads can be merged only if both sides came for the same action.
         header = tuple(a if a == b else None for a, b in zip(low[0], high[0], strict=True))
         is_alike = header[0] == intent and None not in header
         merged = (merge or tree.merge_runs)(low[3], high[3]) if is_alike else None

@@ -1,4 +1,4 @@
-"""Where the user's code is, for messages, and whether a call is still running."""
+"""Inspecting the Python stack: where the user's code is, and which calls are still running."""
 
 import contextlib
 import inspect
@@ -27,9 +27,9 @@ class _IsLibrary(dict[str, bool]):
 
 
 _is_library = _IsLibrary()
-# Further out, ranks may differ in how they were started.
+# How far a search of the stack goes. Outer frames may differ by how each rank was started.
 _MOST_FRAMES = 6
-# The line of each instruction, which is slow to find. The code is held so that its `id` lasts.
+# Caches each instruction's line, which is slow to find. Holding the code keeps its `id` unique.
 _lines: dict[tuple[int, int], tuple[int, CodeType]] = {}
 
 
@@ -56,7 +56,7 @@ def user_site() -> Site:
 
 
 def user_position(depth: int = 1) -> tuple[CodeType, int]:
-    """The fields of `user_site()`. Frames within `depth` of this one are known to be ours."""
+    """The fields of `user_site()`. The search skips `depth` frames, which are known to be ours."""
     try:
         frame = sys._getframe(depth)
     except ValueError:  # a thread of the autograd engine has a short stack
@@ -69,14 +69,14 @@ def user_position(depth: int = 1) -> tuple[CodeType, int]:
 
 
 def is_ours(depth: int) -> bool:
-    """Whether shardtensor has made the call that is `depth` frames out from the caller's."""
+    """Whether the first frame outside torch, from `depth` above the caller on, is shardtensor's."""
     files = (frame.f_code.co_filename for frame in _outwards(sys._getframe(depth + 1)))
     caller = next((file for file in files if not file.startswith(_TORCH)), "")
     return caller.startswith(_OURS)
 
 
 def _caller_of_backward() -> FrameType | None:
-    """Backward runs on a thread for each GPU, while the user's thread waits for it."""
+    """The user's frame that waits in `backward()`, which runs a GPU's nodes on another thread."""
     tops = sys._current_frames()
     del tops[threading.get_ident()]  # this frame would refer to itself, and outlive the call
     for top in tops.values():
@@ -100,12 +100,12 @@ def frame(depth: int) -> FrameType:
 
 
 def module_call() -> FrameType | None:
-    """The same for the innermost call of a module. There is none where the compiler runs it."""
+    """The frame of the innermost module call. None where `torch.compile` runs the module."""
     return frame_of(internals.MODULE_CALL)
 
 
 def is_running(wanted: FrameType, thread: int | None = None) -> bool:
-    """Whether a frame of this thread, or of another, has neither returned nor raised."""
+    """Whether the frame `wanted` is still on the stack of `thread`, by default this one."""
     is_own = thread is None or thread == threading.get_ident()
     found = sys._getframe(1) if is_own else sys._current_frames().get(thread or 0)
     while found is not wanted and found is not None:
@@ -114,13 +114,13 @@ def is_running(wanted: FrameType, thread: int | None = None) -> bool:
 
 
 def stack_digest() -> int:
-    """A hash of the user's innermost lines, which is equal on ranks that are in one place."""
+    """A hash of the innermost line numbers of the user's code, equal on ranks at the same place."""
     lines: list[int] = []
     frame: FrameType | None = sys._getframe(2)
     while frame is not None and len(lines) < _MOST_FRAMES:
         code = frame.f_code
         if not _is_library[code.co_filename]:
-            # The instruction itself depends on how often the interpreter has run this code.
+            # Hash the line: `f_lasti` changes as the interpreter specialises hot code.
             if (known := _lines.get(key := (id(code), frame.f_lasti))) is None:
                 known = _lines[key] = frame.f_lineno or 0, code
             lines.append(known[0])
@@ -129,12 +129,12 @@ def stack_digest() -> int:
 
 
 def innermost_of(codes: Container[CodeType]) -> CodeType | None:
-    """The one of these that this thread has entered last, and is still running."""
+    """Which of `codes` is innermost on this thread's stack, if any is on it."""
     return next((f.f_code for f in _outwards(sys._getframe(1)) if f.f_code in codes), None)
 
 
 def frame_of(code: CodeType) -> FrameType | None:
-    """The innermost call of this code that the thread is in."""
+    """The innermost frame on this thread's stack that runs `code`."""
     found: FrameType | None = sys._getframe(1)
     while found is not None and found.f_code is not code:
         found = found.f_back
@@ -142,10 +142,11 @@ def frame_of(code: CodeType) -> FrameType | None:
 
 
 def class_being_made(*, by_torch: bool) -> type | None:
-    """The class of parameter that the caller's caller is making, if it is making one.
+    """The `Parameter` class that the caller's caller is constructing, if it is constructing one.
 
-    That is torch's `Parameter.__new__`, or else a subclass's own, which calls `_make_subclass`.
-    For a sharded tensor both drop the class that was called, and tell no hook of it.
+    With `by_torch` that frame must be torch's `Parameter.__new__`; otherwise, a subclass's own
+    `__new__` that calls `_make_subclass`. Given a sharded tensor, both drop the class that was
+    called and pass it to no hook, so it is read from the frame.
     """
     maker = sys._getframe(1).f_back
     if maker is None:
@@ -157,13 +158,13 @@ def class_being_made(*, by_torch: bool) -> type | None:
 
 
 def optimizer_being_made() -> torch.optim.Optimizer | None:
-    """The one whose `add_param_group` has called the torch function that the caller handles."""
+    """The optimizer whose `add_param_group` called the torch function that is being handled."""
     nearest = itertools.islice(_outwards(sys._getframe(2)), _MOST_FRAMES)
     return next((f.f_locals["self"] for f in nearest if f.f_code is _ADD_PARAM_GROUP), None)
 
 
 def find_caller(functions: Container[str]) -> str | None:
-    """The one of these, each named with its module, that is running on this thread."""
+    """The innermost of `functions`, each given as `module.name`, that is on this thread's stack."""
     frames = _outwards(sys._getframe(1))
     names = (f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}" for frame in frames)
     return next((name for name in names if name in functions), None)

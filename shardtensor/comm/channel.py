@@ -1,17 +1,18 @@
-"""A private connection among some ranks.
+"""A channel: shardtensor's own connection among a set of ranks.
 
-Its process groups are its own, so the user's collectives cannot pair up with ours, and torch's
-numbering of the user's groups does not move. Messages have a gloo group apart from the data, so
-they never queue behind a transfer or wait for a GPU.
+On it the ranks hold meetings, in which all of them exchange and merge a small value (see
+[Note: agreement] in `agreement.py`), and move tensor data. A `purpose` argument returns what the
+ranks are doing, as words for an error message.
+
+A channel has its own process groups, so the user's collectives cannot pair up with ours, and
+torch's numbering of the user's groups does not change. Meetings use a separate gloo group from the
+data, so they never queue behind a transfer or wait for a GPU.
 """
 
-import atexit
 import collections
 import contextlib
 import functools
 import logging
-import os
-import re
 import secrets
 import threading
 import time
@@ -25,7 +26,7 @@ import torch.distributed as dist
 
 from shardtensor import internals
 from shardtensor.comm import (
-    callsite,
+    failures,
     groups,
     handshake,
     joined,
@@ -34,8 +35,9 @@ from shardtensor.comm import (
     sections,
     signals,
     tree,
+    world,
 )
-from shardtensor.comm.messages import Line
+from shardtensor.comm.messages import Endpoint
 from shardtensor.comm.readback import DeviceNumbers
 from shardtensor.comm.rounds import Party, Rounds
 from shardtensor.comm.rounds import Purpose as Purpose
@@ -62,38 +64,14 @@ H = TypeVar("H", bound=Hashable)
 _MARGIN_SECONDS = 0.25
 _CPU = torch.device("cpu")
 
-_LONE_RANK_REMEDY = (
-    "Every rank must run this line, since each holds a part of the values. One rank may read or "
-    "write alone, or run a forward under torch.no_grad(). For anything else on one rank, put its "
-    "code inside `with shardtensor.gathered(..., modifier_rank=0):`, which all ranks enter."
-)
 _HANDLER_REMEDY = (
     "A handler interrupts each rank somewhere else, so the ranks cannot meet in one. Let it set a "
     "flag that the training loop acts on, or save there on one rank with torch.save()."
 )
-_OWN_COLLECTIVE_REMEDY = (
-    "A rank that waits in one of the model's own collectives, such as SyncBatchNorm's, cannot "
-    "serve the units that only other ranks run. If the ranks take different paths, give "
-    "`shardtensor.wrap(model, units=...)` a unit that contains the whole branch, and make the "
-    "module with the collective a unit."
-)
-_CONNECTION_REMEDY = (
-    "If the ranks cannot connect, gloo may have picked the wrong network interface: set "
-    "GLOO_SOCKET_IFNAME to the one that reaches the other hosts."
-)
-_BACKEND_REMEDY = (
-    "If it is NCCL's, NCCL_DEBUG=WARN tells more. Each rank needs a GPU of its own, as from "
-    'init(device="cuda") or torch.cuda.set_device(local_rank), with room for NCCL\'s buffers '
-    "beside torch's cache. The ranks are now out of step, so restart the job."
-)
-_LOST_CONNECTION = re.compile(
-    "gloo|lost touch|remote|connection|socket|timed out|timeout|aborted", re.IGNORECASE
-)
 
 _log = logging.getLogger("shardtensor")
 _channels: dict[tuple[Ranks, bool], "Channel"] = {}
-# In a forked process: the default group of the rank that it came from.
-_inherited_world: object = object()
+lingering.close_at_exit(_channels.values())
 
 
 def channel_of(
@@ -101,7 +79,7 @@ def channel_of(
 ) -> "Channel":
     """The channel among these global ranks, of which the caller is one.
 
-    The one `for_files` is apart, so that a background save can use it.
+    `for_files` gives a second channel, which a background save can use while training goes on.
     """
     channel = _channels.get((ranks, for_files))
     if channel is None or channel.world is not dist.group.WORLD:
@@ -112,22 +90,22 @@ def channel_of(
 
 
 def meetings_among(ranks: Ranks) -> int:
-    """A clock on which these ranks agree, whatever some have done alone."""
+    """How many meetings these ranks have held. It is equal on all, whatever some did alone."""
     return getattr(_channels.get((ranks, False)), "meetings", 0)
 
 
 class RunningPass(Protocol):
-    """A forward or backward pass of a wrapped model. See [Note: the schedule]."""
+    """A wrapped model's forward or backward. See [Note: the schedule] in `running_pass.py`."""
 
     def is_alive(self) -> bool:
-        """False if an exception has ended it without a hook."""
+        """False if an exception has ended the pass without running our hooks."""
 
     def before_meeting(self) -> None:
-        """Bring all ranks to one place in the pass."""
+        """Bring all ranks to the same place in the pass."""
 
 
 class Channel:
-    # Makes a channel's queue of operators. `tensor/` sets it.
+    # Makes the channel's `party`, its queue of operators. `tensor/queue.py` sets this.
     make_party: ClassVar[Callable[["Channel"], Party]]
 
     def __init__(self, ranks: Ranks, like: dist.ProcessGroup | None, for_files: bool) -> None:
@@ -136,16 +114,17 @@ class Channel:
         self._everyone = range(dist.get_world_size())
         self.like = cast(dist.ProcessGroup, like or self.world)
         self.index = ranks.index(dist.get_rank())
-        # Under the fake process group nobody answers, so every peer is taken to say what we say.
+        # Under the fake process group nobody answers, so every peer is assumed to send our value.
         self.is_fake = dist.get_backend() == "fake"
+        # How many sends and receives there have been with each peer, for gloo's message tags.
         self.tags: collections.Counter[tuple[str, int]] = collections.Counter()
-        # How many meetings there have been that needed all ranks: the same number on each.
+        # How many meetings all ranks have come to. Reads are not counted.
         self.meetings = 0
         self.shelf = Shelf()
         self.party = Channel.make_party(self)
         self.rounds, self._is_for_files = Rounds(self, self.party, self.shelf), for_files
         self.server: Server | None = None
-        # The thread that came to the last, backward's aside.
+        # The thread that came to the last meeting, not counting meetings inside backward.
         self.thread = threading.get_ident()
         # Held from a meeting until its transfer has begun, since backward has several threads.
         self.lock = threading.RLock()
@@ -153,14 +132,14 @@ class Channel:
         # Whether an exception has ended an optimizer's step since the ranks last met.
         self.is_step_torn = False
         self.device_numbers = DeviceNumbers()
-        # For gloo, which gives up just after `wait` does, so that no thread is left waiting.
+        # Gloo's timeout. It is just longer than that of `wait`, so that no thread is left blocked.
         self.timeout = timedelta()
         self.users_timeout = groups.users_timeout(self.like)
         self._groups: dict[str, dist.ProcessGroup] = {}
         self._backends: dict[torch.device, str] = {}
         self.worker = Worker()
         self._message_group: Any = None
-        # After an error of the backend or a timeout, the ranks are out of step for good.
+        # The first backend error or timeout. After one, the ranks are out of step for good.
         self.failure: str | None = None
         self._has_connected = self._expects_long_waits = False
         members = ranks if isinstance(ranks, tuple) else (*ranks[:2], self.size)
@@ -169,12 +148,12 @@ class Channel:
 
     @property
     def is_usable(self) -> bool:
-        """Whether this process can take part in a round."""
-        return self.failure is None and self.world is not _inherited_world
+        """Whether this process can still meet the others: nothing has failed, and it is no fork."""
+        return self.failure is None and self.world is not world.inherited_group
 
     @property
     def advice(self) -> str:
-        """What else may explain that the ranks differ or wait."""
+        """A hint for error messages, if `Join` may explain why the ranks differ or wait."""
         return joined.advice(self.ranks)
 
     @property
@@ -191,9 +170,9 @@ class Channel:
         return self.meet(lambda: value, merge, purpose)
 
     def meet(self, say: Callable[[], T], merge: Merge, purpose: Purpose) -> T:
-        """The same for a value that depends on the queue, and is made again if that has run."""
+        """Like `combine`, for a value that depends on queued operators. `say` may run again."""
         if self._is_for_files or self.size == 1:
-            return self._talk(say(), merge, None, purpose)
+            return self._meet_without_queue(say(), merge, None, purpose)
         with self.lock:
             self._prepare_to_meet(purpose)
             result = self.rounds.meet(say, merge, purpose)
@@ -203,20 +182,20 @@ class Channel:
             return result
 
     def decide(self, value: T, merge: Merge, conclude: Callable[[T], Any], purpose: Purpose) -> Any:
-        """For files: merge the values on the first rank, and return what it concludes of them."""
+        """On a channel `for_files`: return `conclude(merged values)`, run on the first rank."""
         with self.expecting_long_waits():
-            return self._talk(value, merge, conclude, purpose)
+            return self._meet_without_queue(value, merge, conclude, purpose)
 
     def connect(self, purpose: Purpose) -> None:
-        """No server speaks for a rank before the first meeting, so the first always needs all."""
+        """Hold the first meeting, if there has been none. The shard servers start only then."""
         if not (self._has_connected or self.is_fake):
             self.combine(None, tree.first_given, purpose)
 
-    def line(self) -> Any:
-        """Where this rank talks in a round."""
+    def endpoint(self) -> Any:
+        """This rank's end of the gloo group that carries the meetings."""
         if self.is_fake:
-            return Line(None, self.ranks[:1], 0, self.timeout)
-        return Line(self._message_group, self.ranks, self.index, self._set_timeout())
+            return Endpoint(None, self.ranks[:1], 0, self.timeout)
+        return Endpoint(self._message_group, self.ranks, self.index, self._set_timeout())
 
     def meetings_elsewhere(self) -> Iterable[tuple[Ranks, int]]:
         """For each other channel, how many of its meetings this rank has come to."""
@@ -230,11 +209,11 @@ class Channel:
         return Tally(self.combine(self.say(message), tree.merge_runs, purpose))
 
     def say(self, message: H) -> dict[H, tuple[tuple[int, int], ...]]:
-        """This rank's part of a `Tally`."""
+        """`message` as this rank's entry in a `Tally`."""
         return {message: ((0, self.size) if self.is_fake else (self.index, self.index + 1),)}
 
     def is_bystander(self) -> bool:
-        """Whether this is a signal handler, or a thread other than the one that trains."""
+        """Whether the caller is a signal handler, or a thread other than the one that trains."""
         is_other = self.thread != threading.get_ident() and self.server is not None
         return (is_other and not internals.in_backward()) or signals.in_handler()
 
@@ -246,12 +225,12 @@ class Channel:
     def data_group(
         self, device: torch.device, purpose: Purpose, *, lazy: bool
     ) -> dist.ProcessGroup:
-        """The group that moves tensors on `device`. All ranks ask for it first at one point."""
+        """The group that moves tensors on `device`. All ranks must make the first call together."""
         self._shake_hands(purpose)
         return self._group("cpu" if self.backend(device) == "gloo" else device.type, device, lazy)
 
     def spare_host_group(self, purpose: Purpose) -> dist.ProcessGroup:
-        """A gloo group in which we send nothing. All ranks ask for it first at one point."""
+        """A gloo group that we never send on. All ranks must make the first call together."""
         self._shake_hands(purpose)
         return self._group("spare", _CPU, lazy=True)
 
@@ -273,13 +252,14 @@ class Channel:
                     f"After an error on rank {self.ranks[self.index]}, the other ranks did not "
                     f"come within {limit:g} s to {purpose()}, so it has left without them."
                 )
-            remedy = _OWN_COLLECTIVE_REMEDY if self.running_pass else _LONE_RANK_REMEDY
-            report = (
-                f"Rank {self.ranks[self.index]} has waited {patience:.0f} s for the other ranks to "
-                f"{purpose()}\n  at {callsite.user_site()}\n{self.advice}{remedy} If the others "
-                f"are only busy, they have {limit:g} s in all; {groups.TIMEOUT_VARIABLE} sets that."
-                + f" {_CONNECTION_REMEDY}"
-                * (not self._has_connected)
+            report = failures.describe_stall(
+                self.ranks[self.index],
+                purpose(),
+                patience,
+                limit,
+                self.advice,
+                is_in_pass=bool(self.running_pass),
+                has_connected=self._has_connected,
             )
             if patience < limit and not self._expects_long_waits:
                 _log.warning(report)
@@ -289,12 +269,13 @@ class Channel:
     def reporting_failures(
         self, purpose: Purpose, stage: str = "meet to", *, needs_rounds: bool = True
     ) -> Iterator[None]:
-        """Turn the backend's errors into ours. After one, the ranks are out of step for good.
+        """Turn the backend's errors in the block into ours, and record them in `failure`.
 
-        The block also has its purpose as a name in torch's profiler.
+        After a failure, a block that `needs_rounds` (of messages among all ranks) is refused. The
+        block is also labelled with its purpose in torch's profiler.
         """
         rank = self.ranks[self.index]
-        if self.world is _inherited_world:
+        if self.world is world.inherited_group:
             raise UnsupportedError(
                 f"A process that was forked from rank {rank} cannot {purpose()}: only the rank "
                 "itself can reach the others. If this is a DataLoader's worker, use the model in "
@@ -319,24 +300,14 @@ class Channel:
             ):
                 self.give_up(error)
                 raise
-            if not _is_from_another_rank(error):
-                self.failure = (
-                    f"Rank {rank} cannot {purpose()}, because of an error of its own: {error}\n  "
-                    f"at {callsite.user_site()}\n{_BACKEND_REMEDY}"
-                )
-                raise ShardError(self.failure) from error
-            self.failure = (
-                f"Rank {rank} cannot {purpose()}: another rank has exited or failed.\n  at "
-                f"{callsite.user_site()}\nThe backend says: {error}\nIf that rank crashed, its "
-                f"own log says why. If it only finished early: {_LONE_RANK_REMEDY}"
-                + f" {_CONNECTION_REMEDY}"
-                * (not self._has_connected)
+            kind, self.failure = failures.diagnose(
+                error, rank, purpose(), has_connected=self._has_connected
             )
-            raise RankLostError(self.failure) from error
+            raise kind(self.failure) from error
 
     @contextlib.contextmanager
     def expecting_long_waits(self) -> Iterator[None]:
-        """Say nothing of a wait until it times out, as when another rank writes a file."""
+        """Do not warn of long waits in the block, as when another rank writes a file."""
         before, self._expects_long_waits = self._expects_long_waits, True
         try:
             yield
@@ -344,7 +315,7 @@ class Channel:
             self._expects_long_waits = before
 
     def give_up(self, error: BaseException) -> None:
-        """Note that an exchange was left half done."""
+        """Record that `error` has left an exchange half done, so the ranks are out of step."""
         self.failure = self.failure or f"{type(error).__name__}: {error}"
 
     def close(self) -> None:
@@ -355,7 +326,7 @@ class Channel:
         self.worker.stop(4 * _MARGIN_SECONDS)
 
     def _shake_hands(self, purpose: Purpose) -> None:
-        """Find the name under which this channel's groups connect. See [Note: stale keys]."""
+        """Agree on the token that names our groups. See [Note: stale keys] in `handshake.py`."""
         if not self._token:
             store, place = internals.default_store(), (self._name, self.index, self.size)
             self._token = self.wait(
@@ -394,41 +365,17 @@ class Channel:
                 self.server = Server(self, self._token)
                 lingering.plan_to_stay(_channels.values())
 
-    def _talk(self, value: Any, merge: Merge, conclude: Any, purpose: Purpose) -> Any:
-        """A meeting on a channel that has no shards."""
+    def _meet_without_queue(self, value: Any, merge: Merge, conclude: Any, purpose: Purpose) -> Any:
+        """A meeting on a channel `for_files` or of one rank, where no operators are queued."""
         with self.lock:
             if self.size > 1 and not self.is_fake:
                 self._prepare_to_meet(purpose)
                 with self.reporting_failures(purpose):
                     value = self.wait(
-                        functools.partial(self.line().talk, value, merge, conclude), purpose
+                        functools.partial(self.endpoint().combine, value, merge, conclude), purpose
                     )
                 self._has_connected = True
             elif conclude:
                 value = conclude(value)
             self.meetings += 1
             return value
-
-
-def _is_from_another_rank(error: RuntimeError) -> bool:
-    """Gloo raises plain errors, and NCCL one class for all causes, so only their words tell."""
-    is_network = isinstance(error, dist.DistNetworkError | dist.DistStoreError)
-    return is_network or bool(_LOST_CONNECTION.search(str(error)))
-
-
-def _after_fork() -> None:
-    global _inherited_world
-    _inherited_world = dist.group.WORLD or _inherited_world
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
-
-
-@atexit.register
-def _close_channels() -> None:
-    """Let go of the groups while the interpreter is whole: later, gloo's threads may abort it."""
-    lingering.stay_if_planned()
-    for channel in _channels.values():
-        if channel.world is not _inherited_world:
-            channel.close()

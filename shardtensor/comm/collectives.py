@@ -1,11 +1,12 @@
-"""Gathering and summing several cut tensors at once, where they lie.
+"""All-gathering and reduce-scattering several sharded tensors at once, with few copies.
 
 [Note: padding]
-An all-gather wants equal parts. Cuts are those of `torch.chunk`, so a tensor is a run of a buffer
-of `shards x chunk` elements: it is gathered straight into that, and summed straight from it. Two
-kinds of tensor go another way. Small ones share one table with a row for each rank, since each
-part of a call has a latency of its own. Those that few ranks hold, such as eight experts among 512
-ranks, would be mostly padding, so each owner broadcasts its part.
+An all-gather needs equal parts. A tensor's `Cuts`, its shard boundaries, are those of
+`torch.chunk`, so the tensor is a contiguous range of a padded buffer of `shards x chunk` elements.
+It is gathered straight into that buffer, and summed straight from it (`direct`). Two kinds of
+tensor go another way. Small ones are `packed` into one table with a row for each rank, since each
+tensor in a coalesced call adds latency. Those that few ranks hold, such as eight experts among 512
+ranks, would be mostly padding, so each owner broadcasts its part (`by_owner`).
 """
 
 import functools
@@ -39,7 +40,7 @@ class Plan:
         present = [i for i, c in enumerate(cuts) if c.numel]
         padded = [i for i in present if _is_worth_padding(cuts[i])] if channel.size > 1 else []
         small = [i for i in padded if cuts[i].numel <= SMALL_NUMEL and not cuts[i].skip]
-        # The kernels that pack them lack the 8-bit floats, among others.
+        # Tensors of one-byte dtypes are not packed: the indexing kernels lack float8, among others.
         self.packed = small if len(small) > 1 and dtype.itemsize > 1 else []
         self.direct = [] if self.uses_sends else sorted(set(padded) - set(self.packed))
         self.by_owner = sorted(set(present) - {*self.direct, *self.packed})
@@ -63,7 +64,7 @@ class Plan:
             *columns, self._width = itertools.accumulate((c.chunk for c in packed), initial=0)
             self._gathered_places = _places_in_table(packed, _ALIGNMENT, device)
             self._summed_places = _places_in_table(packed, 1, device)
-            # This rank's parts: in its row of the table, and in the buffer.
+            # The indices of this rank's elements: in its row of the table, and in the buffer.
             self._own_lengths = [stop - start for start, stop in spans]
             self._own_columns = self._own_runs(columns)
             self._has_full_row = sum(self._own_lengths) == self._width
@@ -115,9 +116,10 @@ class Plan:
         return finish
 
     def sum(self, wholes: Sequence[Tensor], purpose: Purpose) -> Callable[[], list[Tensor]]:
-        """Start to add up flat tensors, which stay as they are. Finishing gives this rank's sums.
+        """Start to sum flat tensors over the ranks, without changing them.
 
-        `parts` tells them apart again, so the caller can scale or cast the packed ones at once.
+        The returned function waits, and gives this rank's sums with the packed ones still in one
+        tensor, so that the caller can scale or cast those at once. `parts` then splits them.
         """
         channel, inputs, finishes = self.channel, [], []
         for i in self.direct:
@@ -185,7 +187,7 @@ class Plan:
         return [parcel for table in tables for parcel in enumerate(table.chunk(self.channel.size))]
 
     def _parcels(self, tensors: Sequence[Tensor]) -> list[tuple[int, Tensor]]:
-        """Each part of the tensors that go by owner, with its owner."""
+        """Each nonempty shard of the `by_owner` tensors, with its owner."""
         return [
             (owner, tensor[slice(*span)])
             for i, tensor in zip(self.by_owner, tensors, strict=True)
@@ -194,7 +196,7 @@ class Plan:
         ]
 
     def _peers(self) -> list[int]:
-        """The other ranks, from the next one on, so that no rank is everyone's first."""
+        """The other ranks, starting with the next, so that all do not send to one rank first."""
         index, size = self.channel.index, self.channel.size
         return [(index + step) % size for step in range(1, size)]
 
@@ -244,20 +246,20 @@ def _aligned(numel: int, alignment: int = _ALIGNMENT) -> int:
 
 
 def forget_indices() -> None:
-    """Later plans make their index tensors anew."""
+    """Clear the caches of index tensors, so that later plans allocate their own."""
     _runs.cache_clear()
     _places_in_table.cache_clear()
 
 
 @functools.lru_cache(maxsize=512)
 def _runs(runs: tuple[tuple[int, int], ...], device: torch.device) -> Tensor:
-    """The indices in runs with these starts and lengths. Repeated blocks share this."""
+    """The indices in ranges given as (start, length). Cached, since a model's blocks repeat."""
     return torch.cat([torch.arange(at, at + length, device=device) for at, length in runs])
 
 
 @functools.lru_cache(maxsize=256)
 def _places_in_table(cuts: tuple[Cuts, ...], alignment: int, device: torch.device) -> Tensor:
-    """Where the elements of packed tensors lie in their table. Repeated blocks share this."""
+    """The index in the table of each element of the packed tensors. Cached like `_runs`."""
     width, column, places = sum(c.chunk for c in cuts), 0, []
     for position, c in enumerate(cuts, 1):
         length = c.numel if position == len(cuts) else _aligned(c.numel, alignment)

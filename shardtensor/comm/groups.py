@@ -1,4 +1,4 @@
-"""Devices, the default process group, and groups of our own beside it."""
+"""Choosing devices, starting the default process group, and creating our own groups."""
 
 import atexit
 import contextlib
@@ -24,9 +24,9 @@ TIMEOUT_VARIABLE = "SHARDTENSOR_TIMEOUT"
 _DEFAULT_TIMEOUT = 1800.0
 _CPU = torch.device("cpu")
 
-# Gloo reads a setting from the environment, which the shard server's threads share.
+# Creating a gloo group sets an environment variable, and several threads may create groups.
 _making_a_group = threading.RLock()
-_lone_worlds: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_presumed_single_worlds: "weakref.WeakSet[Any]" = weakref.WeakSet()
 # For each type of device, the index that was last given to `local_device`.
 _named_indices: dict[str, int] = {}
 
@@ -53,9 +53,9 @@ def local_device(device: torch.device | str | int) -> torch.device:
 
 
 def _own_index(kind: str, module: Any) -> int:
-    """The device that the script has chosen, or else that of the local rank.
+    """The index of the device that the script has chosen, or else that of the local rank.
 
-    Being on device 0 shows no choice: so is a process in which an import has initialised CUDA.
+    A current device of 0 does not count as a choice: any import that initialises CUDA leaves that.
     """
     if module.is_initialized() and (current := module.current_device()):
         return current
@@ -66,7 +66,7 @@ def _own_index(kind: str, module: Any) -> int:
 
 
 def start_default_group(device: torch.device) -> None:
-    """Join the ranks that the launcher has started, unless the script has done so."""
+    """Call `init_process_group` from the launcher's variables, unless the script has called it."""
     if dist.is_initialized():
         return
     rank, size = launchers.rank_and_size()
@@ -83,16 +83,16 @@ def start_default_group(device: torch.device) -> None:
     )
     atexit.register(leaving.close_default_group)
     if size == 1:
-        _lone_worlds.add(dist.group.WORLD)
+        _presumed_single_worlds.add(dist.group.WORLD)
 
 
-def is_presumed_alone() -> bool:
-    """Whether the default group is a world of one only because no launcher had spoken yet."""
-    return dist.group.WORLD in _lone_worlds
+def is_presumed_single_process() -> bool:
+    """Whether we started the default group with one rank because no launcher had set variables."""
+    return dist.group.WORLD in _presumed_single_worlds
 
 
 def _fresh_store(rank: int, size: int) -> dist.Store:
-    """The job's store, without what earlier attempts have left in it. See [Note: stale keys]."""
+    """The job's store, under a prefix of this restart. See [Note: stale keys] in `handshake.py`."""
     seconds = timeout_seconds(None)
     try:
         store, _, _ = next(
@@ -109,7 +109,7 @@ def _fresh_store(rank: int, size: int) -> dist.Store:
 
 
 def default_backend(device: torch.device) -> str:
-    """A model that is built on the CPU may move later, so it gets the GPUs' backend too."""
+    """The default group's backends. A CPU model gets the GPU's too, as it may move there later."""
     if device.type in ("cpu", "meta"):
         accelerator = torch.accelerator.current_accelerator()
         count = torch.get_device_module(accelerator).device_count() if accelerator else 0
@@ -153,9 +153,9 @@ def timeout_seconds(users: float | None) -> float:
 def new_group(
     name: str, ranks: Ranks, like: dist.ProcessGroup, device: torch.device, *, lazy: bool
 ) -> dist.ProcessGroup:
-    """A group that torch shuts down with the others, with the settings of the group `like`.
+    """Create a group with the settings of the group `like`. Torch destroys it with all others.
 
-    A `lazy` gloo group opens a socket to a rank only when it first talks to it.
+    A `lazy` gloo group opens a socket to a rank only when it first sends to or receives from it.
     """
     backend = backend_for(like, device)
     timeout, options = timedelta(seconds=max(timeout_seconds(users_timeout(like)), 60)), None
@@ -172,7 +172,7 @@ def new_group(
 
 
 def private_gloo_group(store: dist.Store, place: int, size: int, seconds: float) -> Any:
-    """A lazy one of which torch knows nothing, so that it outlasts `destroy_process_group()`."""
+    """A lazy gloo group that is not registered with torch, so it outlasts the default group."""
     with _making_a_group, environment("TORCH_GLOO_LAZY_INIT", "1"):
         return dist.ProcessGroupGloo(store, place, size, timedelta(seconds=max(seconds, 60)))
 

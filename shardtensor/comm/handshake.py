@@ -1,11 +1,11 @@
-"""Agreeing on a name that no earlier attempt of the job has used.
+"""Agreeing on a token that no earlier restart of the job has used.
 
 [Note: stale keys]
 Ranks connect by leaving their addresses in a store, and torchrun keeps that store when it restarts
-them. So a rank may find the address of a process that is gone. The count of restarts cannot tell
-the attempts apart, since each host has its own. Instead the first rank makes up a token, under
-which all keys then go. It travels down a tree, and each rank takes it only as the answer to a
-random question of its own, which nothing old in the store can be.
+them. So a rank may find the address of a process that is gone. The restart count cannot tell the
+attempts apart, since each host has its own. Instead the first rank picks a random token, which then
+prefixes all keys. The token is passed down a tree. Each rank posts a new random key, its question,
+and accepts the token only under that key, so it cannot read a stale one.
 """
 
 import secrets
@@ -32,7 +32,7 @@ def fresh_token(store: dist.Store, name: str, index: int, size: int, seconds: fl
 
 
 def pause(waited: float) -> None:
-    """Between two looks at a store: the longer the wait has been, the fewer."""
+    """Sleep between two polls of a store. The longer the wait so far, the longer the sleep."""
     time.sleep(min(max(waited / 8, _SHORTEST_PAUSE), _LONGEST_PAUSE))
 
 
@@ -47,10 +47,10 @@ def _ask(store: dist.Store, asker: str, seconds: float) -> str:
 
 
 def _answer(store: dist.Store, asker: str, token: str, seconds: float) -> None:
-    """Answer the latest question, which may be an old one, until the asker has the token."""
+    """Set the token under the asker's latest question, which may be stale, until it confirms."""
     answered = None
     for _ in _polls(seconds):
-        # In this order, or the question could be that of the asker's next handshake.
+        # Read the question first, or it could belong to the asker's next handshake.
         question = store.get(asker).decode() if store.check([asker]) else None
         if store.check([f"{asker} has {token}"]):
             return
@@ -59,7 +59,7 @@ def _answer(store: dist.Store, asker: str, token: str, seconds: float) -> None:
 
 
 def _polls(seconds: float) -> Iterator[None]:
-    """A store's own wait would block other threads' use of it, and takes only one key."""
+    """Yield for each poll. `Store.wait` blocks other threads, and cannot await one of two keys."""
     start = time.monotonic()
     while (waited := time.monotonic() - start) < seconds:
         yield

@@ -1,4 +1,8 @@
-"""What the rest of shardtensor asks of torch's `Join`. See [Note: joined ranks]."""
+"""The interface through which lower layers support torch's `Join`, for uneven inputs.
+
+A joined rank has run out of batches but still holds shards, so it repeats the calls that the other
+ranks tell it of. See [Note: joined ranks] in `interop/join.py`, which implements this.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -11,11 +15,11 @@ from shardtensor.comm.world import Ranks
 
 
 class Join(Protocol):
-    """One set of ranks, some of which may have run out of batches. See `interop/join.py`."""
+    """The state of `Join` for one set of ranks."""
 
-    # Whether some have, and this rank trains on.
+    # Whether some ranks have joined, and this one is still training.
     is_telling: bool
-    # What may explain that the ranks differ or wait.
+    # A hint for error messages about ranks that differ or wait.
     advice: str
 
     def tell(self, function: Any, *args: Any, **kwargs: Any) -> None:
@@ -25,13 +29,13 @@ class Join(Protocol):
         """Whether the joined ranks are to repeat a write to this sharded tensor."""
 
     def weigh_new(self, gradient: Tensor) -> Tensor:
-        """This rank's term of a mean that is taken over all ranks."""
+        """Scale this rank's gradient so that a mean over all ranks gives DDP's result."""
 
     def weigh_earlier(self, parts: Sequence[Tensor]) -> None:
-        """Scale this rank's parts of the gradients that earlier backward passes have left."""
+        """Rescale this rank's shards of accumulated gradients, as DDP's next average would."""
 
     def still_used(self, unit: int, used: int) -> int:
-        """Which of a unit's parameters count as used, as bits, given those that ranks have used."""
+        """Given a bit mask of a unit's used parameters, add those that joined ranks claim."""
 
 
 by_ranks: dict[Ranks, Join] = process.owned({})
@@ -49,7 +53,7 @@ def advice(ranks: Ranks) -> str:
 
 @contextlib.contextmanager
 def repeating(call: Any) -> Iterator[None]:
-    """Have joined ranks make one call, in place of all that the block would tell them."""
+    """Have joined ranks make `call`, and do not tell them of the calls inside the block."""
     paused = [join for join in by_ranks.values() if join.is_telling]
     for join in paused:
         join.tell(call)

@@ -1,4 +1,4 @@
-"""This process's place in its job, read from the variables that the job's launcher has set."""
+"""This process's rank and world size, from the environment variables of the job's launcher."""
 
 import os
 from collections.abc import Sequence
@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from shardtensor.errors import UsageError
 
-# Torchrun's, Open MPI's, MVAPICH's, those of MPICH and its relatives, and Slurm's. The launcher
-# that is usually the inner one comes first: mpirun starts its helpers with srun.
+# The variables of torchrun, Open MPI, MVAPICH, MPICH and its relatives, and Slurm. Launchers can
+# nest, and the usual inner one comes first: mpirun starts its helpers with srun.
 _RANKS = (
     "RANK",
     "OMPI_COMM_WORLD_RANK",
@@ -52,7 +52,7 @@ def local_rank() -> int:
 
 
 def rank_and_size() -> tuple[int, int]:
-    """Raises if there are other ranks, and the variables do not say how to join them."""
+    """The rank and world size. Raises if there are other ranks, and no way to find them."""
     rank, launched = _first_set(_RANKS), _first_set(_LAUNCHED)
     size = _first_set(["WORLD_SIZE"]) or launched
     if rank and rank.name == "RANK" and size and launched and launched.value > 1:
@@ -74,8 +74,8 @@ def rank_and_size() -> tuple[int, int]:
     return rank.value, size.value
 
 
-def require_still_alone() -> None:
-    """Lightning's first process starts the others when training begins, and only then says so."""
+def require_still_single_process() -> None:
+    """Raise if `WORLD_SIZE` has grown. Lightning sets it only when it starts the other ranks."""
     if (size := _first_set(["WORLD_SIZE"])) and size.value > 1:
         raise UsageError(
             f"This process has become one of several ({size}) since shardtensor began a world of "
@@ -84,7 +84,7 @@ def require_still_alone() -> None:
 
 
 def export(rank: int, size: int) -> None:
-    """Set torchrun's variables, by which libraries such as accelerate recognise a job of many."""
+    """Set torchrun's variables, by which libraries such as accelerate detect a distributed job."""
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size))
     if found := _first_set(_LOCAL_RANKS):
         os.environ["LOCAL_RANK"] = str(found.value)
@@ -99,7 +99,7 @@ def _require_inner(rank: _Variable, size: _Variable, launched: _Variable) -> Non
     ranks_of_task = max(size.value // launched.value, 1)
     if size.value % launched.value == 0 and task and rank.value // ranks_of_task == task.value:
         return
-    # Scripts under srun set it by themselves, for uneven hosts or a sweep. PMI's repeat srun's.
+    # Scripts under srun may set RANK themselves, for uneven hosts or a sweep. srun also sets PMI_*.
     is_srun = str(launched.value) == os.getenv("SLURM_STEP_NUM_TASKS")
     is_srun = is_srun and launched.name.startswith(("SLURM", "PMI"))
     if os.getenv("TORCHELASTIC_RUN_ID") or (is_srun and size.value != launched.value):
@@ -113,7 +113,7 @@ def _require_inner(rank: _Variable, size: _Variable, launched: _Variable) -> Non
 
 
 def _fits(size: _Variable | None, launched: _Variable | None) -> bool:
-    """Another launcher's rank counts only the processes that it has started itself."""
+    """Whether the world size suits the rank. Without `RANK`, it must be the launcher's count."""
     started = launched.value if launched else 1
     return bool(os.getenv("RANK")) or size is None or size.value == started
 
@@ -123,7 +123,7 @@ def _first_set(names: Sequence[str]) -> _Variable | None:
     if name is None:
         return None
     if not (text := os.environ[name].strip()).isdecimal():
-        # Torch's older launcher and the Trainer write -1 for a process that works alone.
+        # Torch's older launcher and the Trainer write -1 for a process that is not distributed.
         if text == "-1":
             return _first_set(names[names.index(name) + 1 :])
         raise UsageError(f"{name} is {text!r}. Set it to a whole number, or unset it.")

@@ -1,4 +1,4 @@
-"""One round of small messages among a channel's ranks, along the hops of `tree`."""
+"""Merging a small Python value from every rank over gloo, along the hops that `tree` plans."""
 
 import pickle
 from collections.abc import Callable, Iterable
@@ -15,7 +15,7 @@ _SLOT_BYTES = 256
 _LENGTH_BYTES = 8
 
 
-class Line(NamedTuple):
+class Endpoint(NamedTuple):
     """A rank's place in a gloo group, and how long it waits there for each message."""
 
     group: Any
@@ -23,8 +23,8 @@ class Line(NamedTuple):
     place: int
     timeout: timedelta
 
-    def talk(self, own: Any, merge: Merge, conclude: Callable[[Any], Any] | None = None) -> Any:
-        """All ranks' values merged or, with `conclude`, what the first rank makes of that."""
+    def combine(self, own: Any, merge: Merge, conclude: Callable[[Any], Any] | None = None) -> Any:
+        """All ranks' values merged or, with `conclude`, its result for that on the first rank."""
         among = self.place, len(self.ranks)
         hops = tree.hops_to_first(*among) if conclude else tree.hops(*among)
         result, lost = self._relay(hops, own, merge, None)
@@ -39,7 +39,7 @@ class Line(NamedTuple):
         self, hops: Iterable[tree.Hop], value: Any, merge: Merge, lost: RuntimeError | None
     ) -> tuple[Any, RuntimeError | None]:
         for hop in hops:
-            # An empty message passes on that a rank is lost, to those that do not talk to it.
+            # After an error, send empty messages, so that all ranks learn that one is lost.
             try:
                 body = self._swap(hop, pickle.dumps(value) if hop.sends and not lost else b"")
             except RuntimeError as error:
@@ -54,7 +54,7 @@ class Line(NamedTuple):
         return value, lost
 
     def _swap(self, hop: tree.Hop, body: bytes) -> bytes:
-        """One message of a fixed size, which gives the length, and another if more is needed."""
+        """Send and receive for one hop: a fixed-size message with the length, then any rest."""
         packet = (len(body).to_bytes(_LENGTH_BYTES, "little") + body).ljust(_SLOT_BYTES, b"\0")
         parts = (packet[:_SLOT_BYTES], packet[_SLOT_BYTES:]) if hop.sends else ()
         sends = [

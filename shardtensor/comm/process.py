@@ -1,8 +1,8 @@
-"""The one owner of what shardtensor keeps for a whole process, and of what it changes in torch.
+"""The owner of shardtensor's process-wide state, and of the hooks that it installs in torch.
 
-All of that ends with the process group. Torch tells nobody when a group is destroyed, so the end
-comes when the next group is first used, or at a module's next call once no sharded tensor is left.
-Until then those can still be read, which needs our hooks.
+All of that is reset after the default process group is destroyed. Torch has no callback for that,
+so the reset comes when the next group is first used, or at the next module call once no sharded
+tensor is left. Until then the remaining sharded tensors can still be read, which needs our hooks.
 """
 
 import functools
@@ -24,7 +24,7 @@ Undo = Callable[[], object]
 class _Process:
     def __init__(self) -> None:
         self.group: Callable[[], object] = lambda: None
-        # The shardings on that group. Each sharded tensor holds one.
+        # The `Sharding` objects of that group. Each sharded tensor holds one.
         self.users: weakref.WeakSet[object] = weakref.WeakSet()
         self.containers: list[_Clearable] = []
         self.undo: list[Undo] = []
@@ -40,7 +40,7 @@ _process = _Process()
 
 
 def owned(container: C) -> C:
-    """A container that is emptied when the process group has ended."""
+    """Register `container` to be emptied at the reset, and return it."""
     _process.containers.append(container)
     return container
 
@@ -50,7 +50,7 @@ def at_end(undo: Undo) -> None:
 
 
 def changes_torch(change: Callable[[], Iterable[Undo]]) -> Callable[[], None]:
-    """For a function that runs once for each process group, and returns what undoes its changes."""
+    """Make `change` run once for each process group. It returns callbacks that undo its work."""
 
     @functools.cache
     @functools.wraps(change)
@@ -61,7 +61,7 @@ def changes_torch(change: Callable[[], Iterable[Undo]]) -> Callable[[], None]:
 
 
 def note_user(user: object) -> None:
-    """`user` belongs to the present default process group."""
+    """Record that `user` needs the current default group. Reset first if that group is new."""
     if (group := dist.group.WORLD) is not None and _process.group() is not group:
         _process.end()
         _process.group = weakref.ref(group)
@@ -69,6 +69,7 @@ def note_user(user: object) -> None:
 
 
 def end_if_over() -> bool:
+    """Reset if the default group and all its users are gone, and return whether they are."""
     if is_over := not _process.users and dist.group.WORLD is None:
         _process.end()
     return is_over

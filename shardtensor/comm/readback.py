@@ -8,7 +8,8 @@ from torch import Tensor
 
 from shardtensor.comm import callsite
 
-# Two steps' worth of meetings. The host is rarely further ahead of the device than that.
+# Numbers are compared this many meetings (see `agreement.py`) late, which is about two steps. The
+# host is rarely further ahead of the device than that, so it need not wait.
 _MEETINGS_BEHIND = 8
 
 
@@ -33,7 +34,7 @@ class Readback:
 
 
 class DeviceNumbers:
-    """Operands such as a learning rate on a GPU, which the ranks compare a little later."""
+    """Operands on a GPU, such as a learning rate, that must be equal on all ranks."""
 
     def __init__(self) -> None:
         self._waiting: collections.deque[tuple[int, Readback, str, callsite.Site]]
@@ -43,7 +44,7 @@ class DeviceNumbers:
         self._waiting.append((meetings, Readback(numbers), name, site))
 
     def due(self, meetings: int, *, can_wait: bool) -> list[tuple[str, str, callsite.Site]]:
-        """The numbers for this meeting, each with what it was written to, and where."""
+        """The numbers to compare now, each with the tensor that it was written to, and the line."""
         waiting = list(self._waiting)  # the shard server may be adding to it
         due = itertools.takewhile(
             lambda entry: can_wait or entry[0] + _MEETINGS_BEHIND <= meetings, waiting

@@ -1,6 +1,7 @@
-"""Refusing what records a model's calls in order to replay them without Python.
+"""Refusing TorchScript and CUDA graphs, which replay a model's calls without Python.
 
-The ranks meet in Python before data moves, and whole weights are in other memory at each call.
+The ranks check in Python that they agree before data moves, and gathered weights are at a different
+address in each call.
 """
 
 import functools

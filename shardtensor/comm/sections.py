@@ -1,6 +1,7 @@
-"""Stretches of code that all ranks run alike, by contract. See [Note: acting alone].
+"""Sections: stretches of code that all ranks must run alike, so operators need not be queued.
 
-These are `init()`, the other functions that all ranks must call, and an optimizer's step.
+These are `init()`, the other functions that all ranks must call, and an optimizer's step. See
+[Note: acting alone] in `rounds.py`.
 """
 
 import contextlib
@@ -13,18 +14,18 @@ from shardtensor.comm import callsite
 
 
 class Section:
-    """It is open from when it is made. Inside, operators change the shards at once."""
+    """A section is open from its construction. Inside, operators change the shards at once."""
 
-    # The open ones in which the ranks have met, and so may be writing.
+    # The open sections in which the ranks have met, and which may therefore be writing to shards.
     writing: ClassVar[set["Section"]] = set()
 
     def __init__(self, optimizer: Any = None, frame: FrameType | None = None) -> None:
-        """A step gives its `frame`, since torch calls no hook if it raises."""
+        """An optimizer's step passes its `frame`, since torch calls no hook if the step raises."""
         self.optimizer, self._frame = optimizer, frame
         self.thread, self.is_open = threading.get_ident(), True
-        # For a step: the channels on which the ranks have met for it.
+        # For a step: the channels on which the ranks have already met for that step.
         self.channels: set[Any] = set()
-        # What `close` calls.
+        # The callbacks that `close` runs, as an ordered set.
         self.at_end: dict[Callable[[], None], None] = {}
         self._outer, _thread.section = _thread.section, self
 
@@ -43,7 +44,7 @@ class Section:
             _thread.section = _thread.section._outer
 
     def abandon(self) -> None:
-        """An exception has ended a step, at another place on each rank."""
+        """Close a step that an exception has ended, perhaps at a different place on each rank."""
         for channel in self.channels if self.is_open else ():
             channel.is_step_torn = True
         self.close()
@@ -65,7 +66,7 @@ def current() -> Section | None:
 
 
 def note_meeting() -> None:
-    """All ranks have met, and so have agreed to what this thread's sections do next."""
+    """Record that all ranks have met, so this thread's open sections may now write to shards."""
     section = _thread.section
     while section is not None:
         if section.is_open:
@@ -84,11 +85,11 @@ def waiting() -> Iterator[None]:
 
 
 def is_step_torn() -> bool:
-    """The same as `abandon` will tell, once the script's thread has noticed."""
+    """Whether an exception has ended a step for which `abandon` has not been called yet."""
     return any(not section.is_running() for section in Section.writing.copy())
 
 
 def may_be_writing() -> bool:
-    """For the shard server, which must not hand out half of a write."""
+    """Whether a section may be in the middle of a write, so the shard server must not send."""
     sections = Section.writing.copy()
     return any(s.thread not in _waiting_threads and s.is_running() for s in sections)

@@ -19,15 +19,16 @@ from shardtensor.layout import Cuts, span_of
 
 Mesh = DeviceMesh | dist.ProcessGroup
 
-# Stands for the members of a process group that this rank is not in, which torch does not tell.
+# A placeholder for the ranks of a process group that this rank is not in. Torch does not list them.
 UNKNOWN_RANK = -1
 
 
 class Sharding:
     """A mesh and its placements, seen as a grid of global ranks.
 
-    Each row of the grid holds one whole copy, and each column holds one shard. `members` are the
-    mesh's ranks in its own order, and a row runs along `shard_dim`, whose `stride` is given.
+    Each row of the grid holds one whole copy, and each column holds one shard, as in HSDP.
+    `members` are the mesh's ranks in its own order. A row runs along the mesh dimension
+    `shard_dim`, and its ranks are `stride` apart in `members`.
     """
 
     def __init__(
@@ -37,7 +38,7 @@ class Sharding:
         self.mesh = mesh
         self.shard_dim = shard_dim
         self.world = dist.group.WORLD
-        self._is_presumed_alone = groups.is_presumed_alone()
+        self._is_presumed_single_process = groups.is_presumed_single_process()
         self.ranks = world.in_order(members)
         self.rank = world.rank()
         self.first_rank = members[0]
@@ -47,7 +48,7 @@ class Sharding:
         self.key = hash((members[0], members[-1], len(members), shards, self.stride))
         if isinstance(members, tuple):
             self.key = hash((self.key, members))
-        # What was asked for, if this is only the `replicated` form that scalars get.
+        # If this is the `replicated` form that scalars get: the sharding that the user asked for.
         self.sharded = self
         process.note_user(self)
 
@@ -85,7 +86,7 @@ class Sharding:
         return self.key == other.key
 
     def span(self, cuts: Cuts, rank: int) -> tuple[int, int]:
-        """The range that a global rank holds of a storage with these cuts."""
+        """The range of a storage that a global rank holds, given the storage's shard boundaries."""
         return span_of(cuts, self.index_of(rank))
 
     def require_member(self, name: str) -> int:
@@ -98,9 +99,10 @@ class Sharding:
         return self.index
 
     def channel(self, *, is_for_reading: bool = False) -> Channel:
-        """The channel among all ranks of the mesh, on which they meet.
+        """The channel, our own connection, among all ranks of the mesh.
 
-        Their shard servers outlast the process group, so reading does too.
+        Reading works after `destroy_process_group()` too, since each rank's shard server outlasts
+        it.
         """
         if not (is_for_reading and "_channel" in vars(self) and self._channel.server):
             self._require_world()
@@ -108,7 +110,7 @@ class Sharding:
 
     @functools.cached_property
     def party(self) -> Any:
-        """The queue for tensors with this sharding. None if this rank shares them with no other."""
+        """The mesh's queue of operators. None outside the mesh, or if it has only one rank."""
         return self._channel.party if self.index is not None and len(self.ranks) > 1 else None
 
     def row_channel(self) -> Channel:
@@ -134,15 +136,15 @@ class Sharding:
 
     @property
     def _users_group(self) -> dist.ProcessGroup | None:
-        """The group whose timeout and options ours take."""
+        """The user's process group, from which our groups copy their timeout and options."""
         if isinstance(self.mesh, DeviceMesh):
             is_member = self.index is not None
             return self.mesh.get_group(self.shard_dim or 0) if is_member else None
         return self.mesh
 
     def _require_world(self) -> None:
-        if self._is_presumed_alone:
-            launchers.require_still_alone()
+        if self._is_presumed_single_process:
+            launchers.require_still_single_process()
         if self.world is not dist.group.WORLD:
             raise RankLostError(
                 "The process group that this tensor was sharded over has been destroyed, so only "
@@ -199,7 +201,7 @@ def resolve(mesh: Mesh | None, placements: Sequence[Any] | None, device: torch.d
 
 
 def alone() -> Sharding:
-    """All of a tensor on this rank, and no business of any other."""
+    """The sharding of a tensor that is whole on this rank, and unknown to the others."""
     return Sharding(world.compress([world.rank()]), 1, 1, None, 0)
 
 

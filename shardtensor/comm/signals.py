@@ -1,7 +1,7 @@
 """Telling whether a signal handler is running.
 
-Python calls a handler between any two instructions of the main thread, so it may find this rank in
-the middle of a pass, a step or a collective. Nothing that it does may join what is under way.
+Python calls a handler between any two instructions of the main thread, so it may run in the middle
+of a forward, a backward, a step or a collective. The handler must not take part in any of those.
 """
 
 import functools
@@ -11,11 +11,11 @@ import sys
 from types import CodeType, FrameType
 from typing import Any
 
-# Those that schedulers and users send to a job. Windows lacks some.
+# The signals that schedulers and users send to a job. Windows lacks some.
 _NAMES = "SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2", "SIGHUP", "SIGALRM"
 _WATCHED = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
-# A handler may take itself off first, so one that has been seen is never forgotten.
+# The code of every handler seen so far. None is removed: a handler may uninstall itself as it runs.
 _handlers: dict[int, CodeType] = {}
 
 
@@ -41,7 +41,10 @@ def in_handler(frame: FrameType | None = None) -> bool:
 
 
 def _was_given_a_frame(call: FrameType) -> bool:
-    """A script may also call its handler itself. A deleted argument is taken for the frame."""
+    """Whether a handler got a frame argument, as it does from a signal and not from a plain call.
+
+    An argument that the handler has deleted is assumed to have been the frame.
+    """
     names, rest, _, values = inspect.getargvalues(call)
     given = [*(values.get(name, call) for name in names), *values.get(rest or "", ())]
     return any(isinstance(value, FrameType) for value in given)

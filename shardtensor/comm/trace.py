@@ -45,7 +45,7 @@ _traces: list[Trace] = []
 _modes: list[str] = []
 _has_told_of_copies = False
 _warned: set[callsite.Site] = set()
-# For each optimizer that has gathered a whole tensor: a mark of the first step that did.
+# For each optimizer that has gathered a whole tensor: the first step in which it did.
 _first_steps: "weakref.WeakKeyDictionary[object, object]" = weakref.WeakKeyDictionary()
 
 
@@ -123,14 +123,14 @@ def note_private_copies(site: callsite.Site) -> None:
 
 
 def warn_on_first_rank(message: str) -> None:
-    """The others warn too, unseen by default. So with `-W error`, all raise together."""
+    """Show a warning on rank 0. The others hide theirs, but with `-W error` all raise together."""
     if world.rank():
         warnings.filterwarnings("ignore", re.escape(message), append=True)
     warnings.warn(message, stacklevel=2)
 
 
 def note_gather_in_step(optimizer: object, step: object) -> None:
-    """An optimizer gathers a whole tensor. If it does so in a second `step`, it always will."""
+    """Warn if an optimizer gathers a whole tensor in a second `step`, and so probably in all."""
     if _first_steps.setdefault(optimizer, step) is not step and _mode() != "allow":
         _suggest_owners(type(optimizer).__name__)
 

@@ -1,7 +1,7 @@
-"""Torch's collectives on a channel, after its ranks have agreed to them.
+"""Torch's collectives on a channel's own groups. Callers first check that all ranks agree.
 
 Every function starts a transfer and returns a function that completes it. On a GPU, completing
-orders the streams, and the host does not wait.
+makes the current stream wait, and not the host.
 """
 
 import functools
@@ -26,10 +26,11 @@ MOST_DIRECT_PEERS = 8
 
 
 class Traffic:
-    """The bytes that this rank sends, as a ring would: since the last step, and for that one."""
+    """The bytes that this rank sends, assuming ring collectives: since the last step, and in it."""
 
     since_step = last_step = 0
-    # Whether a module has run since the last optimizer. If not, the next one shares its step.
+    # Whether a module has run since the last `optimizer.step()`. If not, the next optimizer's step
+    # counts as part of the same training step.
     has_computed = False
 
     @staticmethod
@@ -45,7 +46,7 @@ def prefers_sends(channel: Channel, device: torch.device) -> bool:
 def swap(
     channel: Channel, device: torch.device, sends: Parcels, receives: Parcels, purpose: Purpose
 ) -> Finish:
-    """Send and receive. All ranks call this. Between two of them, parcels pair up in order."""
+    """Send and receive. All ranks call this. Between two ranks, tensors pair up in list order."""
     sends = [(peer, _as_bytes(tensor)) for peer, tensor in sends if tensor.numel()]
     receives = [(peer, _as_bytes(tensor)) for peer, tensor in receives if tensor.numel()]
 
@@ -115,7 +116,7 @@ def all_reduce(
 
 
 def broadcast(channel: Channel, parcels: Parcels, purpose: Purpose) -> Finish:
-    """Give every rank the values that each tensor has on the rank that is named with it."""
+    """Broadcast each tensor in place from the rank that is paired with it."""
 
     def start(group: Any, outputs: list[Tensor], _: list[Tensor]) -> list[Any]:
         return [group.broadcast(t, root) for (root, _), t in zip(parcels, outputs, strict=True)]
@@ -126,7 +127,7 @@ def broadcast(channel: Channel, parcels: Parcels, purpose: Purpose) -> Finish:
 
 
 def reduce(channel: Channel, parcels: Parcels, purpose: Purpose) -> Finish:
-    """Add up each tensor on the rank that is named with it. Elsewhere it is left undefined."""
+    """Sum each tensor onto the rank that is paired with it. Elsewhere it is left undefined."""
 
     def start(group: Any, outputs: list[Tensor], _: list[Tensor]) -> list[Any]:
         return [group.reduce(t, root) for (root, _), t in zip(parcels, outputs, strict=True)]
@@ -144,7 +145,7 @@ def all_to_all(
     outs: list[int],
     purpose: Purpose,
 ) -> Finish:
-    """Send runs of a flat tensor, of lengths `outs`, to the ranks in order, and receive `ins`."""
+    """`all_to_all_single` of flat tensors. `outs` splits `sent`, and `ins` splits `arrived`."""
 
     def start(group: Any, outputs: list[Tensor], inputs: list[Tensor]) -> list[Any]:
         options = dist.distributed_c10d.AllToAllOptions()

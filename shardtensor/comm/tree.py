@@ -1,4 +1,4 @@
-"""Combining a small value from every rank in O(log N) hops. Nothing here touches a socket."""
+"""Planning how to merge a small value from every rank in O(log N) hops. Nothing is sent here."""
 
 import itertools
 import zlib
@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
 T = TypeVar("T", bound=Hashable)
-# Takes the value of some ranks and that of the ranks just after them, and changes neither.
+# Merges the values of two adjacent ranges of ranks, the lower first. It must change neither.
 Merge = Callable[[Any, Any], Any]
 
 
@@ -14,14 +14,14 @@ class Hop(NamedTuple):
     peer: int
     sends: bool
     receives: bool
-    # Whether what arrives is the result for all ranks, and not a part of it.
+    # Whether the received value is the final result, and not one to merge with this rank's.
     is_result: bool = False
 
 
 def hops(index: int, size: int) -> Iterator[Hop]:
     """Recursive doubling. Ranks beyond a power of two first hand their value to a neighbour."""
-    rounds = size.bit_length() - 1
-    extra = size - (1 << rounds)
+    levels = size.bit_length() - 1
+    extra = size - (1 << levels)
     is_paired = index < 2 * extra
     if is_paired and index % 2:
         yield Hop(index - 1, sends=True, receives=False)
@@ -30,8 +30,8 @@ def hops(index: int, size: int) -> Iterator[Hop]:
     if is_paired:
         yield Hop(index + 1, sends=False, receives=True)
     place = index // 2 if is_paired else index - extra
-    for turn in range(rounds):
-        other = place ^ (1 << turn)
+    for level in range(levels):
+        other = place ^ (1 << level)
         yield Hop(2 * other if other < extra else other + extra, sends=True, receives=True)
     if is_paired:
         yield Hop(index + 1, sends=True, receives=False)
@@ -40,7 +40,7 @@ def hops(index: int, size: int) -> Iterator[Hop]:
 def hops_to_first(index: int, size: int) -> list[Hop]:
     """A binomial tree, in which only the first rank ends up with all of the values."""
     span = index & -index or 1 << size.bit_length()
-    children = (index + (1 << turn) for turn in range(span.bit_length() - 1))
+    children = (index + (1 << level) for level in range(span.bit_length() - 1))
     up = [Hop(child, sends=False, receives=True) for child in children if child < size]
     return up + [Hop(index - span, sends=True, receives=False)] * bool(index)
 
@@ -51,7 +51,7 @@ def hops_from_first(index: int, size: int) -> list[Hop]:
 
 
 class Tally(Generic[T]):
-    """What each rank said. Ranks that said the same share an entry, so agreement stays small."""
+    """Each rank's value, stored with ranges of ranks, so that it stays small if they agree."""
 
     def __init__(self, runs: dict[T, tuple[tuple[int, int], ...]]) -> None:
         self.runs = runs
@@ -61,7 +61,7 @@ class Tally(Generic[T]):
         return len(self.runs) == 1
 
     def __iter__(self) -> Iterator[T]:
-        """Each thing that was said, once, in the order of the ranks."""
+        """Each distinct value, in the order of the ranks."""
         return iter(self.runs)
 
     def __getitem__(self, index: int) -> T:
@@ -72,7 +72,7 @@ class Tally(Generic[T]):
 
 
 def merge_runs(low: dict[Any, Any], high: dict[Any, Any]) -> dict[Any, Any]:
-    """The `Merge` for the runs of a `Tally`."""
+    """The `Merge` for `Tally.runs`."""
     merged = dict(low)
     for value, runs in high.items():
         before = merged.get(value, ())
@@ -88,12 +88,12 @@ def checksum(text: str) -> int:
 
 
 def first_given(low: Any, high: Any) -> Any:
-    """The `Merge` that broadcasts: all ranks but one say None."""
+    """The `Merge` that broadcasts, if all ranks but one pass None."""
     return high if low is None else low
 
 
 def fold(values: list[Any], merge: Merge) -> Any:
-    """Merge a value for each rank here, in the very order in which `hops` would."""
+    """Merge one value for each rank locally, in the same order as `hops`, to get the same bits."""
     paired = 2 * (len(values) - (1 << len(values).bit_length() - 1))
     level = [*map(merge, values[:paired:2], values[1:paired:2]), *values[paired:]]
     while len(level) > 1:

@@ -1,7 +1,8 @@
-"""Who goes alone when the ranks have come for different things. See [Note: acting alone].
+"""Guessing which ranks must act alone, when the ranks have come to a round for different things.
 
-This is a guess. Any answer gives the right values, and a poor one costs memory or time. Every rank
-judges from the same merged `Picture`. Nothing here touches a socket.
+See [Note: acting alone] in `rounds.py`. Any guess gives the right values; a poor one costs memory
+or time. All ranks guess alike, from the same merged `Picture`. A key is the hash of a queued
+operator. Nothing here communicates.
 """
 
 import enum
@@ -14,13 +15,14 @@ Entered = frozenset[tuple[Hashable, int]]
 
 
 class Stance(enum.IntEnum):
-    """What a rank's script is doing. Of those that wait, the earlier here gives way first."""
+    """What a rank's script is doing. Among waiting ranks, the lowest stance goes alone first."""
 
+    # In these two, the script is busy or has ended, and the shard server takes part in its place.
     AWAY = enum.auto()
     ENDED = enum.auto()
     # It reads shards that none of its queued operators writes to.
     READS = enum.auto()
-    # It waits for its queue to run: to read a result, to go on, or to meet all ranks.
+    # It waits for its queue to run: to read a result, to continue, or to meet all ranks.
     NEEDS_VALUE = enum.auto()
     NEEDS_QUEUE = enum.auto()
     NEEDS_ALL = enum.auto()
@@ -31,7 +33,7 @@ class Position(NamedTuple):
     entered: Entered
 
     def is_ahead_of(self, other: "Position") -> bool:
-        """Whether it seems to wait for `other` in a collective."""
+        """Whether this rank seems to wait in a collective that `other` has not entered."""
         theirs = dict(other.entered)
         return any(count > theirs.get(group, count) for group, count in self.entered)
 
@@ -43,32 +45,32 @@ class Position(NamedTuple):
 
 
 class Front(NamedTuple):
-    """The first operator of a rank that waits for its queue."""
+    """The first queued operator of a rank that waits for its queue to run."""
 
     position: Position
-    # How many of its queued operators write to shards that exist.
+    # How many of the rank's queued operators write to existing storages.
     writes: int
     key: int
-    # Whether it has waited long, and for little memory.
+    # Whether the rank has waited long, and running alone would take little memory.
     is_impatient: bool
 
 
 class Picture(NamedTuple):
-    """What some ranks have come for. Ranks that are alike share an entry, so it stays small."""
+    """What some ranks have come for. Ranks in the same state share an entry, so it stays small."""
 
-    # The keys with which all their queues begin.
+    # The longest common prefix of their queues.
     common: Sequence[int]
-    # For the ranks in each position: the first key if they agree on it, and the keys that all have.
+    # For the ranks in each position: their first key if it is the same, and the keys that all have.
     queues: dict[Position, tuple[int | None, frozenset[int]]]
     fronts: frozenset[Front]
-    # For each thing that is being read: by how many ranks, and the highest of them.
+    # For each topic, the hash of a read: how many ranks want it, and the highest of those ranks.
     readers: dict[int, tuple[int, int]]
 
     @staticmethod
     def of(
         position: Position, keys: list[int], front: Front | None, topic: int, index: int
     ) -> "Picture":
-        # Ranks are in different groups, but mostly wait in none of them.
+        # Leave out counts of 0, so that ranks in different process groups can share an entry.
         begun = frozenset(pair for pair in position.entered if pair[1])
         return Picture(
             keys,
@@ -94,13 +96,13 @@ class Picture(NamedTuple):
         if lacked := [front for front in self.fronts if self._is_lacked(front)]:
             first = min((front.position.stance, front.writes) for front in lacked)
             return {front for front in lacked if (front.position.stance, front.writes) == first}
-        # Those that wait may have the same operators in different orders.
+        # If all ranks have the same operators in different orders, all but the lowest key go alone.
         lowest = min((front.key for front in self.fronts), default=0)
         is_swapped = all(f.key in keys for f in self.fronts for _, keys in self.queues.values())
         return {front for front in self.fronts if is_swapped and front.key != lowest}
 
-    def how_many(self, own: Front, keys: list[int], most_in_doubt: int) -> int:
-        """How many operators a rank that goes alone runs so. The others may yet queue some."""
+    def how_many(self, own: Front, keys: list[int], most_on_a_guess: int) -> int:
+        """How many operators to run alone. Those that others may yet queue count up to a limit."""
 
         def lacked_by(positions: list[Position]) -> int:
             held = [self.queues[position][1] for position in positions]
@@ -109,10 +111,13 @@ class Picture(NamedTuple):
 
         certain = [p for p in self.queues if p.is_out_of_reach_of(own.position)]
         doubtful = [p for p in self.queues if _holds_up(p, own)]
-        return max(1, lacked_by(certain), min(lacked_by(doubtful), most_in_doubt))
+        return max(1, lacked_by(certain), min(lacked_by(doubtful), most_on_a_guess))
 
     def must_read_alone(self, own: Position, topic: int, *, has_progress: bool) -> bool:
-        """If ranks read different things the largest group waits, since the rest may be behind."""
+        """Whether a reader should stop waiting for the other ranks.
+
+        If ranks read different things, only the largest group waits: the rest may be catching up.
+        """
         if topic != max(self.readers, key=self.readers.__getitem__):
             return True
         is_awaited = any(position.stance > Stance.READS for position in self.queues)
@@ -121,7 +126,11 @@ class Picture(NamedTuple):
         )
 
     def _is_lacked(self, front: Front) -> bool:
-        """A rank that is not waiting cannot run its own operators to get to this one."""
+        """Whether a rank that counts, by `_holds_up`, lacks this operator.
+
+        Of a rank that is not waiting for its queue only the first operator counts, since the rank
+        will not run that one to get to the next.
+        """
         return any(
             front.key not in keys if position.stance > Stance.READS else front.key != first
             for position, (first, keys) in self.queues.items()
@@ -130,5 +139,6 @@ class Picture(NamedTuple):
 
 
 def _holds_up(other: Position, front: Front) -> bool:
+    """Whether the rank with `front` should stop expecting ranks at `other` to queue more."""
     is_waiting = other.stance > Stance.READS
     return is_waiting or front.is_impatient or other.is_out_of_reach_of(front.position)

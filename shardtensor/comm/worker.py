@@ -1,6 +1,7 @@
-"""A thread for calls that block in gloo, so that their caller can report a stall.
+"""A daemon thread for calls that block in gloo, so that their caller can report a stall.
 
-Python waits for the threads of its own executor when it exits, which would wait for other ranks.
+`ThreadPoolExecutor` will not do: Python joins its threads at exit, and so would wait for other
+ranks.
 """
 
 import queue
@@ -26,7 +27,7 @@ class Worker:
         return future
 
     def stop(self, seconds: float) -> None:
-        """A thread that came back from gloo while the interpreter ends would abort the process."""
+        """Join the thread. If it returned from gloo during shutdown, the process would abort."""
         if self._thread is not None:
             self._jobs.put(None)
             self._thread.join(seconds)
@@ -40,6 +41,6 @@ def _work(jobs: "queue.SimpleQueue[Any]") -> None:
             result, finish = job(), future.set_result
         except BaseException as error:
             result, finish = error, future.set_exception
-        del entry, job, future  # the caller is to hold the last reference to any buffer
+        del entry, job, future  # so that the caller holds the last reference to any buffer
         finish(result)
         del result, finish

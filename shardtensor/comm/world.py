@@ -1,5 +1,6 @@
-"""This process's place in the default process group. Without one, it is a world of one."""
+"""This process's place in the default process group, and compact sets of ranks."""
 
+import os
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,9 @@ import torch.distributed as dist
 Ranks = range | tuple[int, ...]
 
 _MOST_LISTED = 8
+
+# In a process that was forked from a rank: that rank's default group, which it must not use.
+inherited_group: object = object()
 
 
 def rank() -> int:
@@ -20,7 +24,7 @@ def size() -> int:
 
 
 def compress(ranks: Any) -> Ranks:
-    """A sequence of ranks in the one form that it has as `Ranks`."""
+    """The canonical `Ranks` for a sequence of ranks, so that equal sequences compare equal."""
     if isinstance(ranks, range):
         return ranks
     array = np.asarray(ranks)
@@ -43,7 +47,7 @@ def includes(ranks: Ranks, others: Ranks) -> bool:
 
 
 def union(ranks: Ranks, others: Ranks) -> Ranks:
-    """Of two sets of ranks that are in order."""
+    """The union of two sorted sets of ranks."""
     if includes(ranks, others):
         return ranks
     return others if includes(others, ranks) else compress(sorted({*ranks, *others}))
@@ -52,3 +56,12 @@ def union(ranks: Ranks, others: Ranks) -> Ranks:
 def describe(ranks: Any) -> str:
     listed = ", ".join(map(str, ranks[:_MOST_LISTED]))
     return f"rank{'s' * (len(ranks) > 1)} {listed}{', ...' * (len(ranks) > _MOST_LISTED)}"
+
+
+def _after_fork() -> None:
+    global inherited_group
+    inherited_group = dist.group.WORLD or inherited_group
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,5 +1,6 @@
-"""The shard server, which speaks for a rank while its script is elsewhere.
+"""The shard server: background threads that answer other ranks while this rank's script is busy.
 
-`shelf` numbers the shards and keeps them for other ranks, `server` answers requests, `client` makes
-them, and `lingering` keeps a rank there after its script has ended. See [Note: acting alone].
+`shelf` numbers the shards and retains those that other ranks may read. `server` answers requests,
+`client` makes them, and `wire` defines them. `lingering` keeps a rank serving after its script has
+ended. See [Note: acting alone] in `comm/rounds.py`.
 """

@@ -1,4 +1,4 @@
-"""Asking the other ranks' shard servers."""
+"""Sending requests to other ranks' shard servers, the threads that serve their shards."""
 
 import itertools
 import threading
@@ -14,17 +14,17 @@ from shardtensor.comm import handshake, leaving
 from shardtensor.comm.server import wire
 from shardtensor.comm.server.wire import CPU, Answer, Kind, Request
 
-# The index of a rank, what it is asked, and the host memory for its values.
+# A rank's index in the channel, the request to it, and host memory for the values that it sends.
 Question = tuple[int, Request, Tensor]
 
 # A server's thread answers at once, unless its process is stopped or has gone.
 _MOST_SECONDS_TO_CONNECT = 60.0
-# How long a rank that cannot wait for the others gives them to get to the same values.
+# How long an urgent read waits for the expected values before it accepts whatever the shards hold.
 _SECONDS_BEFORE_TAKING_ANY = 2.0
 
 
 class Differs(Exception):
-    """A rank has other values, or none. The arguments are its index and its own words."""
+    """A rank has unexpected values, or none. The arguments are its index and its message."""
 
 
 class Client:
@@ -35,18 +35,20 @@ class Client:
         # A signal handler may enter this again.
         self._lock = threading.RLock()
         self._serials = itertools.count()
-        # Gloo stops reading from a connection if a message finds its memory freed.
+        # Unfinished transfers, kept alive: gloo stops reading a connection if a buffer is freed.
         self._abandoned: list[Any] = []
-        # The last round after which the others have not got to the same values in time.
+        # The `Request.rounds` of the last urgent read that gave up waiting. Later urgent reads with
+        # the same count do not wait again.
         self._takes_any_after = -1
         self.is_closed = False
 
     def fetch(
         self, questions: Sequence[Question], check: Callable[[float], bool], *, is_urgent: bool
     ) -> None:
-        """Ask until all have sent their values.
+        """Repeat the requests until all ranks have sent their values.
 
-        `check` is told how long that has taken, and says whether any values will do from then on.
+        `check` gets the seconds waited so far, and returns whether to accept shards in any state
+        from then on. A read `is_urgent` if it cannot wait for the others, as in a signal handler.
         """
         start, differs_since = time.monotonic(), None
         patience = leaving.GRACE_SECONDS if is_urgent else _MOST_SECONDS_TO_CONNECT
@@ -62,7 +64,7 @@ class Client:
                 questions = [(peer, r._replace(kind=kind), out) for peer, r, out in questions]
             answers = list(zip(questions, self.ask(questions), strict=True))
             questions = [question for question, (said, _) in answers if said is not Answer.SENT]
-            # A rank may be between a meeting and the writes that it leads to, for a moment.
+            # A rank may differ briefly, between agreeing to a write and making it.
             differing = [(q[0], text) for q, (said, text) in answers if said is Answer.DIFFERS]
             differs_since = (differs_since or time.monotonic()) if differing else None
             if differs_since and time.monotonic() - differs_since > leaving.GRACE_SECONDS:
@@ -72,7 +74,7 @@ class Client:
                 handshake.pause(waited)
 
     def ask(self, questions: Sequence[Question]) -> list[tuple[Answer, str]]:
-        """Both receives come before the request, so a server never waits for this thread."""
+        """Send each request once. Receives are posted first, so a server never waits for us."""
         member, works = self._member, []
         answers = torch.empty(len(questions), wire.ANSWER_BYTES, dtype=torch.uint8, device=CPU)
         try:
@@ -90,10 +92,10 @@ class Client:
         return list(zip(map(Answer, answers[:, 0].tolist()), texts, strict=True))
 
     def statuses(self, peers: Sequence[int], collectives: int = 0) -> list[Answer]:
-        """Whether each of these ranks waits for this one. It raises if one has gone."""
+        """Ask whether each of these ranks waits for this one. Raises if one has exited."""
         self.connect(peers, leaving.GRACE_SECONDS)
         request = Request(Kind.STATUS, collectives=collectives)
-        questions = [(peer, request, wire.token()) for peer in peers]
+        questions = [(peer, request, wire.empty_message()) for peer in peers]
         return [answer for answer, _ in self.ask(questions)]
 
     def tell(self, peers: Sequence[int], request: Request) -> None:
@@ -106,16 +108,19 @@ class Client:
     def connect(
         self, peers: Iterable[int], patience: float, then: Callable[[int], None] = lambda _: None
     ) -> None:
-        """Gloo would wait long for a rank that has gone, so each is called through the store."""
+        """Connect to each server, and call `then` for it.
+
+        Gloo would wait long for a rank that has exited, so each server confirms in the store first.
+        """
         start, calls = time.monotonic(), {}
         for peer in peers:
             if peer in self._connected:
                 then(peer)
             else:
-                calls[peer] = self._call(peer)
+                calls[peer] = self._request_connection(peer)
         while calls:
             for peer in [peer for peer, key in calls.items() if self._store.check([key])]:
-                self._greet(peer)
+                self._receive_greeting(peer)
                 del calls[peer]
                 then(peer)
             if calls and (self.is_closed or time.monotonic() - start > patience):
@@ -127,7 +132,7 @@ class Client:
         if self._connected:
             wire.close(self._member, wire.server_of(min(self._connected)))
 
-    def _call(self, peer: int) -> str:
+    def _request_connection(self, peer: int) -> str:
         """Returns the key that the server sets when it is ready to connect."""
         with self._lock:
             if self._member is None:
@@ -136,10 +141,10 @@ class Client:
         self._store.set(f"call/{peer}/{number}", str(self._index))
         return f"ready/{peer}/{self._index}"
 
-    def _greet(self, peer: int) -> None:
+    def _receive_greeting(self, peer: int) -> None:
         with self._lock:
             if peer not in self._connected:
-                greeting = wire.token()
+                greeting = wire.empty_message()
                 self._member.recv([greeting], wire.server_of(peer), wire.GREETING_TAG).wait()
                 self._connected.add(peer)
 

@@ -1,9 +1,11 @@
-"""Staying at the end of a script, since another rank may still be going to save.
+"""Serving shards after this rank's script has ended, since another rank may still want to save.
 
-Python tells no exit handler the code of `sys.exit()`. So a rank stays until all have ended, or
-until they wait for it, which they soon do if it has failed.
+An exit handler cannot see the code of `sys.exit()`, so it cannot tell whether the script failed. A
+rank therefore stays until all ranks have ended, or until others wait for it, which they soon do if
+it has failed.
 """
 
+import atexit
 import contextlib
 import functools
 import multiprocessing
@@ -12,19 +14,19 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from shardtensor import internals
-from shardtensor.comm import groups, handshake, leaving
+from shardtensor.comm import groups, handshake, leaving, world
 from shardtensor.comm.server.wire import Answer
 
-# For how long a rank stays, after the last request, if others seem to wait in a collective.
+# How long a rank stays after the last request, if others seem to wait for it in a collective.
 _SECONDS_IN_DOUBT = 60.0
-# The same after an exception: just enough for a save in a `finally` block to begin.
+# How long it stays after an exception: just enough for a save in a `finally` block to begin.
 _SECONDS_AFTER_A_CRASH = 2.0
 
 _stay: Callable[[], None] | None = None
 
 
 def plan_to_stay(channels: Iterable[Any]) -> None:
-    """`channels` is read only at the end. Calls after the first change nothing."""
+    """Arrange to serve `channels`, which is read only at exit. Later calls change nothing."""
     global _stay
     if _stay is None:
         _stay = functools.partial(_linger, channels)
@@ -32,10 +34,17 @@ def plan_to_stay(channels: Iterable[Any]) -> None:
             internals.before_threads_end(_stay)
 
 
-def stay_if_planned() -> None:
-    """For an exit handler that runs after the script's own, which may save."""
-    if _stay is not None and multiprocessing.parent_process() is None:
-        _stay()
+def close_at_exit(channels: Iterable[Any]) -> None:
+    """Call this on import, so that the handler runs after the script's own, which may save."""
+
+    @atexit.register
+    def stay_and_close() -> None:
+        if _stay is not None and multiprocessing.parent_process() is None:
+            _stay()
+        # Once the interpreter is being torn down, gloo's threads may abort the process.
+        for channel in channels:
+            if channel.world is not world.inherited_group:
+                channel.close()
 
 
 def _linger(channels: Iterable[Any]) -> None:
@@ -53,7 +62,7 @@ def _linger(channels: Iterable[Any]) -> None:
                 return
             if idle > leaving.GRACE_SECONDS:
                 leaving.close_default_group()  # a rank that waits in a collective must fail
-                # A neighbour that has ended too asks its own, and this rank notices when it goes.
+                # Ask only neighbours: one that has ended asks its own, and we see it exit.
                 said = [
                     a
                     for c in left

@@ -1,4 +1,8 @@
-"""The threads that answer other ranks: one that takes calls, and one for each connected client."""
+"""The shard server's threads: one that accepts connections, and one for each connected client.
+
+They send this rank's shards, and take part in rounds of messages while the script is busy. See
+[Note: acting alone] in `comm/rounds.py`.
+"""
 
 import contextlib
 import sys
@@ -24,26 +28,27 @@ _Reply = tuple[Answer, str, Tensor | None]
 
 
 class Server:
-    """One for each channel, from its first meeting on. It outlasts the process group."""
+    """One for each channel, from the time its ranks first meet. It outlasts the process group."""
 
     def __init__(self, channel: Any, token: str) -> None:
         self._channel, self._index, self._size = channel, channel.index, channel.size
         store = dist.PrefixStore(f"shardtensor/{token}", internals.default_store())
-        # A store that waits holds its connection, so the thread has one of its own.
+        # `Store.wait` blocks its connection, so the accepting thread has a connection of its own.
         self.store, inbox = internals.connect_again(store), internals.connect_again(store)
         self.client = Client(self.store, self._index, self._size)
-        # The ranks that this one talks to in a round.
+        # The ranks that this one exchanges messages with in a round.
         self.neighbours = list({hop.peer: None for hop in tree.hops(self._index, self._size)})
         self.last_request = 0.0
         self._member: Any = None
         self._clients: list[int] = []
-        # A send waits for the other rank's thread, so two that answer must not send to each other.
+        # Summonses are sent from a separate thread. A send blocks until it is received, so two
+        # serving threads that sent to each other would deadlock.
         self._messenger, self._summoned, self._lock = Worker(), 0, threading.RLock()
         self._threads: list[threading.Thread] = []
-        self._spawn(lambda: self._take_calls(inbox))
+        self._spawn(lambda: self._accept_connections(inbox))
 
     def summon(self, number: int) -> None:
-        """Have every rank take part in a round. Each passes the word on to its neighbours."""
+        """Have every rank take part in round `number`. Each forwards this to its neighbours."""
 
         def tell() -> None:
             client, request = self.client, Request(Kind.SUMMONS, rounds=number)
@@ -59,7 +64,7 @@ class Server:
                 self._messenger.submit(tell)
 
     def stop(self) -> None:
-        """A thread that came back from torch while the interpreter ends would abort the process."""
+        """Join the threads. If one returned from torch during shutdown, the process would abort."""
         with contextlib.suppress(RuntimeError, OSError):  # the store may have gone
             number = self.store.add(f"calls/{self._index}", 1)
             self.store.set(f"call/{self._index}/{number}", _STOP)
@@ -76,7 +81,7 @@ class Server:
         self._threads.append(thread := threading.Thread(target=target, daemon=True))
         thread.start()
 
-    def _take_calls(self, inbox: dist.Store) -> None:
+    def _accept_connections(self, inbox: dist.Store) -> None:
         for number in range(1, 2**63):
             try:
                 inbox.wait([key := f"call/{self._index}/{number}"], wire.FOREVER)
@@ -92,7 +97,7 @@ class Server:
         if self._member is None:
             self._member = wire.new_member(inbox, wire.server_of(self._index), self._size)
         inbox.set(f"ready/{self._index}/{client}", "")
-        greeting = wire.token()
+        greeting = wire.empty_message()
         self._member.send([greeting], wire.client_of(client), wire.GREETING_TAG).wait()
         self._clients.append(client)
         self._spawn(lambda: self._serve(wire.client_of(client)))
@@ -114,7 +119,7 @@ class Server:
                     words = (bytes([said]) + text.encode()).ljust(wire.ANSWER_BYTES, b"\0")
                     answer = torch.frombuffer(bytearray(words), dtype=torch.uint8)
                     answer = answer[: wire.ANSWER_BYTES]
-                    # A receive also takes a shorter message.
+                    # Without values, send one byte: gloo accepts a message shorter than the buffer.
                     data = answer[:1] if values is None else values.view(torch.uint8)
                     for at, message in enumerate((answer, data)):
                         member.send([message], client, request.tag + at).wait()
@@ -128,7 +133,7 @@ class Server:
         channel.party.prepare_thread()
         if request.kind == Kind.SUMMONS:
             self.summon(request.rounds)
-            channel.rounds.stand_in(request.rounds)
+            channel.rounds.attend_for_script(request.rounds)
             return Answer.SENT, "", None
         is_patient = request.kind != Kind.SHARD_AS_IT_IS
         if is_patient and (channel.rounds.finished < request.rounds or sections.may_be_writing()):
@@ -148,7 +153,7 @@ class Server:
         return Answer.SENT, "", part.on_host(request.start, request.stop)
 
     def _status(self, request: Request) -> Answer:
-        """Whether this rank's script waits for that of the client."""
+        """Whether this rank's script is waiting for the client's script."""
         channel, main = self._channel, sys._current_frames().get(threading.main_thread().ident or 0)
         if channel.rounds.has_ended or (main is not None and signals.in_handler(main)):
             return Answer.LATER

@@ -1,8 +1,8 @@
 """What a client and a shard server send each other, and the gloo group that carries it.
 
-Each rank has two members in that group, one to ask and one to answer. A member is locked while it
-waits for a connection, so two ranks with one each could block each other. No socket is opened
-before the first request, and the store is used only to make a connection.
+Each rank is in that group twice, as a client and as a server. A member is locked while it waits for
+a connection, so with one member each, two ranks could block each other. No socket is opened before
+the first request, and the store is used only to make a connection.
 """
 
 import contextlib
@@ -18,19 +18,20 @@ from shardtensor.comm import groups
 
 FOREVER = timedelta(days=24)
 ANSWER_BYTES = 512
-# Each request then has two tags of its own: for the answer, and for the values.
+# From `FIRST_TAG` on, each request has two tags of its own: for the answer, and for the values.
 REQUEST_TAG, GREETING_TAG, UNUSED_TAG, FIRST_TAG = range(4)
 CPU = torch.device("cpu")
 
 
 class Kind(enum.IntEnum):
     SHARD = enum.auto()
-    # The same, whatever is being written to it.
+    # Like `SHARD`, but without waiting for writes to end or checking the digest.
     SHARD_AS_IT_IS = enum.auto()
+    # One of the plain tensors in `Shelf.offers`.
     OFFER = enum.auto()
-    # Take part in a round. It has no answer.
+    # Asks the server to take part in a round of `comm/rounds.py`. It gets no answer.
     SUMMONS = enum.auto()
-    # From a rank that has ended: does your script wait for mine?
+    # Sent by a rank that has ended, to ask whether the server's script waits for it.
     STATUS = enum.auto()
 
 
@@ -45,7 +46,7 @@ class Answer(enum.IntEnum):
 
 class Request(NamedTuple):
     kind: int
-    # The storage, the digest that it is expected to have, and which of its elements are wanted.
+    # The storage's number, the expected hash of its writes, and the range of elements to send.
     number: int = 0
     digest: int = 0
     start: int = 0
@@ -64,8 +65,8 @@ def server_of(index: int) -> int:
     return 2 * index + 1
 
 
-def token() -> torch.Tensor:
-    """A message that says nothing. Its size must not follow the default dtype, which may differ."""
+def empty_message() -> torch.Tensor:
+    """A one-byte message. Its dtype is explicit, since the default dtype may differ by rank."""
     return torch.empty(1, dtype=torch.uint8, device=CPU)
 
 
@@ -75,7 +76,7 @@ def new_member(store: dist.Store, place: int, ranks: int) -> Any:
 
 
 def close(member: Any, connected: int) -> None:
-    """Gloo has no call for this. But after a timeout it fails all that wait on a member."""
+    """Fail all waits on `member`. Gloo has no call for this, but does it after any timeout."""
     with contextlib.suppress(RuntimeError):
-        nothing = token()
+        nothing = empty_message()
         member.recv([nothing], connected, UNUSED_TAG).wait(timedelta(milliseconds=1))
