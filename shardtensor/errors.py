@@ -10,7 +10,7 @@ class GatherError(ShardError):
 
 
 class MismatchError(ShardError):
-    """The ranks met to do different things, or built different models."""
+    """The ranks reached different operations that need all of them, or built different models."""
 
 
 class DivergenceError(ShardError):

@@ -29,14 +29,14 @@ DispatchMode = python_dispatch.TorchDispatchMode
 T = TypeVar("T", bound=Tensor)
 F = TypeVar("F", bound=Callable[..., Any])
 
-# Contexts in which `__torch_function__` is skipped: for subclasses alone, or for modes as well.
+# Contexts in which `__torch_function__` is skipped: for subclasses only, or for modes as well.
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 without_torch_functions = torch._C.DisableTorchFunction
-# Undoes both.
+# A context that turns `__torch_function__` back on inside either.
 with_torch_functions = torch._C._EnableTorchFunction
 # The `__torch_function__` of a subclass that is to be treated as a plain tensor.
 no_torch_function = torch._C._disabled_torch_function_impl
-# A context in which views and writes are not recorded at all, which makes them twice as quick.
+# A context in which autograd tracks neither views nor writes, which makes them twice as quick.
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 are_subclass_functions_on = torch._C._is_torch_function_enabled
 is_any_autocast_on = torch._C._is_any_autocast_enabled
@@ -49,18 +49,18 @@ MODULE_CALL = torch.nn.Module._call_impl.__code__
 # How many calls that frame is away from a forward pre-hook.
 MODULE_HOOK_DEPTH = 2
 
-# The same for a call of `backward()` or `autograd.grad()`.
+# The code of the frame that is on the stack during `backward()` or `autograd.grad()`.
 BACKWARD_CALL = torch.autograd.graph._engine_run_backward.__code__
 
-# The same for `copy.deepcopy` of a parameter, and for unpickling one. Neither calls a hook.
+# The code that deep-copies a parameter, and that which unpickles one. Neither calls a hook.
 PARAMETER_COPY = torch.nn.Parameter.__deepcopy__.__code__
 PARAMETER_REBUILDS = tuple(
     getattr(torch._utils, f"_rebuild_parameter{kind}").__code__ for kind in ("", "_with_state")
 )
-# The one function that a mode sees of the second, with the new parameter.
+# The only call on the new parameter that a torch function mode sees during that unpickling.
 SET_HOOKS = Tensor._backward_hooks.__set__  # type: ignore[union-attr]
 
-# Where the functions in C++ are that torch's public modules hand out, or call.
+# The namespaces of the C++ functions that torch's public modules export or call.
 BINDINGS = tuple(
     getattr(torch._C, name)
     for name in (
@@ -87,10 +87,11 @@ _BASE_DATA: Any = torch._C.TensorBase.__dict__["data"]
 class outside_user_modes:
     """Run as if no torch function mode, `inference_mode` or autograd were in force.
 
-    Nor does a selective checkpoint see the operators: it would replay ours when it computes again.
+    Selective activation checkpointing does not see the operators either. It would otherwise replay
+    ours when it recomputes.
     """
 
-    # A step enters this hundreds of times, so it is spelled with the C++ guards.
+    # A step enters this hundreds of times, so it uses the C++ guards directly.
     __slots__ = ("_cache", "_functions", "_inference")
 
     def __enter__(self) -> None:
@@ -110,7 +111,7 @@ class outside_user_modes:
 
 @contextlib.contextmanager
 def as_in_dispatch() -> Iterator[None]:
-    """For an operator that runs late: autograd and autocast have had their turn already."""
+    """Run a queued operator as `__torch_dispatch__` would have: below autograd and autocast."""
     with (
         outside_user_modes(),
         torch._C._DisableAutocast(),
@@ -143,7 +144,7 @@ class _Anchor(Tensor):
 
 
 def make_anchor(nbytes: int, device: torch.device) -> Tensor:
-    """A tensor with no elements, whose storage has this size and no memory."""
+    """An anchor: an empty tensor whose storage has `nbytes` but no memory. See `make_wrapper`."""
     anchor = Tensor._make_wrapper_subclass(
         _Anchor, (0,), (1,), 0, None, torch.uint8, device=device, storage_size=nbytes
     )
@@ -161,7 +162,7 @@ def make_wrapper(
     device: torch.device,
     anchor: Tensor | None,
 ) -> T:
-    """A tensor with this metadata and no memory. Torch takes those on one anchor for aliases."""
+    """A tensor with this metadata and no memory. Those with one `anchor` are aliases to torch."""
     tensor = Tensor._make_wrapper_subclass(cls, shape, stride, offset, None, dtype, device=device)
     if anchor is None:
         torch._C._set_throw_on_mutable_data_ptr(tensor)
@@ -193,9 +194,9 @@ def copy_metadata(target: Tensor, source: Tensor) -> None:
         _BASE_DATA.__set__(target, source)
 
 
-# A plain tensor's `.data`, as if its class did not override that.
+# The getter and setter of `Tensor.data`, which bypass a subclass's override.
 get_plain_data, set_plain_data = _BASE_DATA.__get__, _BASE_DATA.__set__
-# The same for `.grad`, which is quicker where torch functions are off already.
+# The getter and setter of `Tensor.grad`, which are quicker where torch functions are off already.
 get_grad, set_grad = _BASE_GRAD.__get__, _BASE_GRAD.__set__
 requires_grad: Callable[[Tensor], bool] = torch._C.TensorBase.__dict__["requires_grad"].__get__
 get_grad_fn = torch._C.TensorBase.__dict__["grad_fn"].__get__
@@ -207,7 +208,7 @@ def make_subclass(cls: type[T], plain: Tensor) -> T:
 
 
 def swap_implementations(first: Tensor, second: Tensor) -> None:
-    """Exchange what two Python objects stand for.
+    """Swap the C++ tensors behind two Python objects.
 
     Unlike `torch.utils.swap_tensors`, this works while weak references are alive, as in `nn.LSTM`.
     """
@@ -215,7 +216,7 @@ def swap_implementations(first: Tensor, second: Tensor) -> None:
 
 
 def give_memory(tensor: Tensor, local: Tensor) -> None:
-    """Move the very object `tensor`, plain or a DTensor, from the meta device to `local`."""
+    """Make a meta tensor or DTensor use the memory of `local`, keeping its Python identity."""
     real = local
     if isinstance(tensor, DTensor):
         real, tensor._local_tensor = DTensor(local, tensor._spec, requires_grad=False), local
@@ -244,7 +245,7 @@ def references_in_torch(tensor: Tensor) -> int:
     return use_count(tensor) - 1
 
 
-# The same, and one more for the tensor's Python object.
+# `references_in_torch`, plus one for the tensor's Python object.
 use_count: Callable[[Tensor], int] = torch._C.TensorBase._use_count  # type: ignore[attr-defined]
 
 
@@ -285,7 +286,7 @@ def before_data_is_set(callback: Callable[[Tensor, Tensor], None]) -> torch.libr
     return library
 
 
-# Tells a tensor's memory from all other that is alive. Raises if it has none.
+# An id of a tensor's storage, unique among live storages. Raises if the tensor has none.
 memory_id: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
 
 
@@ -299,7 +300,7 @@ def tensors_on_memory_of(tensor: Tensor) -> int:
 
 
 def reference_counts(tensor: Tensor) -> tuple[int, ...]:
-    """All that refers to a tensor, to its base and to its memory, in Python and in C++."""
+    """The counts of references to a tensor, its base and its storage, in Python and in C++."""
     counts = sys.getrefcount(tensor), use_count(tensor), tensors_on_memory_of(tensor)
     base = tensor._base
     return counts if base is None else (*counts, sys.getrefcount(base), use_count(base))
@@ -341,7 +342,7 @@ def write_count(tensor: Tensor) -> int:
         return 0 if tensor.is_inference() else tensor._version
 
 
-# The same where torch functions are off already, for a tensor that is not an inference tensor.
+# A quicker `write_count`, where torch functions are off and the tensor is not an inference tensor.
 plain_write_count = operator.attrgetter("_version")
 
 
@@ -374,7 +375,7 @@ def in_backward() -> bool:
 
 
 def is_backward_for_chosen_inputs() -> bool:
-    """Whether the running one is `autograd.grad`, or `backward(inputs=...)`."""
+    """Whether the running backward is `autograd.grad` or `backward(inputs=...)`."""
     return not torch.autograd._is_checkpoint_valid()
 
 
@@ -388,12 +389,12 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-# Tells the running backward from those that it is nested in. It is -1 outside.
+# An id that tells the running backward from those that it is nested in. It is -1 outside backward.
 backward_id = torch._C._current_graph_task_id
 
 
 def running_node() -> Any:
-    """The node of the graph that backward is running, or whose hooks it is."""
+    """The autograd node that backward is running, or whose hooks it is running."""
     return torch._C._current_autograd_node()
 
 
@@ -407,10 +408,10 @@ def run_early(node: Any) -> None:
     node._set_sequence_nr(EARLY)
 
 
-# A context whose writes to a tensor autograd does not count.
+# A context in which writes to a tensor leave its version counter unchanged.
 keeping_write_count = torch.autograd._unsafe_preserve_version_counter
 
-# The `graph_position` of such a node.
+# The `graph_position` of a node after `run_early`.
 EARLY = 2**63
 
 
@@ -424,14 +425,14 @@ def gradient_hooks(leaf: Tensor) -> dict[int, Any]:
 
 
 def add_tensor_hook(node: Any, hook: Callable[[Tensor], Any]) -> None:
-    """`register_hook` for a node's first result. Unlike a node's, it runs for `autograd.grad`."""
+    """`register_hook` on a node's first output. `autograd.grad` runs it, unlike a node's hook."""
     holder = torch.empty(0, device="cpu")
     holder._backward_hooks = {0: hook}
     node._register_hook_dict(holder)
 
 
 def post_accumulate_hooks(leaf: Tensor) -> dict[int, Any]:
-    """The very dictionary that autograd calls. Call this with torch functions off."""
+    """The live dictionary of a leaf's post-accumulate hooks. Call this with torch functions off."""
     return leaf._post_accumulate_grad_hooks or {}
 
 
@@ -441,7 +442,7 @@ def is_accumulating_gradient() -> bool:
 
 
 def will_accumulate(leaf_node: Any = None) -> bool:
-    """Whether the running backward pass adds to a leaf's `.grad`, as `autograd.grad` does not.
+    """Whether the running backward adds to a leaf's `.grad`, which `autograd.grad` does not.
 
     By default, the leaf is the one whose hooks are running.
     """
@@ -452,7 +453,7 @@ def will_accumulate(leaf_node: Any = None) -> bool:
 
 
 def submodules(model: torch.nn.Module) -> list[torch.nn.Module]:
-    """`model.modules()` in any order, without the cost of making up their names."""
+    """`model.modules()` in any order, without the cost of building their names."""
     found, seen = [model], {None, model}
     for module in found:
         for child in module._modules.values():
@@ -474,23 +475,23 @@ is_profiling = torch._C._autograd._profiler_enabled
 
 
 def is_torchs_ddp(module: object) -> bool:
-    """Whether it has the reducer that averages plain gradients. Our subclass has none."""
+    """Whether `module` is torch's own DDP, judged by its reducer. Our subclass has none."""
     return isinstance(vars(module).get("reducer"), dist.Reducer)
 
 
 def is_under_fsdp(module: object) -> bool:
-    """Whether `fully_shard` was applied to it. Its parameters are plain while they are gathered."""
+    """Whether `fully_shard` was applied to `module`. Its parameters look plain while gathered."""
     return hasattr(type(module), "_get_fsdp_state")
 
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:
-    """Apart from ours."""
+    """Whether `module` has forward hooks or pre-hooks other than shardtensor's."""
     hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
     return any(not getattr(hook, "__module__", "").startswith("shardtensor.") for hook in hooks)
 
 
 def remove_global_forward_hook(handle: Any) -> None:
-    """The handle itself forgets the mark of a hook that takes keyword arguments."""
+    """Remove a hook. `handle.remove()` leaves its entry in torch's table of `with_kwargs` hooks."""
     handle.remove()
     torch.nn.modules.module._global_forward_hooks_with_kwargs.pop(handle.id, None)
 
@@ -506,7 +507,7 @@ def step_hooks(optimizer: Any) -> tuple[Any, Any]:
 
 
 def is_under_join(joinable: Any) -> bool:
-    """Whether a `Join` has been made for it. Torch does not take that back when the block ends."""
+    """Whether a `Join` has been made for `joinable`. This stays true after the block ends."""
     return joinable._join_config.enable
 
 
@@ -530,9 +531,10 @@ def saved_tensor_hooks() -> Any:
 
 
 class PassingHook:
-    """The base of a pack hook that hands on to `others`, the pair that was in force before it.
+    """The base of a saved-tensor pack hook that delegates to `others`, the previous hooks.
 
-    From torch 2.16 a selective checkpoint refuses unknown hooks, and looks past these.
+    From torch 2.16 selective checkpointing refuses unknown hooks. These attributes make it skip
+    ours.
     """
 
     others: Any = None
@@ -550,7 +552,7 @@ def dispatch_mode() -> Any:
 
 
 def computes_values() -> bool:
-    """False under a `DispatchMode` that only follows sizes, whose tensors are not worth reading."""
+    """False under a `DispatchMode` that only tracks sizes, whose tensors hold no real values."""
     return getattr(dispatch_mode(), "computes_values", True)
 
 
@@ -568,19 +570,19 @@ def _tracer() -> Any:
 
 @at_trace_time
 def compiles_one_graph(unless_of: str = "") -> bool:
-    """Whether the compiler is tracing with `fullgraph=True`, and not a function of this name."""
+    """Whether Dynamo is tracing with `fullgraph=True`, in a function not named `unless_of`."""
     return bool(getattr(_tracer(), "one_graph", False)) and _tracer().f_code.co_name != unless_of
 
 
 def compile_without_cuda_graphs() -> bool:
-    """Turn them off for the graph that the compiler is tracing. Returns whether they were on."""
+    """Turn CUDA graphs off for the graph that is being traced. Returns whether they were on."""
     from torch._inductor import config
 
     output = getattr(_tracer(), "output", None)
     settings = getattr(getattr(output, "compiler_fn", None), "get_compiler_config", None)
     if output is None or settings is None or not hasattr(settings, "__self__"):
         return False
-    # A copy, since one block's code is reused for another only while their backends are equal.
+    # Change a copy: compiled code is reused for another block only while their backends are equal.
     backend = copy.copy(settings.__self__)
     if not backend.config.get("triton.cudagraphs", config.triton.cudagraphs):
         return False
@@ -589,9 +591,10 @@ def compile_without_cuda_graphs() -> bool:
 
 
 def add_joint_graph_pass(change: Callable[[Any, Sequence[Any]], None]) -> Callable[[], None]:
-    """Have the compiler call `change` with each graph of forward and backward, and its real inputs.
+    """Have the compiler call `change` with each joint forward-backward graph and its real inputs.
 
-    Returns what undoes that. The compiler's cache does not know of such passes, so it gets a tag.
+    Returns a function that undoes this. The compiler's cache key ignores such passes, so a tag is
+    added to the key.
     """
     from torch._functorch import config
 
@@ -628,10 +631,10 @@ def fake_mode() -> Any:
 
 
 class MemoryTracker:
-    """The accounts of torch's `MemTracker`, under kinds of the caller's own.
+    """The bookkeeping of torch's `MemTracker`, with the caller's own categories, `kinds`.
 
-    Its hooks are left out. They ask for a parameter's whole memory, and they hook its gradient,
-    which would take a step off its usual path.
+    Its hooks are not installed. They ask for a parameter's whole memory, and they hook its
+    gradient, which would take a step off its usual path.
     """
 
     def __init__(self, kinds: Sequence[str]) -> None:
@@ -756,14 +759,14 @@ def start_reduce_scatter(group: Any, sums: list[Tensor], wholes: list[Tensor]) -
 
 
 def checkpoint_place(file: str, offset: int, length: int) -> Any:
-    """Where a record is, as torch's reader of checkpoints expects to be told."""
+    """A record's location, in the form that `torch.distributed.checkpoint` reads."""
     from torch.distributed.checkpoint.filesystem import _StorageInfo
 
     return _StorageInfo(file, offset, length)
 
 
 def undo_checkpoint_transforms(place: Any, record: Any) -> Any:
-    """A stream of a record that torch has written through its extensions, such as zstd."""
+    """A stream that decodes a record that torch wrote through an extension, such as zstd."""
     from torch.distributed.checkpoint import FileSystemReader
 
     transforms: Any = FileSystemReader("").transforms

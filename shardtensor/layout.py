@@ -1,10 +1,11 @@
-"""Ranges, windows and pieces. Pure arithmetic: nothing here knows of ranks or of memory.
+"""Index arithmetic for views of sharded storages. Nothing here knows of ranks or communicates.
 
 [Note: windows and cuts]
-A tensor is a window (shape, strides, offset) on a flat storage. Only the storage is cut: shard
-`i` holds the elements `cuts.span(i)`. The part of a window inside one shard is a few
-boxes of the window's index space, its pieces. Counted in memory order, which is the order
-that torch fills a tensor in, that part is one run of the window's elements.
+A tensor is a window (shape, strides, offset) on a flat storage. Only the storage is sharded, and
+its cuts are the shard boundaries: shard `i` holds the elements `cuts.span(i)`. A box is a tuple of
+slices, one for each dimension. The part of a window inside one shard is a few boxes, its pieces.
+Counted in memory order, which is the order that torch fills a tensor in, that part is one run, or
+contiguous range, of the window's elements.
 """
 
 import bisect
@@ -49,7 +50,7 @@ class Window:
         self.conj = conj
         self.neg = neg
         self.numel = math.prod(shape)
-        # The dimensions that matter, outermost in memory first.
+        # The dimensions of size above 1, outermost in memory first.
         self.order = tuple(
             sorted((d for d, size in enumerate(shape) if size > 1), key=lambda d: -stride[d])
         )
@@ -59,13 +60,14 @@ class Window:
             extent += (shape[d] - 1) * stride[d]
         # One past the last element's position.
         self.end = offset + extent if self.numel else offset
-        # Each step of a dimension clears all the inner ones, so no element is visited twice.
+        # Nested: each stride steps over all inner dimensions, so no two elements share memory.
         self.nested = nested or not self.numel
         self.dense = self.nested and self.end - offset == self.numel
-        # Equal for windows whose elements pair up in memory order. None if there are gaps or bits.
+        # A hash that is equal for windows whose elements pair up in memory order. None if the
+        # window has gaps, an offset, or a conjugate or negative bit.
         is_flat = self.dense and not (offset or conj or neg)
         self.form = hash((self.shape, self.stride)) if is_flat else None
-        # The same number in every process, which Python's hash of a dtype is not.
+        # A hash that is the same in every process, which Python's hash of a dtype is not.
         self.key = hash((self.shape, self.stride, offset, _dtype_key(dtype), conj, neg))
 
     @staticmethod
@@ -95,7 +97,7 @@ class Window:
 
     @property
     def has_rows(self) -> bool:
-        """A scalar has none to be cut by, and those of an expanded tensor share their memory."""
+        """Whether it can be sharded by rows. A scalar has none, and expanded rows share memory."""
         return bool(self.shape) and self.nested
 
     def spans(self, numel: int, dtype: torch.dtype) -> bool:
@@ -108,12 +110,12 @@ class Window:
         return plain and self.dense and self.offset == 0 and self.numel == numel
 
     def overlaps(self, other: "Window") -> bool:
-        """Whether the spans of two windows on one storage meet."""
+        """Whether the byte ranges of two windows on one storage intersect."""
         mine, theirs = self.dtype.itemsize, other.dtype.itemsize
         return self.offset * mine < other.end * theirs and other.offset * theirs < self.end * mine
 
     def within(self, whole: "Window") -> "Window | None":
-        """Where this window lies in a copy of `whole` alone, if all of it does."""
+        """This window's place in a copy of just the window `whole`. None if it does not fit."""
         if whole.conj or whole.neg or not whole.dense or self.dtype is not whole.dtype:
             return None
         if not whole.offset <= self.offset <= self.end <= whole.end:
@@ -150,10 +152,11 @@ class Piece(NamedTuple):
 
 
 class Cuts(NamedTuple):
-    """Where `numel` elements are cut into `shards` ranges, as a formula rather than a table.
+    """The boundaries of `shards` ranges of `numel` elements, as a formula rather than a table.
 
-    Shards are `chunk` long, after `skip` elements are taken off the front. Equal cuts have equal
-    fields. Those of a copy of `w[::3]` may be uneven, and are counted in its `source` instead.
+    Shard `i` begins at `i * chunk - skip`, clamped to the storage. Equal cuts have equal fields.
+    The shards of a copy of a view such as `w[::3]` may fit no such formula. Then `source` has that
+    view's window and its storage's cuts, and the boundaries are counted from those.
     """
 
     shards: int
@@ -164,7 +167,7 @@ class Cuts(NamedTuple):
 
     @property
     def key(self) -> int:
-        """A hash that is the same in every process, which that of None is not."""
+        """A hash that is the same in every process, which `hash(None)` is not."""
         source = () if self.source is None else (self.source[0].key, self.source[1].key)
         return hash(self[:4] + source)
 
@@ -184,7 +187,7 @@ class Cuts(NamedTuple):
         return np.diff((np.arange(self.shards + 1) * self.chunk - self.skip).clip(0, self.numel))
 
     def owners(self, start: int = 0, stop: int | None = None) -> range:
-        """The shards from the first to the last that holds any of `start:stop`."""
+        """The range of shards that hold any of the elements `start:stop`."""
         stop = self.numel if stop is None else stop
         if start >= stop:
             return range(0)
@@ -296,7 +299,7 @@ def at_start(window: Window) -> Window:
 
 @_cached
 def compact_cuts(window: Window, cuts: Cuts) -> Cuts:
-    """The cuts of `compact(window)` that leave each element with its owner."""
+    """The cuts of `compact(window)` that leave each element in the shard that holds it now."""
     if window.dense and window.numel == cuts.numel:
         return cuts
     if not window.numel:
@@ -350,7 +353,10 @@ def lone_cuts(numel: int, shards: int, holder: int) -> Cuts:
 
 @_cached
 def row_cuts(window: Window, shards: int) -> Cuts:
-    """Cut a window's span by rows: those of dimension 0, unless another is outside it in memory."""
+    """Cut a window's range of storage between slices of its outermost dimension in memory.
+
+    A window without rows, or whose dimension 0 has size 1, goes to the first shard.
+    """
     span = window.end - window.offset
     if not (window.numel and window.has_rows) or window.shape[0] == 1:
         return chunk_cuts(1, shards, span)
@@ -372,7 +378,7 @@ def rescale(cuts: Cuts, itemsize: int, new_itemsize: int) -> Cuts | None:
 
 @_cached
 def same_owners(lead: Window, lead_cuts: Cuts, other: Window, other_cuts: Cuts) -> bool:
-    """Whether each shard is sure to hold all of `other` that pairs with its part of `lead`."""
+    """Whether each shard surely holds the elements of `other` that pair with its part of `lead`."""
     other, owned = expand(other, lead.shape), compact_cuts(lead, lead_cuts)
     if len(owned.owners()) <= 2:
         return all(

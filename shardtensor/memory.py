@@ -1,4 +1,4 @@
-"""Plain tensors' bytes, whatever their dtype, and loops over many tensors."""
+"""Reading, copying and comparing plain tensors' bytes in any dtype, and fast loops over tensors."""
 
 import collections
 from collections.abc import Callable, Iterable, Sequence
@@ -15,12 +15,12 @@ _exhaust = collections.deque[object](maxlen=0).extend
 
 
 def as_array(tensor: Tensor) -> np.ndarray:
-    """For reading a CPU tensor. `numpy()` would keep its storage from ever being resized."""
+    """A numpy view of a CPU tensor. `Tensor.numpy()` would make its storage unresizable."""
     return np.from_dlpack(tensor)
 
 
 def host_bytes(tensor: Tensor) -> memoryview:
-    """A dense tensor's values in row-major order, copied only if they do not lie so on the host."""
+    """A tensor's bytes in row-major order. They are copied unless it is contiguous on the CPU."""
     flat = tensor.detach().resolve_conj().resolve_neg().contiguous().cpu()
     return as_array(flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)).data
 

@@ -1,4 +1,4 @@
-"""The names that earlier releases have put into pickles, and that have moved or gone since."""
+"""Aliases for names that earlier releases wrote into pickles, and that have since moved or gone."""
 
 import sys
 
@@ -8,7 +8,7 @@ from shardtensor.training import budget, gather, unit, units, unsharded
 
 
 class _Dropped:
-    """What only a sharded model needs. An unpickled one is plain, until it is wrapped again."""
+    """Replaces classes that only a sharded model needs. An unpickled model is not sharded."""
 
 
 sys.modules["shardtensor.training.owned.optimizer"] = optimizer

@@ -1,4 +1,4 @@
-"""A progress bar for long jobs, on the first rank's terminal and nowhere else."""
+"""A progress bar for slow operations, shown only on the first rank's terminal."""
 
 import contextlib
 import os
@@ -11,10 +11,10 @@ from shardtensor.comm import world
 
 Advance = Callable[[int], None]
 
-# A job that is done sooner shows nothing.
+# An operation that is done sooner shows no bar.
 QUIET_SECONDS = 2.0
 
-# Two bars would draw over each other, so the outermost has the terminal.
+# Two bars would draw over each other, so only the outermost is shown.
 _terminal = threading.Lock()
 
 
@@ -22,7 +22,7 @@ _terminal = threading.Lock()
 def progress(title: str, total_bytes: int | None = None) -> Iterator[Advance]:
     """Yield a function that counts bytes as done. The bar is on stderr, and is erased at the end.
 
-    Nothing is sent, so the bytes are this rank's own. Without a total, the bar only counts.
+    It does not communicate, so the bytes are this rank's own. Without a total, the bar only counts.
     """
     if not (_is_watched() and _terminal.acquire(blocking=False)):
         yield ignore
@@ -35,11 +35,11 @@ def progress(title: str, total_bytes: int | None = None) -> Iterator[Advance]:
 
 
 def ignore(nbytes: int) -> None:
-    """The `Advance` of a job that nobody watches."""
+    """The `Advance` to use when no bar is shown."""
 
 
 def printable(text: str) -> str:
-    """Text from a user or a file, with what a terminal would obey written out."""
+    """Escape control characters, so that text from a user or a file cannot control the terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
@@ -53,7 +53,7 @@ def _is_watched() -> bool:
 
 
 class _Bar:
-    """Appears from a timer's thread, so also while the job is stuck in one long call."""
+    """A timer thread shows the bar, so it appears even while the caller is in one long call."""
 
     def __init__(self, title: str, total: int | None) -> None:
         self._title, self._total, self._done = title, total, 0

@@ -1,11 +1,12 @@
-"""What a tensor will hold, and evaluating any part of it. Nothing here knows of ranks.
+"""A tensor's values as a log of writes, and computing any part. Nothing here knows of ranks.
 
 [Note: deferred contents]
 A rank can afford only its share of a weight, and more than half of the values that a typical model
-draws are overwritten before anyone reads them. So a new tensor has no memory, only a log of the
-writes to it, each described in terms of the whole tensor; a write of everything empties the log.
-Any part can be computed from that log later, on any rank, in any layout.
+draws are overwritten before anyone reads them. So a new tensor has no memory, only its contents: a
+log of the writes to it, each described in terms of the whole tensor. A write to all elements
+empties the log. Any part can be computed from the log later, on any rank, in any layout.
 
-So a storage stays deferred only while its log has every write, also those to other ranks' parts.
-An operator that fills a storage fills it on all ranks, even on one that it gives nothing to do.
+A storage can therefore stay deferred only while its log has every write, including those to other
+ranks' shards. An operator that forces a storage into memory does so on all ranks, even on a rank
+whose shard it does not touch.
 """

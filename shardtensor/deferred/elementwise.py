@@ -1,10 +1,12 @@
-"""The one executor of elementwise work: on a part of a tensor, with the bits of the whole.
+"""Running an elementwise operator on part of a tensor, with the same bits as on the whole tensor.
 
 [Note: the vector tail]
-A CPU kernel merges what dimensions it can, and runs a vector loop along each innermost row. It does
-the last few elements of a row in a scalar loop, which may round differently. A shard may end in the
-middle of a row, so its last elements are computed again, each in the position that it has in a
-vector of the whole.
+A CPU kernel merges what dimensions it can, and runs a vectorised loop along each innermost row. It
+does the last few elements of a row, the tail, in a scalar loop, which may round differently. A
+shard may end in the middle of a row. So its last elements are computed again with padding, each at
+the position in a vector that it has in the whole tensor.
+
+A `Window` is a tensor's shape, strides and offset: see [Note: windows and cuts] in `layout.py`.
 """
 
 import functools
@@ -19,7 +21,7 @@ from shardtensor.deferred.writes import Part
 from shardtensor.internals import Args, Kwargs, Op
 from shardtensor.layout import Window
 
-# A multiple of the elements that any kernel takes in one turn of its vector loop.
+# A multiple of the number of elements that any kernel handles in one iteration of its vector loop.
 _VECTOR = 128
 
 # fmt: off
@@ -59,12 +61,12 @@ def joined(pieces: list[Tensor]) -> Tensor:
 
 
 def has_other_tail(first: int, last: int, length: int) -> bool:
-    """Whether a call on `first:last` of a row leaves other elements to its scalar loop."""
+    """Whether `first:last` of a row may have another scalar tail than the whole row has."""
     return first < last and bool(first % _VECTOR or (last % _VECTOR and last != length))
 
 
 def may_round(op: Op, operand: Tensor, options: Kwargs) -> bool:
-    """Whether the two loops may differ. They cannot for a result that is correctly rounded."""
+    """Whether the vector and scalar loops may give different bits. Correctly rounded ops cannot."""
     is_exact = _is_exact(op) and options.keys() <= {"out"} and not operand.is_complex()
     return operand.is_cpu and not is_exact
 
@@ -72,7 +74,7 @@ def may_round(op: Op, operand: Tensor, options: Kwargs) -> bool:
 def with_tail_of_whole(
     function: Callable[..., Tensor], args: Args, kwargs: Kwargs, first: int, last: int, length: int
 ) -> Tensor:
-    """Call `function` on operands whose last dimension is `first:last` of a row of `length`."""
+    """Call `function` on the columns `first:last` of rows of `length`, with the full rows' bits."""
     index, wanted, tail = _padding(first, last, length)
 
     def pad(value: Any) -> Any:
@@ -90,7 +92,7 @@ def with_tail_of_whole(
 
 @functools.lru_cache(maxsize=1024)
 def _padding(first: int, last: int, length: int) -> tuple[Tensor, slice, slice]:
-    """The elements that make whole vectors of the tail, and its place in those and in the part."""
+    """Indices that pad the tail to full vectors, and the tail's slice in those and in the part."""
     tail = max(first, last - _VECTOR)
     start, stop = tail // _VECTOR * _VECTOR, min(-(-last // _VECTOR) * _VECTOR, length)
     with internals.outside_user_modes():
@@ -100,7 +102,7 @@ def _padding(first: int, last: int, length: int) -> tuple[Tensor, slice, slice]:
 
 @functools.lru_cache(maxsize=8192)
 def _merge_dimensions(result: Window, *operands: Window) -> list[Window]:
-    """The windows as the kernel walks through them: outermost first, and merged where all allow."""
+    """The windows as a kernel iterates them: outermost dimension first, merged where all allow."""
     windows = [result, *(layout.expand(window, result.shape) for window in operands)]
     shape: list[int] = []
     dims: list[int] = []

@@ -1,4 +1,8 @@
-"""The one evaluator of [Note: deferred contents]: any flat range, or any box, a block at a time."""
+"""Computing any part of a tensor from its contents, the log of its writes, a block at a time.
+
+See [Note: deferred contents] in `__init__.py`. [Note: windows and cuts] in `layout.py` defines
+windows and boxes.
+"""
 
 import bisect
 import os
@@ -16,11 +20,11 @@ from shardtensor.deferred.writes import TARGET, Contents, Part, View
 from shardtensor.errors import CheckpointError
 from shardtensor.layout import Window
 
-# For each thread, operands are computed this many elements at a time: enough to pay for a jump.
+# Elements of an operand computed at a time, per thread: enough to pay for a jump of the generator.
 BLOCK = 1 << 20
-# An operator allocates its own result, and large ones that come and go fragment the heap.
+# Elements in one operator call, per thread. Large short-lived results would fragment the heap.
 STEP = 1 << 16
-# A box is cut out of whole rows, since a jump of the generator for each row is far slower.
+# A box is copied out of this many bytes of full rows: jumping the generator for each row is slower.
 ROWS_BYTES = 16 << 20
 
 
@@ -53,7 +57,7 @@ def fill_window(contents: Contents, window: Window, out: Tensor) -> None:
 
 
 def apply(write: writes.Write, buffer: Tensor, start: int) -> None:
-    """Make a write to the flat `buffer`, which holds the storage from element `start` on."""
+    """Apply a write to the flat `buffer`, which holds the storage from element `start` on."""
     if writes.views_in(write):
         _in_blocks(Graph.of_write(write, buffer.dtype), buffer, start)
     else:
@@ -66,7 +70,7 @@ def stamp_of(file: Path | int) -> tuple[int, ...]:
 
 
 class _Held:
-    """The ranges of other contents that a block depends on. See [Note: each range once]."""
+    """The computed ranges that a block depends on. See [Note: each range once] in `plan.py`."""
 
     def __init__(self, block: int) -> None:
         self._ranges: dict[Contents, list[tuple[int, Tensor]]] = {}
@@ -77,7 +81,7 @@ class _Held:
         return contents in self._ranges
 
     def add(self, contents: Contents, span: Span) -> Tensor:
-        """Memory for a range that lies after those already held."""
+        """Allocate memory for a range. The ranges of one contents must be added in order."""
         numel, spare = span[1] - span[0], self._spare.get((contents.dtype, contents.device))
         values = spare.pop() if spare and numel == self._block else _empty(contents, numel)
         self._ranges.setdefault(contents, []).append((span[0], values))
@@ -111,7 +115,7 @@ def _in_blocks(graph: Graph, buffer: Tensor, start: int) -> None:
     everything = plan_for(end - start)
     while at < end:
         plan = everything if end - start <= size or not everything.steps else plan_for(size)
-        # A block of a transposed copy reads nearly all of its source, and so would the next.
+        # Each block of a transposed copy reads nearly all of its source, so use larger blocks.
         if plan.span[1] < end and plan.longest > 2 * size:
             plan = plan_for(-(-plan.longest // size) * size)
         for step in plan.steps:
@@ -173,7 +177,7 @@ def _apply(write: writes.Write, buffer: Tensor, start: int, held: _Held) -> None
 
 
 def _reads_integers(write: writes.Elementwise | writes.Copy) -> bool:
-    """Only those, and booleans, are computed in the default dtype."""
+    """Whether an operand is an integer or a boolean. Only then can the default dtype matter."""
     if isinstance(write, writes.Copy):
         return False
     given = [write if a is TARGET else a for a in (*write.args, *write.kwargs.values())]

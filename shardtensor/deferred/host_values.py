@@ -1,4 +1,4 @@
-"""Plain values in host memory, which a write that has been put off is going to copy."""
+"""Values in host memory that a deferred write will copy later."""
 
 import functools
 import os
@@ -13,19 +13,19 @@ from shardtensor import memory
 from shardtensor.errors import UnsupportedError
 from shardtensor.layout import Box, Window
 
-# Each run of this many bytes has a checksum, so that a rank checks only the rows that it reads.
+# Each range of this many bytes has a checksum, so that a rank checks only the rows that it reads.
 _RUN_BYTES = 1 << 20
 
 
 class MappedFile(NamedTuple):
     path: str
     inode: int
-    # Where a tensor's memory ends in it.
+    # The offset in the file at which the tensor's storage ends.
     end: int
 
     @property
     def is_cut_short(self) -> bool:
-        """Reading a mapping past the end of its file would kill the process."""
+        """Whether the file has been truncated. Reading the mapping would then kill the process."""
         status = os.stat(self.path) if os.path.exists(self.path) else None
         return status is not None and status.st_ino == self.inode and status.st_size < self.end
 
@@ -47,12 +47,12 @@ def mapped_file(plain: Tensor) -> MappedFile | None:
 
 
 class HostValues:
-    """Those in a mapped file are only borrowed, and must be unchanged when they are read."""
+    """A tensor's values. Those in a mapped file are borrowed, not copied, and checked when read."""
 
     borrowed: ClassVar["weakref.WeakSet[HostValues]"] = weakref.WeakSet()
 
     def __init__(self, plain: Tensor, *, is_ours: bool) -> None:
-        """Memory that `is_ours`, and on the host, is kept without a copy."""
+        """`is_ours` says that nobody else can write to `plain`, so a CPU tensor needs no copy."""
         self._file = mapped_file(plain)
         self._tensor = plain.detach().to("cpu", copy=not (is_ours or self._file))
         self._window = Window.of(self._tensor)
@@ -66,13 +66,13 @@ class HostValues:
 
     @property
     def digest(self) -> int:
-        """Equal for equal values, on all ranks."""
+        """A hash of the layout and values, which is the same in every process."""
         window = self._window
         layout = Window(window.shape, window.stride, 0, window.dtype).key
         return hash((layout, *self._checksums))
 
     def stop_borrowing(self) -> None:
-        """A change that has been made already is left for a read to report."""
+        """Copy the values out of the file. If they have changed, leave that to a read to report."""
         if self._is_unchanged(self._window):
             window, self._file = self._window, None
             self._tensor = self._span().clone().as_strided(window.shape, window.stride)

@@ -1,16 +1,18 @@
-"""Which ranges of which contents a range depends on. Pure arithmetic: nothing is computed here.
+"""Planning which ranges of other tensors a range depends on. No values are computed here.
 
 [Note: each range once]
-Contents form a graph, in which `x = (x + shifted(x)) / 2` reads each `x` twice. Following every
-read would cost 2 ** rounds, and a frame of Python's stack for each. So a block is planned first:
-from the newest contents to the oldest, the ranges that readers want are merged. Those are then
-computed in the order in which they were recorded, and each is held until its last reader is done.
+A `Contents` is one version of a storage, given as the log of its writes. Writes read other
+contents, so these form a graph, in which `x = (x + shifted(x)) / 2` reads each `x` twice. For n
+such lines, following every read would cost 2 ** n, and a Python frame for each line. So each block
+of the result is planned first: from the newest contents to the oldest, the ranges that readers want
+are merged. Those are then computed in the order in which they were recorded, and each is held until
+its last reader is done.
 
-A later moment of a storage takes over the memory of an earlier one that nothing else still reads.
+A later version of a storage takes over the memory of an earlier one that nothing else still reads.
 So a loop that writes a row and then copies it holds its table once, and not once for each row.
 
-The exception is a source that one copy alone reads. It can be streamed into its target, which
-keeps a transposed copy from holding all of it.
+A source that only one copy reads need not be held. It can be streamed, that is, computed straight
+into its target, so that a transposed copy does not hold all of it.
 """
 
 from collections import Counter, defaultdict
@@ -26,12 +28,12 @@ from shardtensor.layout import Window
 # The start and the stop of a range of a storage.
 Span = tuple[int, int]
 
-# Streams within streams multiply their work. This allows for a loader's stack, cat and transpose.
+# Nested streamed copies multiply their work. This allows for a loader's stack, cat and transpose.
 _MOST_NESTED_COPIES = 3
 
 
 class Node(NamedTuple):
-    """Contents as the latest of their earlier moments that is read too, and the writes since."""
+    """A contents as `base`, its newest earlier version that is also read, plus later writes."""
 
     base: Contents | None
     writes: Sequence[Write]
@@ -41,7 +43,7 @@ class Step(NamedTuple):
     contents: Contents
     node: Node
     spans: list[Span]
-    # What no later step reads.
+    # The contents that no later step reads, which can be freed.
     done: list[Contents]
 
     @property
@@ -53,7 +55,7 @@ class Step(NamedTuple):
 
 class Plan(NamedTuple):
     span: Span
-    # What to compute and hold before the root, and what is still held after it.
+    # What to compute before the root, and what to free after the root.
     steps: list[Step]
     done: list[Contents]
     # The most elements that are read of any contents, held or streamed.
@@ -61,16 +63,16 @@ class Plan(NamedTuple):
 
 
 class Graph:
-    """All that a root depends on."""
+    """All contents that the root, the contents being evaluated, depends on."""
 
     def __init__(
         self, latest: Contents | None, writes: Sequence[Write], dtype: torch.dtype
     ) -> None:
-        """The root is what `writes` make of `latest`, or of a buffer's present values."""
+        """The root is `latest` or, if that is None, `writes` applied to a buffer's values."""
         self._dtype = dtype
         self._readers, computed = _read_contents(latest, writes)
-        # What reads a moment that is written to later gets a step of its own, ahead of that write.
-        overwritten = {self._node(moment).base for moment in filter(None, [latest, *self._readers])}
+        # A reader of a version that is overwritten later gets its own step, ahead of that write.
+        overwritten = {self._node(c).base for c in filter(None, [latest, *self._readers])}
         for contents, sources in computed.items():
             if contents is not latest and not overwritten.isdisjoint(sources):
                 self._readers.setdefault(contents, 0)
@@ -91,7 +93,7 @@ class Graph:
         return Graph(None, (write,), dtype)
 
     def plan(self, span: Span, *, gap: int, large_bytes: int) -> Plan:
-        """Ranges that are less than `gap` apart are joined, which bounds their number."""
+        """Plan `span` of the root. Ranges less than `gap` apart are merged, so there are few."""
         wanted: dict[Contents, list[Span]] = defaultdict(list)
         # For each contents, the `done` of its last reader.
         ends: dict[Contents, list[Contents]] = {}
@@ -130,7 +132,7 @@ class Graph:
 
 
 def run_in(window: Window, span: Span, itemsize: int) -> Span:
-    """The elements of a window that lie in a range of its storage, counted in memory order."""
+    """Which of a window's elements, counted in memory order, lie in `span` of its storage."""
     new_size = window.dtype.itemsize
     return (
         layout.count_below(window, span[0] * itemsize // new_size),
@@ -139,7 +141,7 @@ def run_in(window: Window, span: Span, itemsize: int) -> Span:
 
 
 def span_of(contents: Contents, window: Window) -> Span:
-    """The range that holds a window. One of another dtype must lie evenly in it."""
+    """The storage range that contains a window. For another dtype, its start is aligned."""
     if window.dtype == contents.dtype:
         return window.offset, window.end
     cover = layout.cover(window, contents.dtype)
@@ -149,7 +151,7 @@ def span_of(contents: Contents, window: Window) -> Span:
 def _read_contents(
     latest: Contents | None, writes: Sequence[Write]
 ) -> tuple[Counter[Contents], dict[Contents, list[Contents]]]:
-    """How many operands are views of each contents, and those that each one's last write reads."""
+    """For each contents: how many operands read it, and which contents its last write reads."""
     readers = Counter(view.contents for write in writes for view in views_in(write))
     pending, sources = [*readers, *filter(None, [latest])], {}
     while pending:

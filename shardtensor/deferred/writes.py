@@ -1,4 +1,8 @@
-"""The kinds of write, and the log of them. A `window` is where a write lands in the storage."""
+"""The kinds of deferred write, and `Contents`, the log of them.
+
+A write's `window` is the shape, strides and offset of its target in the flat storage. See
+[Note: deferred contents] in `__init__.py`.
+"""
 
 import itertools
 from collections.abc import Mapping
@@ -15,28 +19,29 @@ from shardtensor.deferred.settings import Settings
 from shardtensor.internals import Args, Kwargs, Op
 from shardtensor.layout import Window
 
-# Among the arguments of an `Elementwise`, the tensor that it writes to.
+# In the arguments of an `Elementwise`, this stands for the tensor that is written to.
 TARGET: Any = object()
 
 
 @dataclass(frozen=True, eq=False)
 class Contents:
-    """The values of a flat storage at one moment. What no write reaches is undefined."""
+    """One version of a flat storage, as a log of writes. Elements never written are undefined."""
 
     numel: int
     dtype: torch.dtype
     device: torch.device
-    # The contents before the latest write, and that write. Later moments share the earlier ones.
+    # The previous version and the latest write. This is a linked list, so versions share their
+    # past.
     last: "tuple[Contents, Write] | None" = field(default=None, repr=False)
     # The length of the longest chain of other contents that these are computed from.
     depth: int = 0
-    # The most copies from other contents that any such chain has.
+    # The largest number of `Copy` writes in any such chain.
     copies: int = 0
-    # How many writes there are.
+    # How many writes the log has.
     length: int = 0
     # The bytes of plain tensors that this log and those that it reads keep alive, by `log`.
     kept: Mapping[object, int] = field(default_factory=dict, repr=False)
-    # The same for all moments of one storage.
+    # Identifies the log: all versions of one storage have the same object.
     log: object = field(default_factory=object, repr=False)
     # Larger than that of any contents which these depend on.
     serial: int = field(default_factory=itertools.count().__next__)
@@ -70,7 +75,7 @@ class Contents:
 
 @dataclass(frozen=True)
 class View:
-    """An operand that is deferred itself."""
+    """An operand that is itself deferred."""
 
     contents: Contents
     window: Window
@@ -111,12 +116,12 @@ class Elementwise(NamedTuple):
     op: Op
     args: Args
     kwargs: Kwargs
-    # Those of the call, once the write has been put off.
+    # The settings at the time of the call. `Contents.after` records them.
     settings: Settings | None = None
 
 
 class Copy(NamedTuple):
-    """From a source of the window's shape, with a cast. A concatenation is one for each part."""
+    """A copy, with a cast, from a source of the window's shape. `cat` is one for each input."""
 
     window: Window
     source: Tensor | HostValues | View
@@ -130,7 +135,7 @@ class Scatter(NamedTuple):
 
 
 class FileRead(NamedTuple):
-    """All of the storage, from the bytes that begin at `offset`."""
+    """Fills all of the storage from a file, starting at byte `offset`."""
 
     file: Path
     offset: int
@@ -154,7 +159,7 @@ def views_in(write: Write) -> list[View]:
 
 
 def host_values_in(contents: Contents) -> list[HostValues]:
-    """All that these contents are computed from, in an order that follows from the writes."""
+    """All `HostValues` that `contents` depends on, in an order that only the writes decide."""
     found, pending, seen = [], [contents], {contents}
     for write in (write for current in pending for write in current.writes):
         if isinstance(write, Copy) and isinstance(write.source, HostValues):

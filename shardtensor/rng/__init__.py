@@ -1,4 +1,4 @@
-"""Slices of torch's random streams. Nothing here knows of ranks."""
+"""Computing any slice of a random tensor without drawing the rest. Nothing here knows of ranks."""
 
 from shardtensor.rng.draw import Draw, default_generator, keeping_whole_draws
 

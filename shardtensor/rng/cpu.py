@@ -1,11 +1,12 @@
-"""Slices of a draw on the CPU.
+"""Computing a slice of a draw, one call of a sampling operator such as `normal_`, on the CPU.
 
 [Note: drawing a slice]
-A kernel turns groups of words into groups of values: one value at a time for most, a pair for
-`log_normal_` and strided `normal_`, sixteen for contiguous `normal_`. So a generator moved to
-the start of a group gives the same values from there on, with torch's own kernel. The end of a
-draw has rules of its own (a last block is drawn again, a spare normal is kept). They need no
-imitation: whoever wants the last values draws them through to the real end.
+A kernel turns groups of the generator's 32-bit outputs, called words, into groups of values: one
+value at a time for most, a pair for `log_normal_` and strided `normal_`, sixteen for contiguous
+`normal_`. So torch's own kernel gives the same values from the start of any group on, if the
+generator is moved there first. The end of a draw has special rules: the last block is drawn again,
+and an unused normal stays in the generator. We do not imitate those. A slice that includes the last
+values is drawn through to the real end.
 """
 
 import functools
@@ -19,13 +20,14 @@ from shardtensor import internals
 from shardtensor.rng import mt19937
 from shardtensor.rng.kernel import Kernel
 
-# A multiple of every kernel's group.
+# A multiple of every kernel's group size.
 _GROUP = 16
-# A thread needs a jump of its own, which pays only for this many elements.
+# Each thread must jump a generator ahead, which pays only for this many elements.
 _ELEMENTS_PER_THREAD = 1 << 19
-# Strided draws go through a temporary, which this keeps small.
+# Strided draws go through a temporary, so they are made in batches of this many elements.
 _BATCH = 1 << 20
 
+# The sizes of the draws on which `draw.py` checks this module against torch.
 PROBE_SIZES = (160, 171, 200_003)
 
 
@@ -52,7 +54,7 @@ def end_state(kernel: Kernel, state: Tensor, numel: int) -> Tensor:
 
 
 def words_in(kernel: Kernel, state: Tensor, numel: int, end: Tensor) -> int | None:
-    """How far a draw of `numel` from `state` to `end` has moved the generator."""
+    """How many words a draw of `numel` from `state` to `end` has used. None if unknown."""
     generator, at = _seek(kernel, state, numel, numel)
     rest = mt19937.distance(generator.get_state(), end)
     return None if rest is None else max(at - _spare(kernel, state), 0) * _cost(kernel)[0] + rest
@@ -86,7 +88,7 @@ def _tail_start(kernel: Kernel, state: Tensor, numel: int) -> int:
 
 
 def _seek(kernel: Kernel, state: Tensor, numel: int, wanted: int) -> tuple[torch.Generator, int]:
-    """A generator that is about to give some element not after `wanted`, and that element."""
+    """A generator moved to an element at or before `wanted`, and that element's index."""
     generator = kernel.generator_at(state)
     spare = _spare(kernel, state)
     at = min(wanted - (wanted - spare) % _GROUP, _tail_start(kernel, state, numel))

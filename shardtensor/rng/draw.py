@@ -16,26 +16,27 @@ from shardtensor.rng import cpu, mt19937, philox
 from shardtensor.rng.kernel import Kernel
 
 _SLICERS: dict[str, ModuleType] = {"cpu": cpu, "cuda": philox}
-# A draw this small is no more work whole than its edges would be.
+# Smaller draws are made whole, which is no more work than computing a slice's edges.
 _ALWAYS_WHOLE = 48
 
+# For each kind of kernel: whether its slices have passed the self-check.
 _verdicts: dict[tuple[Any, ...], bool] = {}
 _wholes: "weakref.WeakValueDictionary[Draw, Tensor]" = weakref.WeakValueDictionary()
-_kept = contextvars.ContextVar[dict["Draw", Tensor] | None]("kept", default=None)
+_retained = contextvars.ContextVar[dict["Draw", Tensor] | None]("retained", default=None)
 
 
 @contextlib.contextmanager
 def keeping_whole_draws() -> Iterator[object]:
-    """Make a draw that cannot be sliced only once for all the slices that are asked for inside.
+    """Within the block, cache each draw that has to be made whole, for its other slices.
 
-    Those that were used last as long as the object that this yields.
+    The draws that were used stay cached for as long as the yielded object lives.
     """
-    kept = _kept.get()
-    token = _kept.set({} if kept is None else kept)
+    retained = _retained.get()
+    token = _retained.set({} if retained is None else retained)
     try:
-        yield _kept.get()
+        yield _retained.get()
     finally:
-        _kept.reset(token)
+        _retained.reset(token)
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,8 +55,8 @@ class Draw:
         if (whole := _wholes.get(self)) is None:
             generator = self.kernel.generator_at(self.state)
             whole = _wholes[self] = self.kernel.sample(self.numel, generator)
-        if (kept := _kept.get()) is not None:
-            kept[self] = whole
+        if (retained := _retained.get()) is not None:
+            retained[self] = whole
         out.copy_(whole[first : first + len(out)])
 
     def end_state(self) -> Tensor:
@@ -67,12 +68,13 @@ class Draw:
         return generator.get_state()
 
     def words(self, end: Tensor) -> int | None:
-        """How far a draw on the CPU, which ends in this state, has moved the generator."""
+        """How many 32-bit outputs this CPU draw uses, given its `end` state. None if unknown."""
         if self._slicer():
             return cpu.words_in(self.kernel, self.state, self.numel, end)
         return mt19937.distance(self.state, end)
 
     def _slicer(self) -> ModuleType | None:
+        """The module that computes slices of this draw, or None if it must be drawn whole."""
         if self.numel < _ALWAYS_WHOLE:
             return None
         kernel = self.kernel
@@ -102,7 +104,7 @@ def default_generator(device: torch.device) -> torch.Generator:
 
 
 def _passes_self_check(slicer: ModuleType, kernel: Kernel) -> bool:
-    """Compare slices with whole draws: how a kernel uses the stream is not a contract of torch."""
+    """Compare slices with whole draws, since torch does not promise how kernels use a generator."""
     generator = torch.Generator(kernel.device).manual_seed(1)
     for numel in slicer.PROBE_SIZES:
         state = generator.get_state()

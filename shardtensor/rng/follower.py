@@ -1,4 +1,8 @@
-"""Moving a generator's own state as far as the borrowed one that it has drawn from."""
+"""Advancing a rank's own generator state by as much as was drawn from a borrowed state.
+
+To draw the same weights, all ranks borrow the first rank's state for a while. Afterwards each gets
+its own state back, moved on as if it had made those draws.
+"""
 
 import torch
 from torch import Tensor
@@ -8,21 +12,22 @@ from shardtensor.rng.draw import Draw
 
 
 class Follower:
-    """Make it when `generator` has just been given another state in place of its `own`."""
+    """Create this just after `generator` has been set to another state in place of its `own`."""
 
     def __init__(self, generator: torch.Generator, own: Tensor) -> None:
         self.generator, self._own, self._last = generator, own, generator.get_state()
-        # None once the borrowed state has been seeded anew, as the own one would have been.
+        # The 32-bit outputs used so far. None after reseeding, which would have replaced `own` too.
         self._words: int | None = 0
 
     def note(self, draw: Draw) -> None:
-        """The generator has jumped over a draw, which may be too long to search through."""
+        """Count a draw that the generator has just jumped over. It may be too long to search."""
         if self._is_twister(draw.state):
             self._walk_to(draw.state)
             self._last = self.generator.get_state()
             self._add(draw.words(self._last))
 
     def give_back(self) -> None:
+        """Restore the generator's own state, advanced, unless it has been reseeded meanwhile."""
         generator, end = self.generator, self.generator.get_state()
         if not self._is_twister(end):
             offset, seed = generator.get_offset(), generator.initial_seed()

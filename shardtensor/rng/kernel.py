@@ -15,11 +15,11 @@ class Kernel:
     args: tuple[Any, ...]
     dtype: torch.dtype
     device: torch.device
-    # On the CPU, `normal_` samples a contiguous tensor in another way than a strided one.
+    # On the CPU, `normal_` gives a contiguous tensor other values than a strided one.
     contiguous: bool
 
     def __call__(self, out: Tensor, generator: torch.Generator) -> None:
-        """Fill the flat, contiguous `out` as a tensor of this kernel's kind would be filled."""
+        """Fill the flat, contiguous `out`, with a strided tensor's values unless `contiguous`."""
         if self.contiguous:
             self.op(out, *self.args, generator=generator)
         else:

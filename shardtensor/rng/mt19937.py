@@ -13,20 +13,21 @@ import threading
 import numpy as np
 import torch
 
+# The state is a block of this many 32-bit words, which is regenerated all at once.
 _BLOCK = 624
 _DEGREE = 19937
-# `g` is cut into words of this many bits, each of which starts at a set bit. Wider words need
+# `g` is cut into digits of this many bits, each of which starts at a set bit. Wider digits need
 # fewer sums, but those no longer stay in the processor's cache.
 _WIDTH = 7
 _VALUES = 1 << (_WIDTH - 1)
-# A block at each shift within a word, rounded up to whole cache lines.
+# The length of a run of outputs: a block at any shift within a digit, rounded up to cache lines.
 _RUN = _BLOCK + 16
 # Jumps are rounded down to this many blocks, so that similar distances share a polynomial.
 _STRIDE = 16
-# Below these numbers of blocks, walking is quicker than jumping, and drawing than walking.
+# The fewest blocks for which `_jump` beats `_walk`, and for which `_walk` beats drawing with torch.
 _SHORTEST_JUMP = 384
 _SHORTEST_WALK = 8
-# In blocks. Only small, plain draws have to be searched for.
+# How `distance` searches, in blocks. It only has to cross small draws into unsharded tensors.
 _SEARCH_STEP, _LONGEST_SEARCH = 32, 1 << 18
 
 # The layout of `torch.Generator.get_state()` on the CPU.
@@ -62,7 +63,7 @@ def skip(generator: torch.Generator, words: int) -> None:
 
 
 def distance(first: torch.Tensor, second: torch.Tensor) -> int | None:
-    """How many words lead from one state to another, by walking. None if that is too far."""
+    """How many words lie between two states, found by search. None if they are too far apart."""
     block, wanted = _fields(first)["words"], _fields(second)["words"]
     blocks = 0
     if not np.array_equal(block, wanted):
@@ -83,7 +84,7 @@ def advanced(state: torch.Tensor, words: int, like: torch.Tensor) -> torch.Tenso
     generator = torch.Generator().set_state(state)
     if words and has_spare_normal(state):
         torch.empty(1, dtype=torch.float64, device="cpu").normal_(generator=generator)
-    # A pair of normals takes four words. This supposes that the last draw has left the spare one.
+    # A pair of normals takes four words. Assume that the spare one came from the last draw.
     has_spare = words >= 4 and has_spare_normal(like)
     skip(generator, words - 4 * has_spare)
     if has_spare:
@@ -121,7 +122,7 @@ def _twister_after(block: np.ndarray) -> np.random.MT19937:
 
 
 def _walk(block: np.ndarray, blocks: int) -> np.ndarray:
-    """As `_jump`, by making every block on the way."""
+    """The same result as `_jump`, by generating every block on the way."""
     twister = _twister_after(block)
     twister.random_raw(blocks * _BLOCK, output=False)
     return twister.state["state"]["key"]
@@ -133,7 +134,7 @@ def _jump(block: np.ndarray, blocks: int) -> np.ndarray:
     outputs = twister.random_raw(_DEGREE + _RUN).astype(np.uint32)
     runs = np.ndarray((_DEGREE, _RUN), np.uint32, outputs, strides=(outputs.itemsize,) * 2)
 
-    # Add up the runs whose words of `g` are equal, then apply each bit of that word once.
+    # Add up the runs whose digits of `g` are equal, then apply each bit of that digit once.
     steps, rows_by_value = _schedule(blocks)
     sums.fill(0)
     for members in steps:
@@ -152,13 +153,13 @@ def _jump(block: np.ndarray, blocks: int) -> np.ndarray:
 def _schedule(blocks: int) -> tuple[list[np.ndarray], np.ndarray]:
     """Plan the sums of `_jump` as steps that each add one run to each of the first rows.
 
-    There is a row for each value of a word without its lowest bit, the most frequent first. Also
+    There is a row for each value of a digit without its lowest bit, the most frequent first. Also
     returns the row of each value.
     """
     bits = format(_power_of_x(_BLOCK * (blocks - 1)), "b")[::-1]
     places: list[list[int]] = [[] for _ in range(_VALUES)]
-    for word in re.finditer(f"1.{{,{_WIDTH - 1}}}", bits):
-        places[int(word[0][::-1], 2) >> 1].append(word.start())
+    for digit in re.finditer(f"1.{{,{_WIDTH - 1}}}", bits):
+        places[int(digit[0][::-1], 2) >> 1].append(digit.start())
     frequent_first = sorted(range(_VALUES), key=lambda value: -len(places[value]))
     rows = [places[value] for value in frequent_first]
     steps = [np.array([row[i] for row in rows if i < len(row)]) for i in range(len(rows[0]))]

@@ -1,8 +1,8 @@
-"""Slices of a draw on a CUDA device.
+"""Computing a slice of a draw, one call of a sampling operator such as `normal_`, on CUDA.
 
-Philox is counter-based, so it needs no jump. A kernel runs a grid of threads in passes, each
-pass filling the next run of elements and moving the offset by 4. A slice therefore starts at a
-pass boundary, and is long enough to be given the same grid as the whole.
+Philox is counter-based, so any offset can be set directly. A kernel runs its grid of threads in
+passes. Each pass fills the next range of elements and moves the offset by 4. So a slice is drawn
+from the start of a pass, and made long enough to get the same grid as the whole draw.
 """
 
 import functools
@@ -18,11 +18,12 @@ from shardtensor.rng.kernel import Kernel
 _BLOCK = 256
 _OFFSET_PER_PASS = 4
 
+# The sizes of the draws on which `draw.py` checks this module against torch.
 PROBE_SIZES = (171, 3_000_003)
 
 
 class Launch(NamedTuple):
-    """Draw `numel` elements at Philox offset `offset`: they are those from `first` on."""
+    """A kernel launch at Philox `offset`. It gives `numel` elements of a draw, from `first` on."""
 
     offset: int
     first: int
@@ -36,7 +37,7 @@ class Geometry:
     max_blocks: int
     values_per_thread: int
     itemsize: int
-    # A tensor with larger byte offsets is split in halves.
+    # Torch splits a tensor in halves until its byte offsets fit in 32 bits.
     max_bytes: int = 2**31 - 1
 
     def pass_size(self, numel: int) -> int:
@@ -54,7 +55,7 @@ class Geometry:
             fits = (count - 1) * self.itemsize < self.max_bytes
             if fits:
                 launches.append(Launch(offset, first, count))
-            if fits or is_root:  # the whole reserves its increment before it is split
+            if fits or is_root:  # torch advances the offset once before it splits
                 offset += self.increment(count)
             if not fits:
                 visit(first, count // 2, False)
