@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
-    return run.run(options)  # what the script raises is its own
+    return run.run(options)  # outside `try`, so that the script's errors pass through
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -1,4 +1,4 @@
-"""Giving a lazy model the memory that QLoRA would, with no library but torch."""
+"""For `shardtensor plan`: making a lazy model use memory as under QLoRA, with torch only."""
 
 import json
 import re
@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-# Weights to a float32 scale, as in bitsandbytes' 4-bit types. Its 8-bit one has a scale for a row.
+# The weights per float32 scale in bitsandbytes' 4-bit types. Its 8-bit type has a scale per row.
 _BLOCK = 64
-# With double quantisation a scale takes a byte, and this many of them have a float32 one.
+# With double quantisation a scale takes one byte, and this many scales share a float32 one.
 _BLOCK_OF_SCALES = 256
 
 
@@ -39,7 +39,7 @@ class Quantisation(NamedTuple):
 
 
 def adapt(model: Any, lora: int, how: Quantisation | None) -> None:
-    """Freeze the model, and change each linear layer but the head. Call this inside `init()`."""
+    """Freeze the model, and add LoRA to each linear layer but the head. Call inside `init()`."""
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     model.requires_grad_(False)
     for name, layer in list(model.named_modules()):
@@ -76,7 +76,7 @@ class _Quantised(nn.Module):
 
 
 class _Dequantising(torch.autograd.Function):
-    """The weight is whole, in the input's dtype, for the time of a product."""
+    """Allocates what dequantising does: the whole weight, in the input's dtype, for one matmul."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, shape: tuple[int, int]) -> Tensor:
@@ -89,7 +89,7 @@ class _Dequantising(torch.autograd.Function):
 
 
 class _Adapted(nn.Module):
-    """As in PEFT, the adapter is float32, whatever the model is."""
+    """A layer with a LoRA adapter. As in PEFT, the adapter is float32 whatever the model is."""
 
     def __init__(self, base: nn.Module, inputs: int, outputs: int, rank: int) -> None:
         super().__init__()

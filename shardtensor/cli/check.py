@@ -23,7 +23,7 @@ def run(options: argparse.Namespace) -> int:
         if os.environ["RANK"] != "0":
             if "error" in report:
                 print(report["error"].splitlines()[0], file=sys.stderr)
-            return 0  # the launcher would stop rank 0 in mid-sentence; its code is the verdict
+            return 0  # on a failure the launcher would kill rank 0 before it has printed
     else:
         with display.progress() as show:
             report = _launch(options, options.ranks or 2, show)
@@ -94,7 +94,8 @@ def _work(options: argparse.Namespace, rank: int, ranks: int, folder: str, pipe:
         pipe.send(("bad model", str(error)))
     except KeyboardInterrupt:
         return
-    # Leaving now would show up on the other ranks as a second failure.
+    # Wait for the parent to end this process. Exiting now would look like a second failure to the
+    # other ranks.
     parent = multiprocessing.parent_process()
     assert parent is not None
     parent.join()

@@ -1,4 +1,4 @@
-"""Noticing ranks that the script of `shardtensor run` starts itself, and that it cannot reach."""
+"""Noticing ranks that the script of `shardtensor run` starts itself, without our DDP class."""
 
 import contextlib
 import os
@@ -12,13 +12,13 @@ from shardtensor.cli import rank
 from shardtensor.errors import UsageError
 
 _SECONDS_BETWEEN_LOOKS = 0.5
-# Words on the command lines of processes that run with our class, and of launchers.
+# Words on the command lines of processes that do get our DDP class, and on those of launchers.
 _REACHED = "shardtensor", rank.MODULE, "--multiprocessing-fork"
 _LAUNCHERS = "torchrun", "torch.distributed.run", "torch.distributed.launch"
 
 
 class Watch(contextlib.AbstractContextManager["Watch"]):
-    """Looks at this process's children until its first DDP, unless a launcher has started it."""
+    """Polls this process's children until its first DDP, unless a launcher has started it."""
 
     def __init__(self, script: str) -> None:
         self._script, self._process = os.path.basename(script), psutil.Process()
@@ -32,7 +32,7 @@ class Watch(contextlib.AbstractContextManager["Watch"]):
         self._is_over.set()
 
     def require_all_reached(self) -> None:
-        """Before a DDP, which would wait for those ranks until the timeout."""
+        """Raise if a child rank lacks our DDP class. DDP would wait for it until the timeout."""
         if self._process.pid == os.getpid() and not self._is_over.is_set():
             self._is_over.set()
             if (message := self._look()) is not None:

@@ -40,7 +40,7 @@ def check(options: argparse.Namespace, show: Callable[[str], None]) -> Report:
     try:
         show(f"Reading {options.model}")
         build = find_builder(options.model, options.trust_remote_code)
-        with shardtensor.init(device=device):  # opens the connections, which is no part of a build
+        with shardtensor.init(device=device):  # connect now, outside the measurement
             nn.Linear(64, 64)
         if rank == 0:
             show("Building it in one process")

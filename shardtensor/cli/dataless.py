@@ -1,13 +1,14 @@
 """Running real code on tensors that have a size and no memory.
 
 [Note: dataless tensors]
-A step of a 70B model should be measured by running it, in seconds and on a laptop. Torch's fake
-tensors cannot stand in for that by themselves: they are a subclass, so libraries take other paths
-for them, and they have no values, so no mask or position can be looked at.
+`shardtensor plan` measures a step of a 70B model by running it, in seconds and on a laptop. Torch's
+fake tensors are not enough for that. They are a subclass, so libraries take other code paths for
+them, and they have no values, so code cannot look at a mask or a position.
 
-So a fake tensor only tells what an operator's results would be like. The results themselves are
-plain CPU tensors that all lie on one read-only mapping of zeros, and nothing is computed for them.
-Indices, masks and a few numbers are real, and are computed.
+So fake tensors are used only to find the shapes, strides and dtypes of an operator's results. The
+results themselves are "dataless": plain CPU tensors that all point into one read-only mapping of
+zeros, and for which nothing is computed. Small results, such as indices, masks and scalars, get
+real memory, and are computed if their operands are real too.
 """
 
 import ctypes
@@ -26,7 +27,7 @@ from shardtensor.internals import Args, Kwargs, Op
 from shardtensor.tensor.operands import tensors_in
 from shardtensor.tensor.sharded_tensor import ShardedTensor
 
-# It takes address space only.
+# The size of the mapping of zeros, which takes address space but no memory.
 _MOST_ZEROS = 1 << 40
 _MOST_READ_BYTES = 256 << 20
 _MOST_REAL_FLOATS = 256
@@ -56,13 +57,13 @@ class _Spec(NamedTuple):
 
 
 class _Operand(NamedTuple):
-    """A result that is one of the operator's own tensors."""
+    """A result that is one of the operator's operands, as that of an in-place operator is."""
 
     position: int
 
 
 class DatalessMode(internals.DispatchMode):
-    """Calls `on_call` with the tensors that each operator takes, and those that it returns."""
+    """Makes large results dataless. `on_call` gets each operator's operands and results."""
 
     computes_values = False
 
@@ -95,20 +96,20 @@ class DatalessMode(internals.DispatchMode):
             return op(*args, **kwargs)
         result = _map((_Spec, _Operand), functools.partial(self._make, operands), outline)
         if op is torch.ops.aten.topk.default and not _is_dataless(chosen := result[1]):
-            # A router spreads its tokens evenly over the experts.
+            # Make an MoE router spread its tokens evenly over the experts.
             choices = args[0].shape[args[2] if len(args) > 2 else -1]
             chosen.copy_(torch.arange(chosen.numel()).view(chosen.shape) % choices)
         return result
 
     def _describe(self, op: Op, args: Args, kwargs: Kwargs) -> tuple[Any, bool]:
-        """What the results are like, and whether they are small enough to compute."""
+        """The results' `_Spec`s, or `_RUN` to run the operator, and whether all are small."""
         if torch.Tag.inplace_view in op.tags:
             return _RUN, True
         with self._fake:
             args, pairs = _map(Tensor, _fake_like, (args, tuple(kwargs.items())))
             operands = tensors_in(args, dict(pairs))
             try:
-                result = _STAND_INS.get(op, op)(*args, **dict(pairs))
+                result = _FAKE_KERNELS.get(op, op)(*args, **dict(pairs))
             except RuntimeError:
                 if not _NEEDS_VALUES.intersection(op.tags) or not all(map(_is_readable, operands)):
                     raise
@@ -116,7 +117,7 @@ class DatalessMode(internals.DispatchMode):
         positions = {id(tensor): _Operand(at) for at, tensor in enumerate(operands)}
         new = [tensor for tensor in tensors_in((result,), {}) if id(tensor) not in positions]
         if {t.untyped_storage() for t in new} & {t.untyped_storage() for t in operands}:
-            return _RUN, True  # a view that does not say so
+            return _RUN, True  # a view, although the schema does not say so
         outline = _map(Tensor, lambda t: positions.get(id(t)) or _Spec.of(t), result)
         return outline, all(_Spec.of(tensor).is_small for tensor in new)
 
@@ -125,7 +126,7 @@ class DatalessMode(internals.DispatchMode):
             return operands[part.position]
         if part.is_small:
             return torch.empty_strided(part.shape, part.stride, dtype=part.dtype).zero_()
-        # Addresses differ, since code compares them to find ties.
+        # Give each tensor another address, since code compares addresses to find tied weights.
         address = _zeros()[0] + 64 * (next(self._serial) % (1 << 20))
         memory = (ctypes.c_char * (part.span * part.dtype.itemsize)).from_address(address)
         flat = torch.frombuffer(memory, dtype=part.dtype)
@@ -133,18 +134,18 @@ class DatalessMode(internals.DispatchMode):
 
 
 def _grouped_mm(first: Tensor, second: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Its fake kernel takes only bfloat16, and the real ones any floats."""
+    """`_grouped_mm` for any float dtype. Its fake kernel takes only bfloat16, unlike the real."""
     return _GROUPED_MM(first.bfloat16(), second.bfloat16(), *args, **kwargs).to(first)
 
 
-_STAND_INS: dict[Op, Any] = {_GROUPED_MM: _grouped_mm}
+_FAKE_KERNELS: dict[Op, Any] = {_GROUPED_MM: _grouped_mm}
 _RUN = object()
 _NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
 @functools.cache
 def _zeros() -> tuple[int, mmap.mmap]:
-    """The address of the mapping, and the object that keeps it."""
+    """The address of the mapping of zeros, and the object that keeps it alive."""
     import resource
 
     allowed = resource.getrlimit(resource.RLIMIT_AS)[0]
@@ -163,7 +164,7 @@ def _is_readable(tensor: Tensor) -> bool:
 
 
 def _key_of(value: Tensor | float) -> Any:
-    """1, 1.0 and True are equal, but give results of different dtypes."""
+    """A cache key. It has a number's type, since 1, 1.0 and True give different dtypes."""
     return _Spec.of(value) if isinstance(value, Tensor) else (type(value), value)
 
 

@@ -1,4 +1,4 @@
-"""Progress and reports for people. Names and paths are the user's, so none is read as markup."""
+"""Printing progress and reports. Rich's markup is off, since names and paths are the user's."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -32,7 +32,7 @@ def progress() -> Iterator[Callable[[str], None]]:
     """Yield a function that shows the current stage on stderr, with a spinner on a terminal."""
     console = _console(stderr=True)
     if not console.is_terminal:
-        # A failure to read MODEL is then the only line.
+        # Skip the first stages, so that a failure to read MODEL is the only line.
         yield lambda text: None if text.startswith(("Starting", "Reading")) else console.print(text)
         return
     with console.status("") as status:

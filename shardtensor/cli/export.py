@@ -26,7 +26,8 @@ def run(options: argparse.Namespace) -> int:
         saved = Saved(source)
         saved.check_files()
         keys = _tensor_keys(saved)
-    # As safetensors' own `save_model` does, the header names the one that a tied weight stands for.
+    # A tied weight is written once. As in safetensors' `save_model`, the header maps its other
+    # names to that one.
     ties = saved.notes.get("ties", {})
     ties = {name: first for name, first in ties.items() if first in keys and first not in ties}
     keys = {name: key for name, key in keys.items() if name not in ties}
@@ -53,7 +54,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _tensor_keys(saved: Any) -> dict[str, str]:
-    """The entry of each tensor of the model. What is left out is reported."""
+    """The checkpoint key of each of the model's tensors. Prints what is left out."""
     outlines = {name: saved.recorded_outline(path) for name, path in saved.model_names().items()}
     keys = {
         name: key for name, key in outlines.items() if isinstance(key, str) and saved.tensor(key)

@@ -1,4 +1,4 @@
-"""`shardtensor inspect`: what a checkpoint holds, and whether it is whole."""
+"""`shardtensor inspect`: what a checkpoint holds, and whether it is intact."""
 
 import argparse
 import json
@@ -75,7 +75,8 @@ def _contents(report: Report) -> list[str]:
         *([f"saved by {ranks} rank{'s' * (ranks > 1)}"] if ranks else []),
         f"{format_bytes(report['stored_bytes'])} in {files} file{'s' * (files != 1)}",
     ]
-    # An optimizer's tensors repeat the model's, and each rank has generators: those are summed.
+    # List only the model's tensors, if there are any. Optimizer state and generators would make the
+    # list long, and appear only in the totals.
     weights = [t for t in report["tensors"] if t["key"].startswith("model.")] or [
         t for t in report["tensors"] if not t["key"].startswith("random.")
     ]
@@ -114,7 +115,7 @@ def _verdict(report: Report) -> list[str]:
 
 
 def _table(headings: tuple[str, ...], rows: list[Any]) -> list[str]:
-    """Plain lines that no width of a terminal shortens, so that they can be searched."""
+    """A table as plain lines, not cut to the terminal's width, so that they can be searched."""
     lines = [headings, *((printable(name), *others) for name, *others in rows)]
     first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
     aligned = ([name.ljust(first), *map(str.rjust, others, widths)] for name, *others in lines)

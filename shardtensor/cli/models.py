@@ -23,7 +23,7 @@ from shardtensor.errors import UsageError
 DTYPES = ("float32", "bfloat16", "float16", "float64")
 
 _LARGEST_CONFIG_BYTES = 16 << 20
-# By the end of a setting's name.
+# The largest plausible value of a setting, by a pattern for the end of its name.
 _LIMITS = {
     r"(layers?|blocks|depths?)$": 1_000,
     r"(experts|heads?|labels)$": 100_000,
@@ -147,7 +147,7 @@ def _from_config(name: str, trust_remote_code: bool) -> Builder:
         try:
             return make(copy.deepcopy(config))
         except (KeyError, ValueError) as error:
-            # Only after a failure, since some models know activations of their own.
+            # Check the activation only after a failure, since some models define their own.
             where = str(file) if is_local else f"the config.json of {name}"
             _blame_activation(error, config.to_dict(), where)
             raise
@@ -189,7 +189,7 @@ def _read_config(file: Path, trust_remote_code: bool) -> Any:
     with explaining(f"{file} is not a JSON file"):
         if file.stat().st_size > _LARGEST_CONFIG_BYTES:
             raise ModelError(f"{file} is over 16 MiB, so it is not a model's config.json.")
-        settings = json.loads(file.read_bytes())  # any UTF encoding, with or without a mark
+        settings = json.loads(file.read_bytes())  # any UTF encoding, with or without a BOM
     _check_is_known(str(file), settings, trust_remote_code)
     _check_sizes(str(file), settings)
     with explaining(f"{file} is not a valid configuration"):
@@ -220,7 +220,7 @@ def _check_is_known(name: str, settings: Any, trust_remote_code: bool) -> None:
 
 
 def _check_sizes(name: str, settings: dict[str, Any]) -> None:
-    """A slip of the finger would otherwise build for hours."""
+    """Refuse implausible sizes, with which a typo would build for hours."""
     for key, value in _leaves_of(settings):
         limits = (most for words, most in _LIMITS.items() if re.search(words, key))
         if isinstance(value, int | float) and value > (most := next(limits, math.inf)):

@@ -23,8 +23,9 @@ from shardtensor.errors import UsageError
 from shardtensor.training import units
 from shardtensor.training.summary import bytes_on_rank
 
-# Beyond this, what is sharded is a small part of any step that did not fit before.
+# `--fit` gives up at this many ranks if the memory that is not sharded exceeds the limit by itself.
 _MANY_RANKS = 1024
+# It gives up at this many in any case.
 _MOST_RANKS = 1 << 16
 _USUAL_LORA_RANK = 16
 
@@ -88,7 +89,7 @@ def _plan(
 
 
 def _quantisation(model: nn.Module, wanted: step.Step) -> tuple[step.Step, Quantisation | None]:
-    """`--bits` comes before the config. Quantised weights are frozen, so they get an adapter."""
+    """How the model is quantised. `--bits` overrides its config. A quantised model gets LoRA."""
     how = Quantisation.of(model)
     if wanted.bits and (how is None or how.bits != wanted.bits):
         how = Quantisation("bitsandbytes", wanted.bits)
@@ -111,10 +112,10 @@ def _at_rest(model: nn.Module) -> Report:
     parameters = [p for p in model.parameters() if not torch.nn.parameter.is_lazy(p)]
     gathers = {}
     for _, name, slots in units.assign(model, units.choose(model, None)):
-        members = {id(p): p for p in (slot.tensor for slot in slots) if p is not None}
-        gathers[name] = sum(parameter.nbytes for parameter in members.values())
+        in_unit = {id(p): p for p in (slot.tensor for slot in slots) if p is not None}
+        gathers[name] = sum(parameter.nbytes for parameter in in_unit.values())
     largest = max(gathers, key=gathers.__getitem__)
-    # No rank has larger chunks than the first.
+    # No rank has larger shards than rank 0.
     trained = sum(bytes_on_rank(p, 0) for p in parameters if p.requires_grad)
     memory = {
         "parameters": sum(bytes_on_rank(p, 0) for p in parameters),
@@ -144,8 +145,8 @@ def _step(model: nn.Module, settings: step.Step) -> Report:
 def _fit(plan: Callable[[int], Report], limit: int) -> Report:
     """The plan for the fewest ranks that fit, or for many if none do.
 
-    Each plan tells how many ranks would do if only its sharded memory shrank. That is the next
-    guess, between the most ranks that are known not to fit and the fewest that do.
+    Each plan shows how many ranks would be enough if only its sharded memory shrank with them. That
+    is the next guess, clamped between the most ranks known not to fit and the fewest known to fit.
     """
     too_few, enough, ranks = 0, math.inf, 8
     while True:
@@ -155,7 +156,7 @@ def _fit(plan: Callable[[int], Report], limit: int) -> Report:
         room = limit - (measured["peak_bytes"] - sharded)
         guess = math.ceil(sharded * ranks / room) if room > 0 else max(_MANY_RANKS, ranks)
         is_hopeless = enough == math.inf and ranks >= (_MOST_RANKS if room > 0 else _MANY_RANKS)
-        if is_hopeless and plan(1)["step"]["peak_bytes"] <= limit:  # it gathers nothing
+        if is_hopeless and plan(1)["step"]["peak_bytes"] <= limit:  # one rank gathers nothing
             too_few, enough = 0, 1
         if enough == too_few + 1:
             return {**plan(int(enough)), "fit": {"limit_bytes": limit, "ranks": enough}}

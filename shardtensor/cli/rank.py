@@ -1,7 +1,8 @@
 """Running the script of `shardtensor run` in one process.
 
 Lightning and `torch.multiprocessing` start further ranks from the module that `__main__.__spec__`
-names. So the script's names `started_rank`, which runs the job that the environment gives.
+names. So the script gets a spec that names our module `started_rank`. That reads the job from an
+environment variable, and runs the script in the same way as here.
 """
 
 import contextlib
@@ -27,12 +28,13 @@ MODULE = "shardtensor.cli.started_rank"
 DEFAULTS = "keep_gathered", "offload", "precision", "shard_group", "whole_gradients"
 _VARIABLE = "SHARDTENSOR_RUN"
 
-# It lasts as long as the process, since a spawned rank trains after its script has been imported.
+# Holds `deferral.deferring()` open for the life of the process, since a spawned rank builds its
+# model after the script has been imported.
 _deferral = contextlib.ExitStack()
 
 
 class _Spec(importlib.machinery.ModuleSpec):
-    """It has our name, and relative imports still find the script's package."""
+    """A spec with our module's name but the script's `parent`, so that relative imports work."""
 
     parent = ""
 
@@ -51,7 +53,7 @@ class Job(NamedTuple):
         os.environ[_VARIABLE] = json.dumps(self)
 
     def start(self, name: str, before_ddp: Callable[[], None]) -> tuple[dict[str, Any], bool]:
-        """Run the script as the module `name`. Returns its globals, and if it made a DDP."""
+        """Run the script as the module `name`. Returns its globals, and whether it made a DDP."""
         made: list[None] = []
         ddp.DistributedDataParallel._before_made.append(before_ddp)
         ddp.DistributedDataParallel._on_made += lambda _: made.append(None), _report
@@ -72,7 +74,7 @@ class Job(NamedTuple):
         return vars(main), bool(made)
 
     def _prepare(self, main: Any) -> types.CodeType | None:
-        """Give the module, and `sys`, what Python would. Returns the script's code."""
+        """Set up `main` and `sys` as Python would. Returns the script's code, if it is to run."""
         is_first = main.__name__ == "__main__"
         is_package = not self.is_module and os.path.isdir(self.script)
         if is_first:

@@ -1,4 +1,4 @@
-"""What Python runs in a process that the script of `shardtensor run` has started. See `rank.py`."""
+"""The main module of a process that the script of `shardtensor run` has started. See rank.py."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""One training step of a wrapped model, and where its memory is at the peak."""
+"""For `shardtensor plan`: running one training step, and measuring its peak memory by kind."""
 
 import dataclasses
 import functools
@@ -23,7 +23,7 @@ from shardtensor.training.offload import Offload
 from shardtensor.training.schedule.reduce import Reduce
 from shardtensor.training.writes import Comparison
 
-# The first three shrink with the number of ranks.
+# The kinds of memory. The first three are sharded, and so shrink with the number of ranks.
 KINDS = (
     "parameters",
     "gradients",
@@ -41,10 +41,10 @@ LEFT_OUT = (
     "autocast, and other models of the job",
 )
 
-_SIGNALS = "pixel_values", "input_features", "input_values"
+_MEDIA_INPUTS = "pixel_values", "input_features", "input_values"
 _LIMITS_OF_LENGTH = "position_embeddings", "target_positions"
 _DEFAULT_TOKENS = 2048
-# The kind of memory that each of these functions handles.
+# The kind of memory that is allocated while one of these functions is on the stack.
 _HANDLERS: dict[Any, str] = {
     Section.start.__code__: "gathered_units",
     Comparison.__init__.__code__: "gathered_units",
@@ -57,7 +57,7 @@ _HANDLERS: dict[Any, str] = {
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """What the options say of a step."""
+    """The command line's options for the step."""
 
     batch: int = 1
     tokens: int | None = None
@@ -101,7 +101,10 @@ def prepare(model: Any, step: Step) -> tuple[torch.optim.Optimizer, Callable[[],
 
 
 def measure(model: nn.Module, step: Step) -> tuple[dict[str, int], int]:
-    """The bytes of each kind at the device's peak, and the host's. See [Note: dataless tensors]."""
+    """The bytes of each kind at the device's peak, and the host's peak with offload.
+
+    The step runs on tensors with no memory; see [Note: dataless tensors] in dataless.py.
+    """
     on_host = KINDS[:3] if step.offload else ()
     tracker, phase, vocabulary = internals.MemoryTracker(KINDS), "parameters", _vocabulary(model)
     at_peak, host_bytes = dict.fromkeys(KINDS, 0), 0
@@ -110,7 +113,7 @@ def measure(model: nn.Module, step: Step) -> tuple[dict[str, int], int]:
         nonlocal at_peak, host_bytes
         handled = _handled_kind() if phase == "activations" else ""
         takes_over = handled in ("reduction_buffers", "means")
-        if handled == "means":  # which stay on the device until they have been downloaded
+        if handled == "means":  # averaged gradients, which offload then moves to the host
             handled = "reduction_buffers" if step.offload else "gradients"
         for tensor in operands if takes_over else ():
             tracker.count_as(tensor, handled)
@@ -124,14 +127,14 @@ def measure(model: nn.Module, step: Step) -> tuple[dict[str, int], int]:
 
     for buffer in model.buffers():
         tracker.add(buffer, "buffers")
-    collectives.forget_indices()  # so that they are counted
+    collectives.forget_indices()  # so that cached index tensors are made again, and counted
     with DatalessMode(on_call):
         for store in {
             p._store for p in model.parameters() if isinstance(p, shardtensor.ShardedTensor)
         }:
-            store.restart(0)  # so that nothing is drawn
+            store.restart(0)  # drop the pending initialisation
             tracker.count_as(store.materialize(), "parameters")
-        phase = "gathered_units"  # `wrap` makes the indices that unpack them
+        phase = "gathered_units"  # `wrap` makes the index tensors that unpack gathers
         optimizer, run = prepare(model, step)
         phase = "gradients"
         for parameter in optimizer.param_groups[0]["params"]:
@@ -145,7 +148,7 @@ def measure(model: nn.Module, step: Step) -> tuple[dict[str, int], int]:
         run()
         phase = "optimizer"
         optimizer.step()
-    collectives.forget_indices()  # which are dataless
+    collectives.forget_indices()  # the cached ones have no real values
     return at_peak, host_bytes
 
 
@@ -168,8 +171,8 @@ def _vocabulary(model: Any) -> int | None:
     return None if table is None else table.weight.shape[0]
 
 
-def _tokens_beside_a_signal(model: Any, tokens: Tensor, names: Any) -> dict[str, Any]:
-    """For the decoder of a speech model, or the text tower beside an image's."""
+def _text_inputs(model: Any, tokens: Tensor, names: Any) -> dict[str, Any]:
+    """The text inputs of a model that also takes audio or images, such as Whisper or CLIP."""
     if "decoder_input_ids" not in names:
         return {"input_ids": tokens} if "input_ids" in names else {}
     has_head = "labels" in names and model.get_output_embeddings() is not None
@@ -183,8 +186,8 @@ def _loss(model: Any, step: Step) -> Tensor:
         dtype = next(p.dtype for p in model.parameters() if p.is_floating_point())
         inputs: Any = (sample := torch.ones(step.batch, *step.input_shape, dtype=dtype),)
         if hasattr(model, "main_input_name"):
-            name = next((name for name in _SIGNALS if name in names), model.main_input_name)
-            inputs = {name: sample} | _tokens_beside_a_signal(model, tokens, names)
+            name = next((name for name in _MEDIA_INPUTS if name in names), model.main_input_name)
+            inputs = {name: sample} | _text_inputs(model, tokens, names)
     elif hasattr(model, "example_inputs"):
         inputs = model.example_inputs(step.batch, step.tokens)
     elif getattr(model, "main_input_name", None) == "input_ids":

@@ -33,7 +33,10 @@ def require_plain(tensors: Iterable[Any], *, despite_graphs: bool = False) -> No
 
 
 def can_adopt(parameter: Tensor | None) -> bool:
-    """Whether this is an ordinary plain parameter that has its memory, or a placeholder."""
+    """Whether this can be sharded in place: a dense, plain tensor with memory, or a placeholder.
+
+    See [Note: placeholders] in placeholders.py.
+    """
     if is_placeholder(parameter):
         return True
     if (
@@ -50,7 +53,10 @@ def can_adopt(parameter: Tensor | None) -> bool:
 def shared_buffers(
     model: Module, sharding: Sharding, *, or_meta: bool = False
 ) -> list[tuple[str, Tensor]]:
-    """The plain buffers, apart from those of modules that are a rank's own or on other ranks."""
+    """The plain buffers that the ranks of `sharding` should have the same values of.
+
+    This leaves out ignored buffers, and modules whose parameters are ignored or on another mesh.
+    """
 
     def is_elsewhere(parameter: Tensor) -> bool:
         if isinstance(parameter := behind(parameter), ShardedTensor):
@@ -70,6 +76,7 @@ def shared_buffers(
 
 
 def by_memory(tensors: Iterable[T]) -> list[list[T]]:
+    """Group tensors by their storage."""
     groups = defaultdict(list)
     with internals.without_torch_functions():
         for t in tensors:
@@ -92,7 +99,7 @@ def has_plain_alias(group: list[Parameter]) -> bool:
 
 
 def split_ties(group: list[T]) -> list[list[T]] | None:
-    """Parameters on one memory, in sets that are the same tensor. None if others overlap."""
+    """Split parameters on one storage into sets of identical views. None if two sets overlap."""
     ties = defaultdict(list)
     with internals.without_torch_functions():
         for parameter in group:
@@ -104,7 +111,7 @@ def split_ties(group: list[T]) -> list[list[T]] | None:
 
 
 def keep_whole(group: list[Parameter], sharding: Sharding, identity: int) -> None:
-    """Replicate parameters on the memory that they have, so that its other users stay aliases."""
+    """Make parameters replicated ShardedTensors on their own memory, so that aliases stay valid."""
     with internals.outside_user_modes():
         require_plain(group)
         memory = group[0].untyped_storage()

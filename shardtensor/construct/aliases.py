@@ -1,4 +1,4 @@
-"""The plain tensors that share memory with a parameter which `shard()` is about to cut."""
+"""The plain tensors that share memory with a parameter which `shard()` is about to shard."""
 
 import itertools
 import warnings
@@ -25,10 +25,11 @@ class Alias(NamedTuple):
 
 
 class Sorted(NamedTuple):
-    # Each list is one tensor, as several parameters.
+    # The parameters to shard. Each list is parameters that are the same tensor.
     to_cut: list[list[Any]]
+    # The aliases that become views of a sharded parameter.
     to_follow: list[Alias]
-    # The parameters on one memory, and its aliases, of which some could not follow.
+    # Parameters on one storage that stay whole, with its aliases: some cannot become views.
     to_keep_whole: list[tuple[list[Any], list[Tensor]]]
 
 

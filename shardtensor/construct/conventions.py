@@ -1,4 +1,4 @@
-"""What the modules of transformers and torch need in order to treat sharded weights rightly."""
+"""Adapting transformers' `generate` and torch's `TransformerEncoder` to sharded weights."""
 
 import copy
 import functools
@@ -14,10 +14,13 @@ from shardtensor.tensor.sharded_tensor import ShardedTensor
 
 
 class Generate:
-    """One model's `generate`, after which a rank serves the others. See [Note: generating]."""
+    """Wraps a model's `generate`, so that a rank that finishes early serves its shards to the rest.
+
+    See [Note: generating] in training/schedule/generation.py.
+    """
 
     def __init__(self, module: nn.Module, own: Callable[..., Any] | None) -> None:
-        """`own` is what the instance had in the place of its class's method."""
+        """`own` is any `generate` that was set on the instance, overriding its class's."""
         self._module, self._own = module, own
 
     @property
@@ -38,19 +41,19 @@ class Generate:
         return Generate(*copy.deepcopy((self._module, self._own), memo))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickled model has plain parameters."""
+        """Pickle as the unwrapped method, since an unpickled model has plain parameters."""
         return functools.partial, (self.__wrapped__,)
 
 
 class NeedsAllRanks:
-    """Models that releases up to 0.3 have pickled hold one, as transformers' flag for FSDP."""
+    """Only for unpickling: models of releases up to 0.3 hold one as transformers' FSDP flag."""
 
     def __bool__(self) -> bool:
         return False
 
 
-def announce(model: nn.Module) -> None:
-    """Let ranks `generate` for their own lengths, and make encoders pad with zeros."""
+def adapt(model: nn.Module) -> None:
+    """Let ranks `generate` outputs of different lengths, and make encoders pad with zeros."""
     for module in model.modules():
         if isinstance(module, nn.TransformerEncoder):
             padding.install_hook()

@@ -1,4 +1,8 @@
-"""Deferring the parameters that a script registers. See [Note: deferred parameters]."""
+"""Under `shardtensor run`, making the parameters that a script registers lazy until DDP.
+
+A deferred parameter has a log of its writes in place of memory. See [Note: deferred parameters] in
+tensor/deferred_tensor.py.
+"""
 
 import contextlib
 import threading
@@ -58,7 +62,7 @@ def is_on() -> bool:
 
 def _defer(parameter: Any) -> None:
     with internals.outside_user_modes():
-        if type(parameter) is nn.Parameter and _is_free(parameter):
+        if type(parameter) is nn.Parameter and _is_deferrable(parameter):
             store = deferred_storage.resident_on(parameter, family=object())
             turn_sharded(parameter, store, Window.of(parameter))
         if is_deferred(parameter):
@@ -67,8 +71,11 @@ def _defer(parameter: Any) -> None:
             deferred_storage.before_calls()
 
 
-def _is_free(parameter: nn.Parameter) -> bool:
-    """Under that setting, `Module.to` swaps tensors, which torch refuses for one that we track."""
+def _is_deferrable(parameter: nn.Parameter) -> bool:
+    """Whether a parameter is unused so far, and can be deferred.
+
+    None can be if `Module.to` is set to swap tensors, which torch refuses for those that we track.
+    """
     is_used = parameter.grad is not None or internals.references_in_torch(parameter)
     is_swapped = torch.__future__.get_swap_module_params_on_conversion()
     return not (is_used or is_swapped) and deferred_storage.can_hold(parameter)
@@ -80,7 +87,7 @@ def _on_buffer(module: nn.Module, name: str, buffer: Tensor | None) -> None:
 
 
 def deferred_copy(values: Tensor, like: Tensor) -> Tensor:
-    """A deferred tensor on the device of the deferred `like`, with plain values from the host."""
+    """A deferred copy of the host tensor `values`, on the device of the deferred tensor `like`."""
     with internals.outside_user_modes():
         window, source = Window.row_major(values.shape, values.dtype), like._store  # type: ignore[attr-defined]
         store = Storage.for_window(window, source.sharding, source.device, 0)
@@ -90,7 +97,10 @@ def deferred_copy(values: Tensor, like: Tensor) -> Tensor:
 
 
 def prepare_to_cut(parameters: Sequence[Any]) -> None:
-    """Leave deferred only those that are all of a log. The others are cut as plain ones are."""
+    """Make parameters plain, except deferred ones that cover their storage and are still unfilled.
+
+    Those can be sharded straight from their logs.
+    """
     with internals.outside_user_modes():
         for group in adopt.by_memory(filter(is_deferred, parameters)):
             store, window = group[0]._store, group[0]._window
@@ -102,7 +112,7 @@ def prepare_to_cut(parameters: Sequence[Any]) -> None:
 
 
 def give_shards(parameter: Any, store: Storage) -> None:
-    """Make a deferred parameter, and all its views, the same windows on a sharded storage."""
+    """Move a deferred parameter and all its views onto a sharded storage, in place."""
     with internals.outside_user_modes():
         for tensor in list(tensors_on(parameter._store).values()):
             rebind(tensor, store, tensor._window)
@@ -119,7 +129,10 @@ def after_sharding() -> None:
 
 @process.changes_torch
 def _stop_borrowing_at_first_step() -> list[process.Undo]:
-    """Training may overwrite the file that a model which still waits was loaded from."""
+    """At the first step, copy the values that deferred models still read from a mapped file.
+
+    Training may overwrite that file with a new checkpoint.
+    """
 
     def stop_borrowing(*_: object) -> None:
         if not torch.compiler.is_compiling() and HostValues.borrowed:

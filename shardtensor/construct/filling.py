@@ -1,4 +1,4 @@
-"""Giving deferred storages their values, which is the long part of building or loading."""
+"""Allocating and filling lazy storages, which is the slow part of building or loading."""
 
 import contextlib
 import functools
@@ -14,7 +14,7 @@ _TITLE = "Filling this rank's shards"
 
 @contextlib.contextmanager
 def counting_early_fills() -> Iterator[None]:
-    """An initialiser that reads, as `trunc_normal_` does, fills its weight while it is built."""
+    """Show progress for weights that are filled during the build, as `trunc_normal_` forces."""
     with contextlib.ExitStack() as stack:
         bar = functools.cache(lambda: stack.enter_context(progress(_TITLE)))
         with building.entered(on_fill=lambda nbytes: bar()(nbytes)):
@@ -27,5 +27,6 @@ def fill(stores: Sequence[Storage]) -> None:
         for store, size in zip(stores, sizes, strict=True):
             with rng.keeping_whole_draws() as used:
                 store.materialize()
-            _for_the_next = used  # which may be cut from the same draw
+            # Hold on to the draws, since the next storage may be a slice of one.
+            _for_the_next = used
             advance(size)

@@ -28,7 +28,7 @@ from shardtensor.tensor.rng_sync import follow, generators_for
 from shardtensor.tensor.sharded_tensor import ShardedTensor
 from shardtensor.tensor.storage import Storage
 
-# The `modifier_rank` of the innermost block that each storage is in.
+# For each storage, the `modifier_rank` of the innermost `gathered()` block that has it.
 _modifiers: "weakref.WeakKeyDictionary[Storage, int | None]" = weakref.WeakKeyDictionary()
 
 
@@ -42,12 +42,13 @@ def gathered(
 ) -> Iterator[None]:
     """Make parameters whole on every rank, so that one rank can read or write them alone.
 
-    All ranks enter and leave the block. Writes are kept. With `modifier_rank`, a global rank, they
-    are that rank's. Without it they must be the same on all ranks, or else leaving the block
-    undoes them and raises `DivergenceError`. Plain tensors and None are passed over.
+    All ranks must enter and leave the block. Writes inside it persist. With `modifier_rank`, a
+    global rank, every rank ends up with that rank's values. Without it, all ranks must make the
+    same writes, or else leaving the block undoes them and raises `DivergenceError`. Plain tensors
+    and None are ignored.
 
-    With `only_rank`, a module has plain copies in host memory on that rank, as another library's
-    own save needs, and stays sharded on the others. The copies are for reading.
+    With `only_rank`, a module holds plain copies in host memory on that rank, as another library's
+    save function needs, and stays sharded on the others. The copies are read-only.
     """
     _check_rank(only_rank, "only_rank")
     if only_rank is not None and modifier_rank is not None:
@@ -98,7 +99,7 @@ def _check_rank(rank: int | None, argument: str) -> None:
 
 
 def _storages(params: Any, modifier_rank: int | None) -> list[list[Storage]]:
-    """The storages that this rank has to gather, or to hand to another modifier, by sharding."""
+    """The storages to gather, or whose modifier changes in a nested block, grouped by sharding."""
     _check_rank(modifier_rank, "modifier_rank")
     groups: dict[int, dict[Storage, None]] = defaultdict(dict)
     for tensor in _tensors(params):
@@ -136,10 +137,12 @@ def _whole(stores: list[Storage], modifier_rank: int | None) -> Iterator[None]:
     for store in new:
         store.settle(to_write=True)
         store.materialize()
-    # Naming a modifier is the way to repair a difference, once it has been reported.
+    # Check that the ranks have made the same writes. A difference that has already been reported is
+    # let through if there is a `modifier_rank`, since that is how users repair it.
     checked = [s for s in new if modifier_rank is None or not s.digest.is_reported]
     action = "enter gathered() with"
-    # A rank keeps what it has written alone, and leaving the block compares that too.
+    # A tensor that a rank has changed alone enters the block with that rank's values. They are
+    # compared when the block ends.
     modifiers = agree(
         channel, action, stores, modifier_rank, written=checked, can_wait=True, differences=list
     )
@@ -178,7 +181,7 @@ def _whole(stores: list[Storage], modifier_rank: int | None) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        # The first error is the one to show.
+        # Do not hide the body's error behind one from leaving the block.
         with contextlib.suppress(ShardError), leaving.carrying_an_error():
             leave(can_communicate=isinstance(error, Exception))
         raise
@@ -204,7 +207,8 @@ def _reconcile(stores: list[Storage], modifier_rank: int | None) -> list[int]:
         trace.record("scatter", "gathered()", store.name, store.resident.nbytes)
         transfer.broadcast(channel, modifier_rank, store.resident, store.name)
     if modifier_rank is not None and building.now.ranks:
-        # The modifier may have drawn alone, and the rest of the model is drawn by all.
+        # Inside `init()`, the modifier may have drawn random numbers alone. The rest of the model
+        # is drawn by all ranks, so they take over its generators' state.
         follow(channel, modifier_rank, generators_for(stores[0].device), "leave gathered()")
     return checksums[0 if modifier_rank is None else channel.ranks.index(modifier_rank)]
 

@@ -43,14 +43,14 @@ def whole_copy(store: Storage, op: str, rank: int | None) -> Tensor:
 
 
 class HostCopies:
-    """Brings tensors of any layout to one rank, one at a time. Those that share memory still do."""
+    """Copies tensors of any layout to one rank's host. Copies of views of one storage share it."""
 
     def __init__(self, rank: int, op: str) -> None:
         self._rank, self._op = rank, op
         self._copies: dict[Storage, Tensor] = {}
 
     def of(self, tensor: Tensor) -> Any:
-        """All ranks of the tensor's mesh call this, and the others get None."""
+        """The whole tensor on the chosen rank, and None elsewhere. All its ranks call this."""
         is_wanted = world.rank() == self._rank
         if isinstance(tensor, ShardedTensor):
             if (store := tensor._store) not in self._copies:
@@ -59,9 +59,8 @@ class HostCopies:
                 layout.view_in(tensor._window, self._copies[store]).detach() if is_wanted else None
             )
         if isinstance(tensor, DTensor) and world.rank() in mesh_of(tensor):
-            on_device: Any = tensor.detach().to(
-                tensor.device_mesh.device_type
-            )  # if it is offloaded
+            # An offloaded DTensor must be on its mesh's device to be gathered.
+            on_device: Any = tensor.detach().to(tensor.device_mesh.device_type)
             whole = on_device.full_tensor()
             return whole.to("cpu", copy=True) if is_wanted else None
         return tensor.detach().cpu() if is_wanted else None
@@ -69,7 +68,7 @@ class HostCopies:
 
 @contextlib.contextmanager
 def on_one_rank(modules: Any, rank: int) -> Iterator[None]:
-    """Put host copies in the place of the modules' tensors on one rank, and then put those back."""
+    """Replace the modules' tensors by whole host copies on one rank, until the block ends."""
     models = _checked(modules)
     reshard_fsdp(models)
     owners = {owner: path for model in models for path, owner in model.named_modules()}
@@ -91,20 +90,20 @@ def on_one_rank(modules: Any, rank: int) -> Iterator[None]:
         if id(tensor) not in copies:
             copies[id(tensor)] = _like(tensor, host.of(tensor))
     del host
-    # A plain tensor that is on the host already stays, and so do the writes to it.
+    # A plain tensor that is already on the host is not replaced, so writes to it persist.
     swapped = [
         s for s in slots if world.rank() == rank and (is_distributed(s[3]) or not s[3].is_cpu)
     ]
-    marks = {key: _mark(copies[key]) for key in {id(slot[3]) for slot in swapped}}
+    fingerprints = {key: _fingerprint(copies[key]) for key in {id(slot[3]) for slot in swapped}}
     for table, key, _, tensor in swapped:
         table[key] = copies[id(tensor)]
     _after_swap(models)
 
     def put_back() -> str | None:
-        """Returns the name of a tensor that was changed."""
+        """Restore the original tensors. Returns the name of one whose copy was changed, if any."""
         changed = None
         for table, key, name, tensor in swapped:
-            if table.get(key) is None or _mark(table[key]) != marks[id(tensor)]:
+            if table.get(key) is None or _fingerprint(table[key]) != fingerprints[id(tensor)]:
                 changed = changed or name
             table[key] = tensor
         copies.clear()
@@ -116,7 +115,7 @@ def on_one_rank(modules: Any, rank: int) -> Iterator[None]:
     except BaseException as error:
         put_back()
         if isinstance(error, Exception):
-            # The first error is the one to show.
+            # Do not hide the body's error behind one from telling the other ranks.
             with contextlib.suppress(ShardError), leaving.carrying_an_error():
                 _meet(ranks, "leave gathered()", (None, f"{type(error).__name__}: {error}"))
         raise
@@ -168,7 +167,7 @@ def _like(tensor: Tensor, copy: Tensor | None) -> Any:
     return parameter.requires_grad_(tensor.requires_grad)
 
 
-def _mark(tensor: Tensor) -> tuple[Any, ...]:
+def _fingerprint(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.shape, digest.of_values(tensor)
 
 

@@ -33,8 +33,8 @@ def init(
 ) -> Iterator[None]:
     """Shard the parameters that are made inside, with the values that one process would give them.
 
-    Every rank of the mesh must enter the block and build the same model. A nested block takes
-    what it does not set from the one around it. This also works as a decorator.
+    Every rank of the mesh must enter the block and build the same model. A nested block inherits
+    the arguments that it does not set. This also works as a decorator.
 
     Args:
         mesh: A `DeviceMesh` or a process group. By default all ranks; the default process group
@@ -91,7 +91,7 @@ def _build(
         session.name_parameters()
         for model in session.roots():
             quantised.refuse_other_methods(model)
-            conventions.announce(model)
+            conventions.adapt(model)
         whole_tensors.report_weights_on_layers(list(session.roots()))
         stores = (s for s in session.stores if not s.lazy and s.sharding.index is not None)
         fill(sorted(stores, key=lambda store: store.digest.serial))
@@ -99,6 +99,7 @@ def _build(
 
 @contextlib.contextmanager
 def _hooked() -> Iterator[None]:
+    """Send this thread's registrations of parameters and modules to the current `Session`."""
     thread = threading.get_ident()
 
     def on_parameter(module: nn.Module, name: str, parameter: nn.Parameter) -> None:

@@ -1,4 +1,4 @@
-"""The modules, optimizers and tensors of this process. Only the garbage collector has a list."""
+"""Finding the modules, optimizers and tensors of this process, through the garbage collector."""
 
 import gc
 from typing import TypeVar
@@ -9,12 +9,12 @@ T = TypeVar("T")
 
 
 def of_class(kind: type[T]) -> list[T]:
-    """`isinstance` would run the code of lazy proxies."""
+    """All live instances of `kind`. It avoids `isinstance`, which would wake lazy proxies."""
     return [found for found in gc.get_objects() if issubclass(type(found), kind)]
 
 
 def modules() -> list[nn.Module]:
-    """Apart from those whose constructors have not begun."""
+    """All live modules, except those on which `Module.__init__` has not run."""
     return [module for module in of_class(nn.Module) if "_modules" in vars(module)]
 
 

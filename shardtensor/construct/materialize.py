@@ -1,4 +1,4 @@
-"""`materialize()`: giving a lazy model its values, or giving them to its twin in any layout."""
+"""`materialize()`: filling a lazy model, or another build of it that has any layout."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar, overload
@@ -28,7 +28,7 @@ M = TypeVar("M", bound=nn.Module | Sequence[nn.Module])
 class _Target(NamedTuple):
     name: str
     tensor: Any
-    # Each box of the whole that this rank holds, with its place in the local tensor or storage.
+    # Each box (block) of the whole tensor that this rank holds, with its place in local memory.
     boxes: Sequence[tuple[Box, Any]]
 
 
@@ -39,12 +39,17 @@ def materialize(source: nn.Module, *, into: M) -> M: ...
 @overload
 def materialize(*, module_or_tensor: T) -> T: ...
 def materialize(source: Any = None, *, into: Any = None, module_or_tensor: Any = None) -> Any:
-    """Allocate and fill what `init(lazy=True)` put off. Nothing is sent between the ranks.
+    """Allocate and fill the parameters that `init(lazy=True)` has left without memory.
 
-    With `into`, the lazy model stays as it is, and its values go to that model, or list of pipeline
+    Without `into`, nothing is sent between the ranks.
+
+    With `into`, `source` stays as it is. Its values are written to that model, or list of pipeline
     stages, which is returned. It may be on the meta device, and have DTensors in any layout.
-    Tensors pair by name. Only what `source` has already filled is fetched from the other ranks,
-    and then all of them must call this. `module_or_tensor` is another name for `source`.
+    Tensors are matched by name. Each rank computes its own values, except for parameters that
+    `source` has already filled. Those are fetched from the other ranks, so all ranks must then call
+    this.
+
+    `module_or_tensor` is another name for `source`.
     """
     source = module_or_tensor if source is None else source
     if not isinstance(source, nn.Module if into is not None else nn.Module | Tensor):
@@ -66,7 +71,7 @@ def _fill_stages(source: nn.Module, stages: list[nn.Module]) -> None:
     with torch.no_grad():
         targets = _pair(values, stages)
         every = [target for group in targets.values() for target in group]
-        memories = ties.keep(values, {target.name: target.tensor for target in every})
+        memories = ties.preserve(values, {target.name: target.tensor for target in every})
     mesh = next((t.tensor.device_mesh for t in every if isinstance(t.tensor, DTensor)), None)
     offloaded = {id(p) for module in sharded_by_fsdp for p in internals.offloaded_by_fsdp(module)}
 
@@ -82,7 +87,7 @@ def _fill_stages(source: nn.Module, stages: list[nn.Module]) -> None:
 
 
 def _pair(values: dict[str, Tensor], stages: list[nn.Module]) -> dict[int, list[_Target]]:
-    """The targets of each of the source's tensors, by its `id`. Whatever is wrong raises here."""
+    """The targets of each source tensor, by its `id`. Checks them all before any is changed."""
     targets: dict[int, list[_Target]] = {}
     seen: dict[int, str] = {}
     for name, tensor in (pair for stage in stages for pair in named_tensors(stage)):
@@ -144,8 +149,8 @@ def _outputs(
     name, tensor, boxes = target
     with internals.outside_user_modes():
         if isinstance(tensor, ShardedTensor):
-            origin = source._store.digest.value if isinstance(source, ShardedTensor) else 0
-            change = hash((digest.of_text(name), origin))
+            source_digest = source._store.digest.value if isinstance(source, ShardedTensor) else 0
+            change = hash((digest.of_text(name), source_digest))
             private.before_loading(tensor._store, tensor._window)
             tensor._store.record("materialize()", tensor._window, change, replaces=True)
             tensor._store.materialize()
@@ -172,7 +177,7 @@ def _copy_boxes(source: Tensor, outputs: list[tuple[Box, Tensor]]) -> None:
             for window, (_, out) in zip(windows, outputs, strict=True):
                 evaluate.fill_window(store.contents, window, out)
         elif windows or store.sharding.index is not None:
-            # A rank that wants nothing of it still has a part that others may want.
+            # A rank that needs none of the tensor must still send its shard to those that do.
             wanted = windows or [Window.flat(0, 0, store.dtype)]
             buffer, start = transfer.fetch(store, wanted, "materialize()", explicit=True)
             for window, (_, out) in zip(windows, outputs, strict=True):

@@ -36,7 +36,7 @@ def _own_copies(model: nn.Module) -> list[nn.Module]:
     pending, found = live_objects.outermost_modules(), []
     for module in pending:
         parameters = list(module.parameters())
-        if own.isdisjoint(map(id, parameters)) and _can_be_cut(module):
+        if own.isdisjoint(map(id, parameters)) and _can_be_sharded(module):
             copied = sum(parameter.nbytes for parameter in filter(is_copied, parameters))
             if 2 * copied > sum(parameter.nbytes for parameter in parameters):
                 found.append(_without_wrappers(module))
@@ -48,7 +48,7 @@ def _own_copies(model: nn.Module) -> list[nn.Module]:
 
 
 def _test_for_weights_of(model: nn.Module) -> Callable[[Any], bool]:
-    """A weight is the model's if it was copied from one, or has the same writes or values."""
+    """A test for whether a weight is a copy of one of `model`: by descent, writes or values."""
     families = {store.family for store in _deferred_storages(model)}
     unread: dict[Any, list[Any]] = collections.defaultdict(list)
     for parameter in filter(adopt.can_adopt, model.parameters()):
@@ -66,8 +66,8 @@ def _test_for_weights_of(model: nn.Module) -> Callable[[Any], bool]:
     return is_copied
 
 
-def _can_be_cut(module: nn.Module) -> bool:
-    """One that is quantised, is being trained or shares its memory is left as it is."""
+def _can_be_sharded(module: nn.Module) -> bool:
+    """False for a module that is quantised, scripted, being trained or shares its memory."""
     parameters = list(module.parameters())
     is_usual = (adopt.can_adopt(p) and p.grad is None for p in parameters)
     if not all(is_usual) or any(map(quantised.is_quantised, parameters)):
@@ -79,7 +79,7 @@ def _can_be_cut(module: nn.Module) -> bool:
 
 
 def _without_wrappers(module: nn.Module) -> nn.Module:
-    """Scripts call the module inside a moving average's class, which may have no forward."""
+    """The innermost module that has all the parameters. An EMA wrapper may have no forward."""
     count = len(list(module.parameters()))
     holders = (child for child in module.children() if len(list(child.parameters())) == count)
     return module if (holder := next(holders, None)) is None else _without_wrappers(holder)
@@ -95,5 +95,6 @@ def _age(module: nn.Module) -> int:
 
 
 def _form_of(module: nn.Module) -> int:
+    """A hash of a module's class and its parameters' layouts, to match copies across ranks."""
     facts = ((n, p.shape, p.stride(), p.dtype, p.device.type) for n, p in module.named_parameters())
     return digest.of_text(f"{type(module).__qualname__} {list(facts)}")

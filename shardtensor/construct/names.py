@@ -9,19 +9,19 @@ _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 def plain_name(model: nn.Module, name: str) -> str:
-    """A name from `named_parameters()` or `state_dict()`, without the steps that wrappers add."""
+    """A name from `named_parameters()` or `state_dict()`, without the parts that wrappers add."""
     steps, module = [], model
     for step in name.split("."):
         is_replicated = isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
         if step not in _WRAPPED and not (is_replicated and step == "module"):
             steps.append(step)
-        # A checkpoint wrapper leaves its step out of some names, and passes attributes on.
+        # Some names lack a checkpoint wrapper's part, but the wrapper forwards attributes.
         module = getattr(module, step, None)  # type: ignore[assignment]
     return ".".join(steps)
 
 
 def without_wrappers(name: str) -> str:
-    """The same with no model at hand, where the step that DDP adds cannot be told from a name."""
+    """Like `plain_name` without a model. DDP's `module.` stays, since it may be a real name."""
     return ".".join(step for step in name.split(".") if step not in _WRAPPED)
 
 

@@ -1,7 +1,8 @@
 """Keeping an optimizer's state sharded like its parameters, however it gets there.
 
-`zeros_like` of a parameter is sharded by itself. This is for state that is loaded, that is made
-from a shape, or that was there before the parameters were sharded.
+State that is made with `zeros_like(parameter)` is sharded without help. This file handles state
+that is loaded, that is made from a shape, or that existed before the parameters were sharded. An
+optimizer whose state is watched in this way is "followed".
 """
 
 import collections
@@ -21,9 +22,9 @@ from shardtensor.tensor.assign import turn_sharded
 from shardtensor.tensor.deferred_storage import is_deferred
 from shardtensor.tensor.sharded_tensor import ShardedTensor
 
-# For each optimizer that is followed: the `id` and the length of its state at the last look.
+# For each followed optimizer, the `id` and the length of its `state` when it was last checked.
 _seen: "weakref.WeakKeyDictionary[Optimizer, tuple[int, int]]" = weakref.WeakKeyDictionary()
-# Those that call no hook. One that is around another, as Lookahead is, may skip `__init__`.
+# The followed optimizers that take no hooks. A wrapper such as Lookahead may skip `__init__`.
 _without_hooks = process.owned(weakref.WeakSet[Optimizer]())
 
 
@@ -39,7 +40,7 @@ def follow(optimizer: Optimizer) -> None:
 
 
 def follow_all() -> None:
-    """All ranks call this once they have sharded parameters, which optimizers may have already."""
+    """Follow all existing optimizers of sharded parameters. All ranks call this after sharding."""
     _follow_steps()
     for optimizer in filter(_has_shards, all_optimizers()):
         follow(optimizer)
@@ -47,7 +48,7 @@ def follow_all() -> None:
             _shard_loaded(optimizer)
 
 
-def look_at_those_without_hooks() -> None:
+def shard_state_of_hookless() -> None:
     for optimizer in sorted(_without_hooks, key=_order) if _without_hooks else ():
         _shard_loaded(optimizer)
 
@@ -70,7 +71,7 @@ def _has_shards(optimizer: Optimizer) -> bool:
 
 
 def _order(optimizer: Optimizer) -> tuple[str, int]:
-    """The same on all ranks, so that they shard the optimizers' states in one order."""
+    """A sort key that is the same on all ranks, so that they shard states in the same order."""
     parameters = (p for p in _parameters(optimizer) if isinstance(p, ShardedTensor))
     return type(optimizer).__qualname__, next((p._store.digest.lineage for p in parameters), 0)
 
@@ -81,7 +82,7 @@ def _is_whole_state(value: Any, parameter: Any) -> bool:
 
 
 def _placed(state: Any, parameter: Any) -> Any:
-    """A parameter's state, with its tensors where the parameter is. Nothing is sent."""
+    """Replacements for a state's whole tensors, laid out like the parameter. Nothing is sent."""
     if not isinstance(state, dict):
         return {}
     whole = {key: value for key, value in state.items() if _is_whole_state(value, parameter)}
@@ -93,7 +94,7 @@ def _placed(state: Any, parameter: Any) -> Any:
 
 
 def _before_loading(optimizer: Optimizer, given: dict[str, Any]) -> dict[str, Any]:
-    """Torch is about to move each tensor to its parameter's device."""
+    """Shard the state to be loaded, before torch moves each whole tensor to the device."""
     numbers = [number for group in given["param_groups"] for number in group["params"]]
     state = dict(given["state"])
     for number, parameter in zip(numbers, _parameters(optimizer), strict=False):
@@ -109,7 +110,7 @@ def _shard_loaded(optimizer: Optimizer) -> None:
 
 
 def _shard_made(parameter: Any, state: Any) -> None:
-    """In place, since the step may still have the tensors in its own variables."""
+    """Shard state that a step has made. It is done in place, as the step may hold the tensors."""
     is_wanted = isinstance(parameter, ShardedTensor) and isinstance(state, dict)
     for value in state.values() if is_wanted else ():
         is_plain = type(value) is Tensor and _is_whole_state(value, parameter)
@@ -119,7 +120,11 @@ def _shard_made(parameter: Any, state: Any) -> None:
 
 
 class _NewState:
-    """The `default_factory` of a state. A step that asks for one is done making the last."""
+    """The `default_factory` of `optimizer.state`, which shards the previous parameter's state.
+
+    A step that asks for a new parameter's state has finished making the last one's. So only one
+    parameter's state is whole at a time.
+    """
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = weakref.ref(optimizer)
@@ -130,7 +135,7 @@ class _NewState:
         return {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type, ({},)  # which is `dict`
+        return type, ({},)  # unpickles as `dict`
 
 
 def _note_state(optimizer: Optimizer) -> None:
@@ -150,7 +155,7 @@ def _follow_steps() -> list[process.Undo]:
 
 
 def _around_step(optimizer: Optimizer, *_: object) -> None:
-    """An unpickled optimizer is found here, and so is state that has come without a hook."""
+    """Follow optimizers that are new, as unpickled ones are, and shard state that has appeared."""
     if torch.compiler.is_compiling():
         return
     seen, state = _seen.get(optimizer), optimizer.state

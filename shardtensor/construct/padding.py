@@ -1,9 +1,9 @@
-"""The zeros that `nn.TransformerEncoder` leaves at the padded places of a batch.
+"""Reproducing the zeros that `nn.TransformerEncoder` leaves at the padded positions of a batch.
 
-For inference, torch's encoder drops those places by means of nested tensors, and puts zeros there
-before its last norm. It does not if its first layer has a tensor subclass, such as a sharded
-parameter. A pooling or a decoder would then see other values than in one process, so a hook writes
-them, or raises where it cannot.
+For inference, torch's encoder drops those positions by means of nested tensors, and puts zeros
+there before its final norm. It skips that fast path if its first layer has a tensor subclass, such
+as a sharded parameter. A pooling layer or a decoder would then see other values than in one
+process. So a hook writes the zeros, or raises where it cannot give the same result.
 """
 
 import functools
@@ -20,7 +20,7 @@ from shardtensor.internals import Args, Kwargs
 from shardtensor.tensor import building, scope
 from shardtensor.tensor.base import Sharded, behind
 
-# Added to an attention score, this leaves a weight of zero.
+# A float mask at or below this gives an attention weight of zero.
 _LARGEST_HARD_MASK = -1000
 _ENCODER_AND_LAYER = nn.TransformerEncoder, nn.TransformerEncoderLayer
 
@@ -45,12 +45,12 @@ def _after_forward(module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -
         return None
     is_padded = padding.bool()
     is_at_end = (is_padded[:, :-1] <= is_padded[:, 1:]).all()
-    # Nested tensors drop a place that a small float would only make less likely.
+    # Nested tensors drop a position entirely, where a small float mask only lowers its weight.
     is_soft = padding.is_floating_point() and (is_padded & (padding > _LARGEST_HARD_MASK)).any()
-    if is_soft or not _is_by_place(module.norm) or not (module.mask_check or is_at_end):
+    if is_soft or not _is_positionwise(module.norm) or not (module.mask_check or is_at_end):
         _refuse(module)
     if is_at_end and not (output.isfinite().all() or _is_finite_where(is_padded, *args, **kwargs)):
-        _refuse(module)  # attention has spread it from a place that would have been dropped
+        _refuse(module)  # a NaN or inf has spread from a position that nesting would have dropped
     filler = torch.zeros_like(output)
     if module.norm is not None:
         with scope.entered(module.norm):
@@ -59,7 +59,10 @@ def _after_forward(module: nn.Module, args: Args, kwargs: Kwargs, output: Any) -
 
 
 def _require_called_with_hooks(layer: nn.Module, output: Tensor) -> None:
-    """No hook of the encoder's sees `encoder.forward(x)`, or a subclass's `super().forward(x)`."""
+    """From a layer's hook, raise if its encoder needs the zeros but was called without hooks.
+
+    That happens for `encoder.forward(x)`, and for a subclass's `super().forward(x)`.
+    """
     frame = None if layer.training else callsite.frame_of(nn.TransformerEncoder.forward.__code__)
     if frame is None or frame.f_back.f_code.co_filename == internals.MODULE_CALL.co_filename:  # type: ignore[union-attr]
         return
@@ -81,9 +84,10 @@ def _refuse(encoder: nn.TransformerEncoder) -> NoReturn:
     )
 
 
-def _is_by_place(norm: nn.Module | None) -> bool:
-    """Whether the norm is known to treat each place alone, and may be called a second time."""
-    if norm is not None and internals.has_forward_hooks(norm):  # they have seen other values
+def _is_positionwise(norm: nn.Module | None) -> bool:
+    """Whether the norm is known to treat positions separately, and can safely be called again."""
+    # Its hooks have already seen the wrong values.
+    if norm is not None and internals.has_forward_hooks(norm):
         return False
     if type(norm) is nn.LayerNorm or type(norm) is nn.RMSNorm:
         return len(norm.normalized_shape) == 1
@@ -94,7 +98,8 @@ def _has_left_nested_path(encoder: nn.TransformerEncoder, activation: Tensor) ->
     """Whether only sharding keeps the encoder from nesting a suitable batch."""
     if not getattr(encoder, "use_nested_tensor", False) or encoder.layers[0].training:
         return False
-    # Torch does not nest under a mode, such as that of a default device. That of init() is ours.
+    # Torch does not nest under a torch-function mode, such as a default device. The mode of
+    # `init()` does not count, since one process would not have it.
     if not building.now.ranks and torch.overrides.has_torch_function((activation,)):
         return False
     weights = list(encoder.layers[0].parameters())

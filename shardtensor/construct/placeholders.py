@@ -2,10 +2,10 @@
 
 [Note: placeholders]
 `nn.Parameter(torch.randn(n, d) * 0.02)` would be drawn whole before any hook sees it. So inside
-`init()` a large factory's result is a deferred `ShardedTensor` that this rank has alone. However it
-is read, from TorchScript or another thread too, the dispatcher fills it first. If it becomes a
-parameter, the shards take over its contents. Once it is filled, or when `init()` ends, the very
-object turns plain.
+`init()` a large factory returns a placeholder: a `ShardedTensor` on this rank only, with no memory
+and a log of the writes to it. However it is read, even from TorchScript or another thread, the
+dispatcher fills it first. If it becomes a parameter, the shards take over its log. Once it is
+filled, or when `init()` ends, the same Python object becomes a plain tensor.
 """
 
 import functools
@@ -51,7 +51,7 @@ class PlaceholderMode(TorchFunctionMode):
         self, func: Function, types: Any, args: Args = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if (session := building.now.session) is not None:  # it is not, on a thread of backward
+        if (session := building.now.session) is not None:  # None on autograd's threads
             session.before_call(args, kwargs)
         if _has_accelerator() and (
             facts_of(func).may_draw or func is torch.nn.init.kaiming_uniform_
@@ -62,7 +62,8 @@ class PlaceholderMode(TorchFunctionMode):
         if result is None:
             result = func(*args, **kwargs)
             if _FACTORIES.get(func) == "empty" and type(result) is Tensor and not result.is_meta:
-                result.detach().zero_()  # ranks compare first values, and garbage differs
+                # The ranks compare initial values, and garbage would differ.
+                result.detach().zero_()
         if placeholders:
             _turn_filled_plain(tensors_in((result, *args), kwargs))
         if func in _COPYING and session is not None and building.now.is_enabled:
@@ -75,7 +76,7 @@ class PlaceholderMode(TorchFunctionMode):
 
 def _turn_filled_plain(tensors: list[Any]) -> None:
     for tensor in tensors:
-        # Our own code goes on with what it has been given, and does not expect it to change.
+        # Not while our own code is the caller, which does not expect a tensor to change its class.
         if is_placeholder(tensor) and tensor._store.is_materialized and not callsite.is_ours(2):
             turn_plain(tensor._store)
 
@@ -86,7 +87,11 @@ def _has_accelerator() -> bool:
 
 
 def _before_draw(args: Args, kwargs: Kwargs) -> None:
-    """A device may be named by a factory's argument, by `torch.device(...)`, or by a move."""
+    """Before a random draw, put its device's generator in the first rank's state.
+
+    The device may differ from that of `init()`: it can come from a factory's argument, from
+    `with torch.device(...)`, or from a tensor that has been moved.
+    """
     tensors = tensors_in(args, kwargs)
     if kwargs.get("generator") is None:
         is_like = tensors and kwargs.get("device") is None
@@ -119,7 +124,7 @@ def _make(func: Function, args: Args, kwargs: Kwargs) -> Tensor | None:
     if device.type == "meta" or internals.in_transform() or torch.jit.is_tracing():
         return None
     if "to_dlpack" in callsite.user_site().code.co_names:
-        return None  # torch's one function that takes memory without dispatching; it would raise
+        return None  # `to_dlpack` takes memory without dispatching, and would raise
     with internals.without_torch_functions():
         store = Storage.for_window(Window.of(model), alone(), device, 0)
         store.role, store.lazy = Role.PLACEHOLDER, True

@@ -1,4 +1,4 @@
-"""Where a tensor of any layout is: on which ranks, and which boxes of a DTensor on this one."""
+"""Which ranks hold a tensor of any layout, and which boxes (blocks) of a DTensor this one has."""
 
 import itertools
 import math
@@ -21,7 +21,7 @@ from shardtensor.tensor.sharded_tensor import ShardedTensor
 
 
 def reshard_fsdp(stages: Sequence[nn.Module]) -> list[Any]:
-    """Have FSDP2's modules hold their DTensors, as they may not after a forward. Returns them."""
+    """Reshard and return FSDP2's modules, which may still hold whole parameters after forward."""
     from torch.distributed.fsdp import FSDPModule
 
     modules = [m for stage in stages for m in stage.modules() if isinstance(m, FSDPModule)]
@@ -46,8 +46,8 @@ def mesh_of(value: Any) -> Ranks:
 
 
 def part_of(whole: Tensor, *, like: Tensor) -> Tensor:
-    """A plain tensor that every rank has, in the layout of another. Nothing is sent."""
-    with scope.editing():  # inside a module's call the result would be plain
+    """Shard `whole`, which every rank has, in the layout of `like`. Nothing is sent."""
+    with scope.editing():  # or inside a forward the result would be plain
         result = torch.empty_like(like, dtype=whole.dtype, requires_grad=False)
         if not isinstance(result, DTensor):
             return result.copy_(whole)
@@ -57,7 +57,7 @@ def part_of(whole: Tensor, *, like: Tensor) -> Tensor:
 
 
 def local_boxes(name: str, tensor: DTensor) -> list[tuple[Box, Box]]:
-    """Each box in the whole tensor, with its place in the local one."""
+    """The boxes of the whole tensor that this rank holds, each with its local slices."""
     for placement in tensor.placements:
         if not (placement.is_replicate() or type(placement) in (Shard, internals.StridedShard)):
             raise PlacementError(
@@ -74,7 +74,7 @@ def local_boxes(name: str, tensor: DTensor) -> list[tuple[Box, Box]]:
             for p, ranks, at in zip(tensor.placements, tensor.device_mesh.shape, place, strict=True)
             if not p.is_replicate() and p.dim % tensor.dim() == dim  # type: ignore[attr-defined]
         ]
-        # The two differ only for uneven sizes, where `distribute_tensor` takes the second.
+        # The two orders differ only for uneven sizes. `distribute_tensor` uses the second.
         candidates = (_indices(size, order) for order in (_in_order_of_use(splits), splits))
         indices = next((c for c in candidates if len(c) == local.shape[dim]), None)
         if indices is None:
@@ -88,9 +88,10 @@ def local_boxes(name: str, tensor: DTensor) -> list[tuple[Box, Box]]:
 
 
 def _in_order_of_use(splits: list[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
-    """FSDP2 cuts what tensor parallelism has cut, though its mesh dimension comes first.
+    """Sort the splits of a dimension, each (split factor, ranks, index), as they were applied.
 
-    It says so with a split factor: the number of parts that there were before.
+    FSDP2 splits what tensor parallelism has already split, although its mesh dimension comes first.
+    Its split factor says so: that is the number of parts that there were before.
     """
     order: list[tuple[int, int, int]] = []
     for factor, ranks, at in reversed(splits):

@@ -1,4 +1,8 @@
-"""Readying a quantised weight for being sharded. See [Note: quantised weights]."""
+"""Preparing a quantised weight to be sharded.
+
+Its "parts" are the plain tensors inside it, and a slot is the place where one is stored. See
+[Note: quantised weights] in tensor/quantised.py.
+"""
 
 import copy
 import functools
@@ -17,7 +21,7 @@ from shardtensor.tensor.base import Sharded, behind
 from shardtensor.tensor.gradients import is_ranks_own
 from shardtensor.tensor.quantised import Slot
 
-# The methods of transformers whose weights say what their parts are.
+# The quantisation methods of transformers whose inner tensors we can find.
 _METHODS = ("bitsandbytes", "torchao")
 _LARGEST_SHARED_BYTES = 4096
 _PACKS_FOR_CPU = "support_avx512bf16_for_cpu"
@@ -38,13 +42,14 @@ def prepare_all(model: nn.Module) -> None:
 
 
 def prepare(owner: nn.Module, name: str) -> list[Slot]:
-    """Returns the slots that hold its tensors."""
+    """Prepare the weight `name` of `owner`, and return the slots that hold its tensors."""
     weight: Any = owner._parameters[name]
     slots = [slot for slot in quantised.slots_of(owner, name) if slot.tensor is not None]
     with internals.outside_user_modes():
         for slot in slots:
             if slot.path and not isinstance(part := behind(slot.tensor), Sharded):
-                # The library may share a table of codes among all its weights.
+                # Clone small tables of codes, since the library may share one among all its
+                # weights.
                 is_table = part.nbytes <= _LARGEST_SHARED_BYTES and not _is_alias(part, weight)
                 slot.table[slot.name] = part.clone() if is_table else part.data
     if (
@@ -111,8 +116,8 @@ def _is_alias(part: Tensor, weight: Tensor) -> bool:
 def _packing_a_copy(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     """The forward of a 4-bit layer on a CPU for which bitsandbytes has an inference kernel.
 
-    That rounds otherwise, and first rewrites the weight in a layout of its own. It is given a copy,
-    so that evaluating changes neither the shards nor what a checkpoint holds.
+    That kernel rounds differently, and first repacks the weight in place. It is given a copy, so
+    that evaluating changes neither the shards nor what a checkpoint holds.
     """
     if x.device.type != "cpu" or layer.training or x.requires_grad:
         return type(layer).forward(layer, x, *args, **kwargs)
@@ -125,7 +130,7 @@ def _packing_a_copy(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 
 def _recomputed(forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    """A subclass's matmul may dequantise, and autograd would keep that whole copy of the weight."""
+    """Recompute `forward` in backward, or autograd may save a whole dequantised weight."""
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)

@@ -1,4 +1,4 @@
-"""Modules that run outside Python, where nothing could gather their weights."""
+"""Refusing modules that run outside Python, where nothing could gather their weights."""
 
 import torch
 from torch import nn
@@ -7,7 +7,7 @@ from shardtensor.comm.recording import GRAPH_REMEDY
 from shardtensor.errors import UnsupportedError
 from shardtensor.tensor.gradients import is_ranks_own
 
-# Where the `make_graphed_callables` are, whose result replaces a module's `forward`.
+# The modules that define a `make_graphed_callables`, whose result replaces a module's `forward`.
 _GRAPHING = ("torch.cuda.graphs", "torch.xpu.graphs", "transformer_engine.pytorch.graph")
 
 

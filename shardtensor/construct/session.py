@@ -1,4 +1,9 @@
-"""What one `init()` block knows of the modules and parameters that are made inside it."""
+"""What one `init()` block knows of the modules and parameters that are made inside it.
+
+A new parameter is sharded ("cut") in place as soon as no other tensor shares its memory. Until then
+it waits, and is tried again later. Each sharded storage gets an identity: a hash that is the same
+on all ranks, by which they check that they mean the same tensor.
+"""
 
 import functools
 import itertools
@@ -25,18 +30,18 @@ from shardtensor.tensor.quantised import is_quantised
 from shardtensor.tensor.sharded_tensor import ShardedTensor
 from shardtensor.tensor.storage import Role, Storage
 
-# Of the parameters that wait for an alias to go, this many are tried again at each registration.
+# Each registration tries again to shard this many of the latest parameters that had an alias.
 _RETRIED = 16
 
 
 class Place:
-    """A module, and where it has been attached so far."""
+    """A module and its parent so far, from which its parameters' names are worked out."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module = weakref.ref(module)
         self.class_name = type(module).__name__
         self.parent: tuple[Place, str] | None = None
-        # Whether its parameters were made in the block, and may get their memory unseen.
+        # Whether its parameters were made in the block. They may get memory without a hook running.
         self.is_new = False
 
     def name_of(self, attribute: str) -> str:
@@ -53,18 +58,20 @@ class Session:
         self, sharding: Sharding, device: torch.device | None, lazy: bool, outer: "Session | None"
     ) -> None:
         self.sharding, self.device, self.lazy = sharding, device, lazy
-        # Where a loader wants its weights. Otherwise each stays on the device that it was made on.
+        # The device for a loader's weights. If None, each stays on the device that it was made on.
         self.destination: torch.device | None = None
         self.places: dict[int, Place] = outer.places if outer else {}
         self.stores: weakref.WeakSet[Storage] = outer.stores if outer else weakref.WeakSet()
         # Parameters that were made under `init(enabled=False)`.
         self.exempt: dict[int, weakref.ref[nn.Parameter]] = outer.exempt if outer else {}
-        # Numbered in order of appearance, which is the same on all ranks. The order of later
-        # registrations need not be: `from_pretrained` walks through a set of names.
+        # The modules, numbered in the order of their first parameter, which is the same on all
+        # ranks. The order of later registrations need not be: `from_pretrained` iterates over a
+        # set.
         self._numbers: dict[Place, int] = {}
+        # The parameters that are not sharded yet, by `id`, with their module, name and identity.
         self._waiting: dict[int, tuple[nn.Parameter, Place, str, int]] = {}
         self._log: dict[tuple[int, str], list[str]] = {}
-        # Parameters that were unpickled in the block and are still plain, in that order.
+        # The parameters that were unpickled in the block and are still plain, oldest first.
         self._unpickled: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._serial = 0 if sharding.index is None else sharding.channel().meetings
 
@@ -76,7 +83,7 @@ class Session:
             place.parent = self._place(parent), name
         if self._unpickled:
             self._register_unpickled(child)
-        # A deep copy of a meta module calls no hook, and neither does its `to_empty`.
+        # Neither a deep copy of a meta module nor its `to_empty()` calls a hook, so note it here.
         first = next(child.parameters(), None) if not place.is_new else None
         if first is not None and not isinstance(first, ShardedTensor) and first.is_meta:
             for module in child.modules():
@@ -105,9 +112,10 @@ class Session:
         self._retry([entry[0] for entry in latest])
 
     def on_copy(self, clone: Tensor) -> Tensor:
-        """`copy.deepcopy` is about to make a parameter of `clone`, and calls no hook.
+        """Shard `clone`, of which `copy.deepcopy` is about to make a parameter without a hook.
 
-        The original was not drawn in the block, so the ranks' values may differ, as for `shard()`.
+        The original was not initialised in the block, so it may differ by rank. As in `shard()`,
+        the first rank's values are used.
         """
         if not adopt.can_adopt(clone):
             return clone
@@ -118,12 +126,12 @@ class Session:
         return part
 
     def on_unpickled(self, parameter: Tensor) -> None:
-        """Its memory may not have been read yet, and it may never belong to a module."""
+        """Note a parameter for later: it may not be read yet, and may never join a module."""
         if adopt.can_adopt(parameter):
             self._unpickled[id(parameter)] = parameter
 
     def _register_unpickled(self, root: nn.Module) -> None:
-        """Make up for the hooks that unpickling has left out."""
+        """Shard the unpickled parameters of `root`, for which no registration hook has run."""
         named = [(n, p) for n, p in root.named_parameters() if id(p) in self._unpickled]
         if not named:
             return
@@ -138,7 +146,7 @@ class Session:
                     self.on_parameter(module, name, parameter)
 
     def _find_unpickled_models(self) -> None:
-        """Only the garbage collector knows of one that has not been attached to another module."""
+        """Find the unpickled models that have no parent. Only the garbage collector lists them."""
         order = {key: position for position, key in enumerate(self._unpickled)}
         owners = []
         for module in live_objects.modules():
@@ -148,8 +156,8 @@ class Session:
             self._register_unpickled(module)
 
     def _cut_parts(self, module: nn.Module, name: str, weight: nn.Parameter, identity: int) -> None:
-        """See [Note: quantised weights]."""
-        module._parameters[name], place = weight, self._place(module)  # as torch is about to
+        """Shard the tensors inside a quantised weight; see [Note: quantised weights]."""
+        module._parameters[name], place = weight, self._place(module)  # as torch does next
         tensors = []
         for slot in quantised.prepare(module, name):
             tensor, path = slot.tensor, str(slot)
@@ -167,9 +175,10 @@ class Session:
                     self._cut(tied)
 
     def before_call(self, args: Args, kwargs: Kwargs) -> None:
-        """Cut a parameter before its first use, whenever its alias has gone.
+        """Shard any waiting parameter among a call's arguments, if its alias has gone.
 
-        Which one a loop's variable holds on to last may differ by rank, if the loop is over a set.
+        The alias may be a loop variable. If the loop is over a set, the parameter that it holds
+        last differs by rank, so the ranks must catch up before the parameter is used.
         """
         if self._waiting:
             self._retry([t for t in tensors_in(args, kwargs) if id(t) in self._waiting])
@@ -219,7 +228,7 @@ class Session:
         self.stores |= named
 
     def roots(self) -> Iterator[nn.Module]:
-        # The last made comes first: earlier ones that are still alive are mostly leftovers.
+        # Newest first: older modules that are still alive are mostly leftovers.
         for place in reversed(list(self.places.values())):
             module = place.module()
             if module is not None and (place.parent is None or place.parent[0].module() is None):
@@ -245,6 +254,7 @@ class Session:
         self.stores.add(store)
 
     def _cut(self, tied: list[nn.Parameter]) -> None:
+        """Shard waiting parameters that are all the same tensor, in place."""
         first, place, name, identity = self._waiting[id(tied[0])]
         source = first if isinstance(first, ShardedTensor) else first.data
         part = cut(source, self.sharding, self.destination or first.device, identity)

@@ -1,4 +1,4 @@
-"""`shard()`: placing what exists already."""
+"""`shard()`: sharding modules and tensors that already exist."""
 
 import enum
 from collections.abc import Sequence
@@ -43,8 +43,9 @@ def shard(
 ) -> T:
     """Shard a module's parameters, or a tensor, with the first rank's values. All ranks call this.
 
-    Modules, parameters and sharded tensors are changed in place; another tensor is copied. With
-    no `mesh` and no `placements`, what is sharded stays where it is, and the rest joins it.
+    Modules, parameters and sharded tensors are changed in place. Any other tensor is copied. With
+    no `mesh` and no `placements`, parameters that are already sharded stay where they are, and the
+    others are sharded on the same mesh.
     """
     return place(module_or_tensor, mesh, placements)
 
@@ -58,7 +59,7 @@ def place(
     syncs_buffers: bool = True,
     if_different: IfDifferent = IfDifferent.TAKE_FIRST,
 ) -> T:
-    """`shard()`, which may leave each rank its own buffers or parameters."""
+    """`shard()`, with options that let each rank keep its own buffers or parameter values."""
     if isinstance(module_or_tensor, nn.Module):
         refusals.require_eager(module_or_tensor)
         prepare_all(module_or_tensor)
@@ -86,16 +87,17 @@ def place(
         adopt_parameters(plain, sharding, held, keeps_own=if_different is IfDifferent.KEEP)
         if plain and not placed and syncs_buffers:
             sync_buffers(module_or_tensor, sharding)
-        for _, tensor in placed:  # whoever shards a copy of a DDP model wants it averaged
+        # A copy of a DDP model that is sharded explicitly gets averaged gradients.
+        for _, tensor in placed:
             vars(tensor).pop("_is_copy", None)
         name_parameters(module_or_tensor)
-        conventions.announce(module_or_tensor)
+        conventions.adapt(module_or_tensor)
     elif isinstance(module_or_tensor, nn.Parameter):
         adopt_parameters(plain, sharding, [])
     elif plain:
         (result,) = cut_first_ranks(plain, sharding, pack=True)
         store = result._store
-        if store.is_resident and store.is_materialized:  # it has taken over the plain memory
+        if store.is_resident and store.is_materialized:  # it shares the input's memory, so copy it
             store.recut(store.sharding, store.cuts, store.local.clone())
         return result.requires_grad_(module_or_tensor.requires_grad)
     return module_or_tensor
@@ -107,7 +109,7 @@ def sync_buffers(module: nn.Module, sharding: Sharding) -> None:
 
 
 def name_parameters(module: nn.Module) -> None:
-    """Use the names of `module` in messages, unless they are the ends of longer ones."""
+    """Name parameters in messages as `module` does, unless an outer module has named them."""
     for name, parameter in module.named_parameters():
         if isinstance(parameter, ShardedTensor) and not parameter._store.name.endswith(f".{name}"):
             parameter._store.label = name
@@ -118,8 +120,9 @@ def adopt_parameters(
 ) -> None:
     """Turn plain parameters into sharded ones in place, one at a time.
 
-    As inside `init()`, the `held` aliases that lie within a parameter become its views.
-    Parameters that share memory with any other of them stay whole.
+    `held` are the buffers and attributes that share their memory. As inside `init()`, one that lies
+    within a parameter becomes a view of its shards. If any does not, the parameters on that memory
+    stay whole.
     """
     names = {id(tensor): name for name, tensor in named + held}
     found = aliases.sort([tensor for _, tensor in named], [alias for _, alias in held], names)
@@ -144,6 +147,7 @@ def adopt_parameters(
 
 
 def _identity(name: str, sharding: Sharding) -> int:
+    """A hash that names a new storage, and is the same on all ranks."""
     serial = 0 if sharding.index is None else sharding.channel().meetings
     return hash((serial, digest.of_text(name)))
 
@@ -188,7 +192,8 @@ def cut_first_ranks(
 ) -> Any:
     """Yield this rank's part of each of the first rank's tensors. Equal ones are not sent.
 
-    With `keeps_own`, nothing is: one that differs by rank becomes each rank's private copy.
+    With `keeps_own`, nothing is sent. A tensor that differs by rank then stays whole on each, as a
+    private copy; see tensor/private.py.
     """
     facts = _compare(named, sharding)
     for (name, _), (_, device_type, _) in zip(named, facts, strict=True):
@@ -222,7 +227,7 @@ def _require_equal(named: Named, sharding: Sharding) -> None:
     for (name, tensor), (*_, is_same) in zip(named, _compare(named, sharding), strict=True):
         if is_same or sharding.index is None:
             continue
-        # Different writes may have led to the same values.
+        # Deferred tensors were compared by their logs of writes, which may differ for equal values.
         values = _flat(tensor, layout.at_start(Window.of(tensor)))
         if not _compare([(name, values)], sharding)[0][-1]:
             raise MismatchError(
@@ -233,7 +238,7 @@ def _require_equal(named: Named, sharding: Sharding) -> None:
 
 
 def _flat(tensor: Any, window: Window) -> Tensor:
-    """A plain or deferred tensor's values, as a storage for `window` holds them."""
+    """A plain or deferred tensor's values, as a flat storage with the strides of `window`."""
     with internals.outside_user_modes():
         if is_deferred(tensor):
             return evaluate.whole(tensor._store.contents)
@@ -286,7 +291,7 @@ def _compare(named: Named, sharding: Sharding) -> list[tuple[Window, str, bool]]
 
 
 def _take_first_ranks_values(named: Named, sharding: Sharding) -> None:
-    """For tensors that stay plain, as buffers do."""
+    """Overwrite tensors that stay plain, such as buffers, with the first rank's values."""
     if sharding.index is None:
         return
     adopt.require_plain(buffer for _, buffer in named)
@@ -296,7 +301,7 @@ def _take_first_ranks_values(named: Named, sharding: Sharding) -> None:
         if is_same or device_type == "meta":
             continue
         with internals.outside_user_modes():
-            if buffer.is_meta:  # those that are views of each other stay so
+            if buffer.is_meta:  # give it memory, shared with its aliases
                 if (blank := buffer.untyped_storage()) not in memories:
                     device = local_device(device_type)
                     memories[blank] = torch.empty(blank.nbytes(), dtype=torch.uint8, device=device)
@@ -304,6 +309,6 @@ def _take_first_ranks_values(named: Named, sharding: Sharding) -> None:
             window = layout.compact(window, window.dtype)
             store = Storage.for_window(window, sharding.replicated, buffer.device, 0)
             _scatter(buffer, window, store, name)
-            # An expanded buffer takes each of its values once.
+            # Assignment refuses an expanded buffer, so write only index 0 of a stride-0 dimension.
             once = tuple(slice(None if step else 1) for step in buffer.stride())
             buffer.data[once] = store.view(window)[once]

@@ -1,4 +1,8 @@
-"""Keeping the ties between tensors when `materialize(into=)` fills a twin of their model."""
+"""Preserving tied tensors when `materialize(source, into=model)` fills another model.
+
+Throughout, `values` are the source's tensors and `own` are the model's, both by name. A window is a
+tensor's shape, strides and offset in its storage; see [Note: windows and cuts] in layout.py.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -41,12 +45,12 @@ class SharedMemory:
         return layout.view_in(window, self._values, self._start)
 
 
-def keep(values: dict[str, Tensor], model: dict[str, Tensor]) -> dict[int, SharedMemory]:
+def preserve(values: dict[str, Tensor], model: dict[str, Tensor]) -> dict[int, SharedMemory]:
     """Give the `model`'s tensors the ties of the source's `values`, or raise before any change.
 
-    Returns the memory for each that overlaps another, by its `id`.
+    Returns, by `id`, the new memory for each tensor that overlaps another.
     """
-    # Also on a rank whose part is empty, so that all ranks raise.
+    # Check even where this rank's shard is empty, so that all ranks raise.
     _refuse_parted(values, {name: tensor for name, tensor in model.items() if tensor.numel()})
     own = {name: tensor for name, tensor in model.items() if _place(tensor).window.numel}
     _check_ties(values, own)
@@ -65,7 +69,7 @@ def other_ties(name: str, other: str) -> MismatchError:
     )
 
 
-def _cannot_keep(first: str, second: str) -> UnsupportedError:
+def _cannot_preserve(first: str, second: str) -> UnsupportedError:
     return UnsupportedError(
         f"{second} shares memory with {first}, and in another dtype or placement, or with an "
         "expanded view, that tie cannot be kept. Use one tensor, and take views of it in forward. "
@@ -76,7 +80,8 @@ def _cannot_keep(first: str, second: str) -> UnsupportedError:
 def _refuse_parted(values: dict[str, Tensor], own: dict[str, Tensor]) -> None:
     """Raise if the model's `own` parameters lack a tie that the source's `values` have."""
     for first, second in _overlapping({name: values[name] for name in own}):
-        # One object in the source may be two by intent, as in two stages. Buffers can be tied anew.
+        # One object in the source may be two on purpose, as in two pipeline stages. Buffers are
+        # tied again by `_tie_buffers`.
         is_trained = any(isinstance(own[name], nn.Parameter) for name in (first, second))
         is_apart = _place(own[first]).memory is not _place(own[second]).memory
         if is_apart and is_trained and values[first] is not values[second]:
@@ -89,16 +94,16 @@ def _refuse_parted(values: dict[str, Tensor], own: dict[str, Tensor]) -> None:
 
 
 def _check_ties(values: dict[str, Tensor], own: dict[str, Tensor]) -> None:
-    """Raise if the model has a tie that the source lacks, or that cannot be kept."""
+    """Raise if the model has a tie that the source lacks, or that cannot be preserved."""
     for first, second in _overlapping(own):
         if not _can_share(own[first], own[second], values[first], values[second]):
-            raise _cannot_keep(first, second)
+            raise _cannot_preserve(first, second)
         if _relation(own[first], own[second]) != _relation(values[first], values[second]):
             raise other_ties(second, first)
 
 
 def _tie_buffers(values: dict[str, Tensor], own: dict[str, Tensor]) -> None:
-    """Put the buffers that `to_empty()` has parted back on one memory, unless they are cast."""
+    """Make buffers that `to_empty()` has separated share memory again, unless they are cast."""
     buffers = {
         name: values[name]
         for name, tensor in own.items()
@@ -117,19 +122,19 @@ def _tie_buffers(values: dict[str, Tensor], own: dict[str, Tensor]) -> None:
 
 
 def _are_parted(names: list[str], values: dict[str, Tensor], own: dict[str, Tensor]) -> bool:
-    """Whether buffers that share memory in the source do not here. Raises if they cannot."""
+    """Whether buffers that the source ties are separate here. Raises if they must stay so."""
     if len({own[name].untyped_storage() for name in names}) == 1:
         return False
-    if len({id(values[name]) for name in names}) == 1:  # may be two by intent, as in two stages
+    if len({id(values[name]) for name in names}) == 1:  # may be two on purpose, as in two stages
         return False
     is_alike = len({(own[name].device, own[name].dtype) for name in names}) == 1
     if not is_alike or not all(_place(values[name]).window.nested for name in names):
-        raise _cannot_keep(*names[:2])
+        raise _cannot_preserve(*names[:2])
     return True
 
 
 def _shared_memories(own: dict[str, Tensor]) -> dict[int, SharedMemory]:
-    """By the `id` of each tensor that overlaps another."""
+    """The new memory for each tensor that overlaps another, by the tensor's `id`."""
     tied = {name for pair in _overlapping(own) for name in pair}
     memories: dict[int, SharedMemory] = {}
     for names in _clusters({name: tensor for name, tensor in own.items() if name in tied}):
@@ -149,7 +154,7 @@ def _place(tensor: Tensor) -> _Place:
 
 
 def _clusters(tensors: dict[str, Tensor]) -> list[list[str]]:
-    """The names in each run of two or more tensors whose spans meet in one memory."""
+    """Groups of two or more tensors whose byte ranges in one storage overlap, by name."""
     places = {name: _place(tensor) for name, tensor in tensors.items()}
     spans = sorted(
         (
@@ -192,7 +197,7 @@ def _interleave(one: Window, other: Window) -> bool:
 
 
 def _relation(first: Tensor, second: Tensor) -> Any:
-    """Equal for pairs of tensors in which the same elements coincide."""
+    """A description of how two tensors overlap, to compare with that of another pair."""
     (memory, one), (other_memory, other) = _place(first), _place(second)
     if memory is not other_memory:
         return None
@@ -204,10 +209,10 @@ def _relation(first: Tensor, second: Tensor) -> Any:
 def _can_share(first: Tensor, second: Tensor, *sources: Tensor) -> bool:
     windows = [_place(tensor).window for tensor in (first, second)]
     if first.dtype != second.dtype or not all(window.nested for window in windows):
-        return not first.is_meta  # memory that exists is kept as it is
+        return not first.is_meta  # existing memory is filled as it is
     if not any(isinstance(tensor, DTensor) for tensor in (first, second)):
         return True
-    # Otherwise one rank's element would be tied to another rank's.
+    # DTensors must be the same view with the same placements, or a tie would cross ranks.
     layouts = [
         (t.device_mesh, t.placements) if isinstance(t, DTensor) else None for t in (first, second)
     ]

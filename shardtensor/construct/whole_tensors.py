@@ -1,4 +1,4 @@
-"""Finding what a rank holds whole beside its shards, and telling the user once."""
+"""Finding the unsharded tensors that a rank holds beside its shards, and warning of them once."""
 
 import collections
 import enum
@@ -25,7 +25,7 @@ _MOST_NAMED = 3
 
 
 class Reason(enum.Enum):
-    """Why tensors are whole, and the remedy. What has none is small, or is the user's choice."""
+    """Why tensors are whole, and the remedy. Those with no remedy are small, or were asked for."""
 
     OTHER_MODEL = "they are another model's", "Call shardtensor.wrap() on it, on all ranks."
     PRIVATE = (
@@ -56,7 +56,7 @@ class Reason(enum.Enum):
 
 
 class Findings:
-    """Memory that several tensors share counts once, for the first of them."""
+    """The whole tensors found, by reason. Shared memory counts once, for its first tensor."""
 
     def __init__(self) -> None:
         self.names: dict[Reason, list[str]] = collections.defaultdict(list)
@@ -66,7 +66,7 @@ class Findings:
         self._seen: set[object] = set()
 
     def add_model(self, model: nn.Module) -> None:
-        """One that has sharded parameters."""
+        """Add the whole tensors of a model that has sharded parameters."""
         with internals.without_torch_functions():
             for name, tensor in quantised.named_tensors(model, with_own=True):
                 self._add_parameter(name, behind(tensor))
@@ -83,8 +83,9 @@ class Findings:
                     self._add(reason, f"{path}.{name}".lstrip("."), value)
 
     def add_process(self) -> None:
-        """All else. Only the garbage collector knows of it."""
-        for _ in range(2):  # a dropped model's graph goes first, and then its parameters
+        """Add the whole tensors of the entire process, found through the garbage collector."""
+        # The first pass frees a dropped model's graph, the second its parameters.
+        for _ in range(2):
             gc.collect()
         roots = live_objects.outermost_modules()
         for model in filter(_has_shards, roots):
@@ -108,7 +109,7 @@ class Findings:
         return total > max(LARGE_BYTES, self.share // 10)
 
     def lines(self, reasons: Iterable[Reason]) -> list[str]:
-        """The largest first."""
+        """One line of the warning for each reason, the largest first."""
         lines = []
         for reason in sorted(reasons, key=self.nbytes.__getitem__, reverse=True):
             (why, remedy), names = reason.value, list(filter(None, self.names[reason]))
@@ -152,7 +153,7 @@ class Findings:
         memory = tensor.untyped_storage() if is_dense else None
         if (key := id(tensor) if memory is None else memory) not in self._seen:
             self._seen.add(key)
-            # A sparse tensor has no one memory to be counted.
+            # A sparse tensor has no single storage, and counts as 0 bytes.
             size = tensor.nbytes if tensor.layout is torch.strided and memory is None else 0
             self._count(reason, name, size if memory is None else memory.nbytes())
 
@@ -163,7 +164,7 @@ class Findings:
 
 class _Report:
     is_due = False
-    # What has been said in this process group.
+    # The reasons that have been reported since the process group started.
     said = process.owned(set[Reason]())
 
 
@@ -174,13 +175,16 @@ def report_after_next_step() -> None:
 
 
 def after_backward() -> None:
-    """Without an optimizer, this is the end of a step."""
+    """Report now if there is no optimizer, since backward is then the end of a step."""
     if _Report.is_due and not optimizer_state.are_any_followed():
         _after_step()
 
 
 def report_weights_on_layers(models: Sequence[nn.Module]) -> None:
-    """These take the memory of a whole model as soon as it is built."""
+    """Warn of weights that hooks leave on layers, as the old `weight_norm` does.
+
+    They are as large as the whole model as soon as it is built, so this cannot wait for a step.
+    """
     if world.size() > 1:
         found = Findings()
         for model in models:

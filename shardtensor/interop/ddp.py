@@ -29,18 +29,18 @@ from shardtensor.training.schedule import registry
 from shardtensor.training.unit import UNIT, Unit
 from shardtensor.training.wrap import offload_of
 
-# `shardtensor run` puts our class in this one's place.
+# Saved here, since `shardtensor run` replaces the name in torch with our class.
 TorchsClass: Any = nn.parallel.DistributedDataParallel
 
 _SIGNATURE = inspect.signature(TorchsClass)
-# The arguments that change DDP's result in a way that we cannot follow. The rest only tune it.
+# The arguments that change DDP's result in ways that we cannot reproduce, each with its remedy.
 _REFUSED = {
     "delay_all_reduce_named_params": "Leave it out: gradients are averaged a unit at a time.",
     "param_to_hook_all_reduce": "Leave it out: gradients are averaged a unit at a time.",
     "mixed_precision": "Pass precision=MixedPrecisionPolicy(...) instead.",
 }
-# The arguments that torch's class keeps as they are, and its attributes that steer nothing here.
-_KEPT = (
+# The arguments that torch's class stores as attributes of the same name.
+_STORED_ARGUMENTS = (
     "batched_grad_copy",
     "dim",
     "find_unused_parameters",
@@ -50,6 +50,7 @@ _KEPT = (
     "skip_all_reduce_unused_params",
     "static_graph",
 )
+# Attributes of torch's class that have no effect here, but that scripts and libraries read.
 _UNUSED = {
     "_delay_all_reduce_all_params": False,
     "_require_manual_backward_finalization": False,
@@ -63,20 +64,21 @@ _UNUSED = {
 
 
 class DistributedDataParallel(TorchsClass):
-    """Shards `module` with the first rank's values, and trains it as torch's class would.
+    """Shards `module`, starting from the first rank's values, and trains it as torch's DDP would.
 
-    It takes the arguments of torch's class, and those of `shardtensor.wrap()`. A module that is
-    wrapped already keeps its settings, unless one of the latter is given.
+    It takes the arguments of torch's class, and those of `shardtensor.wrap()`. If `module` is
+    already wrapped, it keeps its settings, unless an argument of `wrap()` is given.
 
-    Under `no_sync()`, each micro-batch is averaged into the shards, and `.grad` cannot be read
-    until the last. With `whole_gradients=True`, each rank keeps its own gradients there, whole.
+    Under `no_sync()`, each micro-batch's gradients are averaged into the shards, and `.grad` cannot
+    be read until after the last micro-batch. With `whole_gradients=True`, each rank accumulates its
+    own unsharded gradients instead, as under torch's DDP.
 
     With `shard_group=N`, each N consecutive ranks share one copy of the model (HSDP).
     """
 
     whole_gradients = False
 
-    # What `shardtensor run` wants called before each new instance, and with it.
+    # Callbacks of `shardtensor run`: before an instance is made, and then with the new instance.
     _before_made: ClassVar[list[Callable[[], None]]] = []
     _on_made: ClassVar[list[Callable[[Any], None]]] = []
 
@@ -120,11 +122,12 @@ class DistributedDataParallel(TorchsClass):
             ddp_sharding.grouped(module, mesh, shard_group),
             {name: value for name, value in settings.items() if value is not None},
             ignored,
-            takes_first_ranks=given["init_sync"],
+            init_sync=given["init_sync"],
         )
         # As under DDP, only a call of this object broadcasts buffers, and not one of `module`.
         vars(module)[UNIT].stop_broadcasting()
-        # `forward_sync_buffers`, unlike the older `broadcast_buffers`, has no say in the start.
+        # As in torch, `broadcast_buffers=False` also skips the broadcast at construction, but
+        # `forward_sync_buffers`, which overrides it, does not.
         at_start = given.get("forward_sync_buffers") is not None or given["broadcast_buffers"] in (
             None,
             True,
@@ -138,12 +141,12 @@ class DistributedDataParallel(TorchsClass):
         )
         if not isinstance(self, ForTrainers):
             ddp_models.add(self)
-        self._keep_arguments(given)
+        self._set_ddp_attributes(given)
         self.require_backward_grad_sync = self.require_forward_param_sync = True
         for callback in self._on_made:
             callback(self)
 
-    def _keep_arguments(self, given: dict[str, Any]) -> None:
+    def _set_ddp_attributes(self, given: dict[str, Any]) -> None:
         """Set the attributes that torch's class has, which scripts and its own methods read."""
         mesh, ignored = given["device_mesh"], self.parameters_to_ignore
         self.process_group: Any = (
@@ -162,10 +165,10 @@ class DistributedDataParallel(TorchsClass):
             first, output = given["device_ids"][0], given["output_device"]
             self.device_ids = [self._index_of(first)]
             self.output_device = self._index_of(first if output is None else output)
-        wishes = given.get("forward_sync_buffers"), given["broadcast_buffers"], True
-        self.forward_sync_buffers = next(wish for wish in wishes if wish is not None)
+        choices = given.get("forward_sync_buffers"), given["broadcast_buffers"], True
+        self.forward_sync_buffers = next(choice for choice in choices if choice is not None)
         for name, value in (
-            {name: given[name] for name in _KEPT if name in given} | _UNUSED
+            {name: given[name] for name in _STORED_ARGUMENTS if name in given} | _UNUSED
         ).items():
             setattr(self, name, value)
         self.bucket_bytes_cap = int((given["bucket_cap_mb"] or 25) * 2**20)
@@ -188,7 +191,7 @@ class DistributedDataParallel(TorchsClass):
         return list(self.named_module_buffers.values())
 
     def _assign_modules_buffers(self) -> None:
-        """The two properties above are always up to date."""
+        """Nothing to do, since the two properties above are computed on each use."""
 
     @property
     def broadcast_buffers(self) -> bool:
@@ -207,7 +210,7 @@ class DistributedDataParallel(TorchsClass):
 
     @torch.compiler.disable
     def _around_forward(self) -> contextlib.ExitStack:
-        optimizer_state.look_at_those_without_hooks()
+        optimizer_state.shard_state_of_hookless()
         Join.notify_join_context(self)
         stack, unit = contextlib.ExitStack(), vars(self.module).get(UNIT)
         if unit is not None:
@@ -238,7 +241,8 @@ class DistributedDataParallel(TorchsClass):
         )
 
     def _deferring(self) -> contextlib.AbstractContextManager[None]:
-        # DDP drops what a rank has added up when it joins, so that must not be in the shards yet.
+        # When a rank joins, DDP drops what it has accumulated under `no_sync()`. So under `Join`,
+        # those gradients must stay out of the shards.
         return accumulating(self.module, keeps_whole=self.whole_gradients or self._is_under_join())
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
@@ -247,8 +251,8 @@ class DistributedDataParallel(TorchsClass):
             joining.divides_by_all = kwargs.get("divide_by_initial_world_size", True)
         return _JoinHook(self)
 
-    # A rank that has joined launches Join's own all-reduce ahead of the collectives that it then
-    # serves, and the others after those. On a device, NCCL can deadlock on opposite orders.
+    # Join's own all-reduce runs on the CPU. A rank that has joined starts it before the collectives
+    # that it repeats for the others, and they start it after those. NCCL can deadlock on that.
 
     @property
     def join_device(self) -> torch.device:
@@ -292,10 +296,10 @@ class DistributedDataParallel(TorchsClass):
 
 
 class ForTrainers(DistributedDataParallel):
-    """What `hf.Trainer` and the Lightning strategy train.
+    """The wrapper that `hf.Trainer` and the Lightning strategy put around their model.
 
-    Their hooks may read gradients between micro-batches, and get the mean so far. So here only the
-    buffers notice `no_sync()`.
+    Their hooks may read gradients between micro-batches, so every backward is averaged at once, and
+    `no_sync()` affects only the broadcast of buffers.
     """
 
     def _deferring(self) -> contextlib.AbstractContextManager[None]:
@@ -309,7 +313,7 @@ class ForTrainers(DistributedDataParallel):
 
 
 class _Reducer:
-    """What Lightning and accelerate ask of torch's reducer, to have the next backward averaged."""
+    """Replaces DDP's reducer, which Lightning and accelerate call to sync the next backward."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
@@ -333,7 +337,7 @@ class _Reducer:
 
 
 class _JoinHook(JoinHook):
-    """See [Note: joined ranks]."""
+    """Runs on a rank that has run out of batches. See [Note: joined ranks] in join.py."""
 
     def __init__(self, model: DistributedDataParallel) -> None:
         self._model, self._unit = model, vars(model.module)[UNIT]
@@ -357,7 +361,7 @@ class _JoinHook(JoinHook):
 
 
 def _serve_forward(key: int, syncs_buffers: bool, defers: bool) -> None:
-    """A forward with no batch, on a rank that has joined."""
+    """On a rank that has joined, take part in the collectives of the other ranks' forward."""
     from shardtensor.training import hooks  # `wrap()` has imported it
 
     unit: Any = registry.units[key]

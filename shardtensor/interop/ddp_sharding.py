@@ -1,4 +1,4 @@
-"""What the DDP class does to its module, and to the copies that a script has made of that."""
+"""Sharding and wrapping the DDP class's module, and the script's copies of it, such as an EMA."""
 
 import functools
 from typing import Any
@@ -23,7 +23,7 @@ from shardtensor.training.wrap import unwrap, wrap, wrap_copy
 
 
 class Defaults:
-    """The options of `shardtensor run`."""
+    """Defaults for the DDP class's arguments, set by the options of `shardtensor run`."""
 
     keep_gathered: int | None = None
     precision: str | None = None
@@ -32,7 +32,7 @@ class Defaults:
 
 
 def grouped(module: nn.Module, mesh: Mesh | None, size: int | None) -> Mesh | None:
-    """The mesh on which each `size` ranks share a copy."""
+    """The HSDP mesh on which each `size` ranks share a copy, or `mesh` if there are no groups."""
     if (size := Defaults.shard_group if size is None else size) is None:
         return mesh
     device = _device_of(module)
@@ -56,9 +56,13 @@ def shard_with_copies(
     settings: dict[str, Any],
     ignored: list[Tensor],
     *,
-    takes_first_ranks: bool,
+    init_sync: bool,
 ) -> None:
-    """`settings` are those of `wrap()` that the user has given."""
+    """Shard and wrap `module` and, under `shardtensor run`, the copies that it has.
+
+    `settings` are the arguments of `wrap()` that the user has given. Without `init_sync`, the ranks
+    must have equal values already. See [Note: copies of a DDP model].
+    """
     make_plain(ignored)
     for tensor in ignored:
         if not isinstance(tensor, Sharded):
@@ -68,7 +72,7 @@ def shard_with_copies(
     if is_new and deferral.is_on():
         with queue.together():
             copies = model_copies.find(module, resolve(mesh, None, _device_of(module)).channel())
-    if_different = IfDifferent.TAKE_FIRST if takes_first_ranks else IfDifferent.REFUSE
+    if_different = IfDifferent.TAKE_FIRST if init_sync else IfDifferent.REFUSE
     place(module, mesh, syncs_buffers=False, if_different=if_different)
     settings = _defaults_for(module) | settings if is_new else settings
     if is_new or settings or ignored:
@@ -83,7 +87,10 @@ def shard_with_copies(
 
 
 def _stop_being_a_copy(module: nn.Module) -> None:
-    """A copy of another DDP model gets one of its own, and so the first rank's values."""
+    """If `module` was sharded as a copy of another DDP model, prepare it for a DDP of its own.
+
+    If its values differ by rank, it is made whole again, so that all ranks get the first rank's.
+    """
     if not (parameters := ddp_copies.parameters_of(module)):
         return
     with queue.together():
@@ -105,7 +112,7 @@ def _defaults_for(module: nn.Module) -> dict[str, Any]:
     if Defaults.offload:
         defaults["offload"] = CPUOffloadPolicy()
     if Defaults.precision is not None:
-        # The script's loss goes on getting the dtype that it was written for.
+        # Cast the outputs back, so that the script's loss gets the dtype that it was written for.
         own = next((p.dtype for p in module.parameters() if p.is_floating_point()), None)
         dtype = getattr(torch, Defaults.precision)
         defaults["precision"] = MixedPrecisionPolicy(dtype, torch.float32, output_dtype=own)

@@ -23,9 +23,10 @@ M = TypeVar("M", bound=nn.Module)
 
 @queue.together()
 def to_fsdp2(module: M, *, units: planning.Choice = None, **options: Any) -> M:
-    """Apply `fully_shard(**options)` to each unit and to `module`, on the shards as they lie.
+    """Hand `module` to FSDP2, without gathering its parameters.
 
-    The parameters become new objects, so make the optimizer afterwards. `units` is as in `wrap`.
+    This calls `fully_shard(**options)` on each submodule that `units` selects, as in `wrap()`, and
+    then on `module`. The parameters become new objects, so make the optimizer afterwards.
     """
     from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
@@ -55,13 +56,13 @@ def to_fsdp2(module: M, *, units: planning.Choice = None, **options: Any) -> M:
     blocks = _without_shared_parameters(module, chosen)
     blocks.append(module)
 
-    # FSDP2 plans on meta parameters, and is given the real shards afterwards.
-    stand_ins = {
+    # Call `fully_shard` with meta parameters in place, and give it the real shards afterwards.
+    on_meta = {
         id(p): nn.Parameter(torch.empty_like(p, device="meta"), p.requires_grad)
         for p in managed.values()
     }
     for (owner, name, _), parameter in managed.items():
-        owner._parameters[name] = stand_ins[id(parameter)]
+        owner._parameters[name] = on_meta[id(parameter)]
     try:
         for block in blocks:
             fully_shard(block, **options)
@@ -85,11 +86,12 @@ def to_fsdp2(module: M, *, units: planning.Choice = None, **options: Any) -> M:
 
 
 def _as_planned(values: Any, planned: Any, requires_grad: bool) -> nn.Parameter:
+    """The sharded `values` as a DTensor parameter with the mesh and placements of `planned`."""
     mesh, device = planned.device_mesh, values.device
     dtensor = DTensor.from_local(
         values.to_local(), mesh, values.placements, shape=values.shape, stride=values.stride()
     )
-    if tuple(dtensor.placements) != tuple(planned.placements):  # from `shard_placement_fn`
+    if tuple(dtensor.placements) != tuple(planned.placements):  # set by `shard_placement_fn`
         dtensor = dtensor.redistribute(placements=planned.placements)
     return nn.Parameter(dtensor.to(device), requires_grad)
 
@@ -124,7 +126,7 @@ def _mesh_of(parameters: list[ShardedTensor]) -> Any:
 
 
 def _without_shared_parameters(root: nn.Module, chosen: list[nn.Module]) -> list[nn.Module]:
-    """The units, innermost first, apart from those that share a parameter with the outside."""
+    """The `chosen` modules, innermost first, except those with a parameter tied outside them."""
     owners = {slot: unit for unit, _, slots in planning.assign(root, chosen) for slot in slots}
     blocks, units = [], set(chosen)
     for block in reversed([module for module in root.modules() if module in units]):

@@ -1,10 +1,13 @@
 """Torch's `Join`, under which some ranks train on after others have run out of batches.
 
 [Note: joined ranks]
-A rank that has left its loop still holds shards, which must be gathered, averaged and updated. So
-the others tell it of each thing that needs all ranks: a forward, a backward, a write to a weight or
-a gradient, an optimizer's step. It repeats that with no batch, on a thread, since `Join` keeps the
-main one in collectives of its own. For all else, see [Note: acting alone].
+A rank that has run out of batches has "joined". It still holds shards, which must be gathered,
+averaged and updated. So the active ranks tell it of each call that needs all ranks: a forward, a
+backward, a write to a weight or a gradient, an optimizer's step. It repeats that call with no
+batch, on a second thread, since `Join` keeps the main thread busy with collectives of its own. Any
+other use of a sharded tensor is handled as in [Note: acting alone] in comm/rounds.py.
+
+A unit is a group of parameters that are gathered together; see training/unit.py.
 """
 
 import contextlib
@@ -44,34 +47,35 @@ ADVICE = (
     "scheduler, whose state it must load afterwards. If that is the cause, give all ranks equally "
     "many batches. Otherwise: "
 )
-# What `GradScaler` lends a fused optimizer for a step.
-_LENT = "grad_scale", "found_inf"
+# The attributes that `GradScaler` sets on a fused optimizer for the length of a step.
+_SCALER_ATTRIBUTES = "grad_scale", "found_inf"
 
 
-class _Order(NamedTuple):
-    """A call to repeat. With no function, all ranks have joined."""
+class _Request(NamedTuple):
+    """A call for the joined ranks to repeat. If its function is None, all ranks have joined."""
 
     call: tuple[Any, ...]
     kwargs: dict[str, Any]
-    # The parameters that have no gradient, by unit: `zero_grad()` is no operator.
+    # The numbers of the parameters whose `.grad` is None, by unit. `zero_grad()` calls no operator,
+    # so this is how the joined ranks learn of it.
     without_gradient: dict[int, list[int]]
 
 
 class Joining:
-    """One for each channel, from the first `Join` on. It is a `joined.Join`."""
+    """The state of `Join` for one set of ranks. It implements `joined.Join`."""
 
     advice = ADVICE
     is_telling = False
-    # Whether a mean counts the ranks that have joined too.
+    # Join's `divide_by_initial_world_size`: whether a mean counts the joined ranks too.
     divides_by_all = True
     _thread: threading.Thread | None
     _error: BaseException | None
 
     def __init__(self, channel: Channel, optimizers: Callable[[], Iterable[Optimizer]]) -> None:
         self._channel, self._optimizers = channel, optimizers
-        # Those of the models that train under `Join`.
+        # The units of the models that train under `Join`.
         self.units: weakref.WeakSet[Unit] = weakref.WeakSet()
-        # For each of those, by its number: the parameters that were last averaged, as bits.
+        # By the key of each unit, a bit for each parameter that was in its last gradient average.
         self._used: dict[int, int] = {}
         self._begin_anew()
 
@@ -82,27 +86,27 @@ class Joining:
         return found
 
     def tell(self, function: Any, *args: Any, **kwargs: Any) -> None:
-        """On the ranks that train on. The joined ones then call `function`."""
+        """Have the joined ranks call `function`. All active ranks call this."""
         with internals.without_torch_functions():
             call, kwargs = replace(_TO_NAME, _name, (function, *args), kwargs)
             missing = {
                 key: [p.number for p in parameters if internals.get_grad(p.sharded) is None]
                 for key, parameters in _parameters_by_unit().items()
             }
-        self._meet(_Order(call, kwargs, missing))
+        self._meet(_Request(call, kwargs, missing))
         self.is_telling = False
         if self.active < self._channel.size:
             self._require_followed(None)
             self.is_telling = function is not None
 
     def follows_write_to(self, target: Sharded) -> bool:
-        """They follow the writes to weights and gradients alone."""
+        """Whether the joined ranks repeat a write to `target`, as for weights and gradients."""
         scope.recover()
         store = target._store
         if not self.is_telling or sections.current() is not None or store.whole is not None:
             return False
         if store.role is Role.GRADIENT:
-            return store.site is None  # a copy of a gradient has that role too
+            return store.site is None  # false for a copy that the script has made of a gradient
         unit = membership.unit_of(store)
         return isinstance(unit, Unit) and unit in self.units and store in unit.plan().on_store
 
@@ -110,17 +114,17 @@ class Joining:
         return gradient if self.divides_by_all or self._share == 1 else gradient / self._share
 
     def weigh_earlier(self, parts: Sequence[Tensor]) -> None:
-        """DDP averages all that has built up in `.grad`, with zeros for the joined ranks."""
+        """Scale the accumulated gradients, as DDP's mean would with zeros from the joined ranks."""
         for part in parts if self.divides_by_all and self._share < 1 else ():
             part.mul_(self._share)
 
     def still_used(self, unit: int, used: int) -> int:
-        """Under DDP, a joined rank goes on claiming those that were used before."""
+        """The parameters that count as used. As in DDP, joined ranks claim the earlier ones."""
         self._used[unit] = used | (self._used.get(unit, 0) if self._share < 1 else 0)
         return self._used[unit]
 
     def follow(self, device: torch.device) -> None:
-        """On a rank that has joined."""
+        """On a rank that has joined, start the thread that repeats the others' calls."""
         self._raise_any_error()
         if self._thread is None:
             self.is_telling = False
@@ -129,7 +133,7 @@ class Joining:
             self._thread.start()
 
     def end(self, device: torch.device, *, is_last: bool) -> int:
-        """Returns the last rank that has trained to the end."""
+        """Wait until all ranks have joined. Returns the highest rank that trained to the end."""
         if is_last:
             self.tell(None)
         else:
@@ -142,24 +146,28 @@ class Joining:
 
     def _begin_anew(self) -> None:
         self._thread = self._error = None
-        # How many ranks train on, their share, and the last of them, whose buffers DDP takes.
+        # The number of active ranks, their fraction of all ranks, and the highest of them, whose
+        # buffers DDP broadcasts.
         self.active, self._share, self.last_active = (
             self._channel.size,
             1.0,
             self._channel.ranks[-1],
         )
 
-    def _meet(self, own: _Order | None) -> _Order:
+    def _meet(self, own: _Request | None) -> _Request:
+        """Exchange the next call. Active ranks give theirs, and joined ranks give None."""
+
         def merge(low: Any, high: Any) -> Any:
             return low[0] + high[0], *(high if high[0] else low)[1:]
 
         channel = self._channel
         said = int(own is not None), channel.ranks[channel.index], own
-        self.active, self.last_active, order = agree(channel, _ACTION, (), said, merge=merge)
-        self._share = self.active / channel.size if order.call[0] is not None else 1
-        return order
+        self.active, self.last_active, request = agree(channel, _ACTION, (), said, merge=merge)
+        self._share = self.active / channel.size if request.call[0] is not None else 1
+        return request
 
     def _require_followed(self, lacked: str | None) -> None:
+        """Raise on all ranks if any joined rank has `lacked` an argument of the call."""
         if lacked := agree(self._channel, _ACTION, (), lacked, merge=lambda a, b: a or b):
             self.is_telling = False
             raise UnsupportedError(
@@ -170,7 +178,7 @@ class Joining:
 
     def _follow(self, stream: torch.Stream | None) -> None:
         try:
-            if stream is not None:  # a new thread is on the first device, and its default stream
+            if stream is not None:  # a new thread starts on device 0 and its default stream
                 groups.local_device(stream.device)
                 torch.accelerator.set_stream(stream)
             with self._channel.expecting_long_waits():
@@ -178,24 +186,24 @@ class Joining:
                     pass
         except BaseException as error:
             self._error = error
-            if not isinstance(error, ShardError):  # the others do not know, and would wait
+            if not isinstance(error, ShardError):  # tell the other ranks, or they would wait
                 with contextlib.suppress(ShardError):
                     agree(self._channel, f"say that it cannot follow under Join: {error!r}")
 
-    def _repeat(self, order: _Order) -> bool:
+    def _repeat(self, request: _Request) -> bool:
         parameters = {}
         for key, own in _parameters_by_unit().items():
-            for parameter in own if key in order.without_gradient else ():
+            for parameter in own if key in request.without_gradient else ():
                 parameters[parameter.store, parameter.window] = parameter.sharded
                 gradient = parameter.sharded.grad
                 # As under DDP, what this rank has added up under `no_sync()` no longer counts.
                 is_own = isinstance(gradient, Sharded) and gradient._store.role is Role.OWN_GRADIENT
-                if is_own or parameter.number in order.without_gradient[key]:
+                if is_own or parameter.number in request.without_gradient[key]:
                     parameter.sharded.grad = None
         lacked = None
         try:
             (function, *args), kwargs = replace(
-                _NAMES, lambda name: name.find(self, parameters), order.call, order.kwargs
+                _NAMES, lambda name: name.find(self, parameters), request.call, request.kwargs
             )
         except LookupError as error:
             lacked = error.args[0]
@@ -223,7 +231,7 @@ def _parameters_by_unit() -> dict[int, list[UnitParameter]]:
     }
 
 
-# How the arguments of a call are named to another rank
+# Picklable names for the arguments of a call. On a joined rank, `find` returns the argument.
 
 
 class _ShardedName(NamedTuple):
@@ -259,12 +267,12 @@ class _Step(NamedTuple):
     """An optimizer, with the options that a scheduler may have changed."""
 
     key: tuple[Any, ...]
-    # Those of each group, and then what it has been lent.
+    # The options of each group, and last the attributes that `GradScaler` has set.
     options: list[Any]
 
     def find(self, joining: Joining, _: object) -> Any:
         if sum(_key_of(optimizer) == self.key for optimizer in joining._optimizers()) > 1:
-            gc.collect()  # one that has been replaced may not have been freed yet
+            gc.collect()  # the script may have dropped one that is not yet freed
         found = next((o for o in joining._optimizers() if _key_of(o) == self.key), None)
         if found is None:
             raise LookupError(f"an optimizer of class {self.key[0]} in that state")
@@ -275,7 +283,7 @@ class _Step(NamedTuple):
 
 
 def _step(optimizer: Optimizer, options: list[dict[str, Any]]) -> None:
-    """Step the shards as the others do. This rank's own settings and plain parameters stay."""
+    """Step the shards with the active ranks' options, leaving ours and plain parameters as is."""
     tables = [*optimizer.param_groups, vars(optimizer)]
     with contextlib.ExitStack() as undo:
         for table, given in zip(tables, options, strict=True):
@@ -304,17 +312,19 @@ def _name(value: Any) -> Any:
     if isinstance(value, Tensor):
         return _Values(value.tolist(), value.dtype, value.device.type)
     if isinstance(value, Optimizer):
-        lent = {name: vars(value)[name] for name in _LENT if name in vars(value)}
+        from_scaler = {
+            name: vars(value)[name] for name in _SCALER_ATTRIBUTES if name in vars(value)
+        }
         options = ({k: v for k, v in g.items() if k != "params"} for g in value.param_groups)
         return _Step(
             _key_of(value),
-            [replace(Tensor, _name, (), o)[1] for o in (*options, lent)],
+            [replace(Tensor, _name, (), o)[1] for o in (*options, from_scaler)],
         )
     return _OperatorName(str(value))
 
 
 def _key_of(optimizer: Optimizer) -> tuple[Any, ...]:
-    """Its class, defaults, parameters and state."""
+    """Identifies an optimizer on all ranks, by its class, defaults, parameters and state."""
     parameters = (p for group in optimizer.param_groups for p in group["params"])
     digests = (p._store.digest for p in parameters if isinstance(p, Sharded))
     state = (t for own in optimizer.state.values() if isinstance(own, dict) for t in own.values())

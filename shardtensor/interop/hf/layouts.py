@@ -23,7 +23,10 @@ def has_dtensors(model: nn.Module) -> bool:
 
 
 def ranks_per_batch(model: nn.Module) -> int:
-    """How many neighbouring ranks work on one batch: all but those that FSDP2 averages over."""
+    """The number of consecutive ranks that work on the same batch: the tensor-parallel size.
+
+    Raises if the `Trainer` cannot train a model with this layout.
+    """
     meshes = [mesh for module in reshard_fsdp([model]) for mesh in internals.meshes_of_fsdp(module)]
     averaged = max(map(members_of, meshes), key=len, default=mesh_of(None))
     size, named = world.size() // len(averaged), dict(model.named_parameters())
@@ -32,9 +35,9 @@ def ranks_per_batch(model: nn.Module) -> int:
             "The ranks hold different pipeline stages, and a Trainer has no pipeline schedule. Run "
             "one from torch.distributed.pipelining, and save with shardtensor.save()."
         )
-    is_joined = size == 1 or any(len(mesh_of(p)) == world.size() for p in named.values())
+    spans_all_ranks = size == 1 or any(len(mesh_of(p)) == world.size() for p in named.values())
     expected = range(world.rank() % size, world.size(), size)
-    if not is_joined or list(world.in_order(averaged)) != list(expected):
+    if not spans_all_ranks or list(world.in_order(averaged)) != list(expected):
         raise UnsupportedError(
             "A Trainer needs one mesh of all ranks, with tensor parallelism on its last dimension "
             "and fully_shard over the others. Nothing else would average the gradients."
@@ -66,7 +69,7 @@ def _batch_mesh(device_type: str, ranks: int, size: int) -> DeviceMesh:
 
 
 def gather_each_once(accelerator: Any, size: int, values: Any) -> Any:
-    """Accelerate's `gather_for_metrics`, which would count a batch once for each of its ranks."""
+    """Like accelerate's `gather_for_metrics`, but counts a batch once if `size` ranks share it."""
     from accelerate.utils import recursively_apply
 
     state = accelerator.gradient_state

@@ -1,8 +1,8 @@
 """`from_pretrained`, in which each rank reads only its own rows.
 
-Transformers finds the files, and does the renaming, converting, tying and reporting as always. At
-the step where it would open the files, it is given sharded tensors that have not been read yet, and
-`init()` cuts each as it becomes a parameter.
+Transformers finds the files, and does the renaming, converting, tying and reporting as always.
+Where it would open the files, it is given lazy tensors that have not been read yet, and `init()`
+shards each as it becomes a parameter.
 """
 
 import contextlib
@@ -80,14 +80,15 @@ def from_pretrained(
             )
     name = os.path.expanduser(name_or_path)
     options["trust_remote_code"] = options.get("trust_remote_code") or False
-    # The stock loader takes a default device for the place to load to, and to draw new weights on.
+    # The stock loader loads to the default device, and initialises missing weights there.
     is_on_device = (default := torch.get_default_device()).type not in ("cpu", "meta")
     try:
         with init(mesh, device=default if is_on_device and device is None else device, lazy=lazy):
             session = building.now.session
             session.destination = session.device if is_on_device else None
             options["revision"] = _one_revision(name, options)
-            # Transformers refuses a default device, or takes it for a device map.
+            # Hide the default device from transformers, which refuses it or takes it for a device
+            # map.
             is_on_cpu = torch.get_default_device().type == "cpu"
             with contextlib.nullcontext() if is_on_cpu else torch.device("cpu"):
                 loaded = _loader_for(model_class, name, options).from_pretrained(name, **options)
@@ -102,7 +103,10 @@ def from_pretrained(
 
 @queue.together()
 def load_original_format(model: Any, folder: Path) -> bool:
-    """Load in place from files that name the weights as the model does not. False if they do."""
+    """Load files whose names transformers must convert, into the model's existing tensors.
+
+    Returns False, without loading, if the files are not in the model's original format.
+    """
     if not isinstance(model, transformers.PreTrainedModel) or hasattr(model, "peft_config"):
         return False
     own = model.state_dict()
@@ -123,7 +127,7 @@ def load_original_format(model: Any, folder: Path) -> bool:
 
 
 def _one_revision(name: str, options: dict[str, Any]) -> Any:
-    """The commit that the first rank finds, which then holds for every file on every rank."""
+    """The Hub commit that the first rank resolves, so that all ranks load the same files."""
     wanted = {
         key: options[key] for key in ("cache_dir", "local_files_only", "token") if key in options
     }
@@ -135,7 +139,7 @@ def _one_revision(name: str, options: dict[str, Any]) -> Any:
 
 
 def _loader_for(model_class: Any, name: str, options: dict[str, Any]) -> Any:
-    """What loads like `model_class`, but from unread tensors."""
+    """A class that loads like `model_class`, but from lazy tensors."""
     is_auto = not issubclass(model_class, transformers.PreTrainedModel)
     where = {option: options[option] for option in _HUB_OPTIONS if option in options}
     code = {key: options.get(key) for key in ("trust_remote_code", "code_revision")}
@@ -153,11 +157,12 @@ def _loader_for(model_class: Any, name: str, options: dict[str, Any]) -> Any:
         getattr(c, "quantization_config", None) for c in (config, config.get_text_config())
     )
     if is_quantised or options.get("quantization_config") is not None:
-        options["device_map"] = {"": "cpu"}  # or it would set room for the whole model aside
+        options["device_map"] = {"": "cpu"}  # or transformers reserves memory for the whole model
     if not is_auto:
         return _reading_lazily(model_class)
 
-    # An auto class prefers a class that is mapped to, and not transformers' own, to remote code.
+    # Choose as an auto class does: trusted remote code wins, unless the config is mapped to a local
+    # class from outside transformers.
     local = type(config) in model_class._model_mapping and auto_factory._get_model_class(
         config, model_class._model_mapping
     )
@@ -174,13 +179,14 @@ def _loader_for(model_class: Any, name: str, options: dict[str, Any]) -> Any:
 
 @functools.cache
 def _reading_lazily(model_class: Any) -> Any:
-    """A subclass for the sake of one static method. Calling it makes a `model_class`."""
+    """A subclass that overrides `_load_pretrained_model`. Calling it makes a `model_class`."""
 
     def load(
         model: Any, _: object, files: list[str], config: Any, *args: Any, **kwargs: Any
     ) -> Any:
         state = {key: t for file in files for key, t in unread_tensors(Path(file)).items()}
-        # Weights that the files lack are made afterwards, where the stock loader would draw them.
+        # Put loaded weights straight on the session's device. Weights that the files lack are
+        # initialised afterwards, on the device that the stock loader would use.
         session = building.now.session
         with _quantising(config.hf_quantizer, model, session) as quantise:
             before, session.destination = session.destination, session.device
@@ -193,25 +199,26 @@ def _reading_lazily(model_class: Any) -> Any:
             finally:
                 session.destination = before
 
-    members = {
+    attributes = {
         "__module__": __name__,
         "__new__": lambda _, *args, **kwargs: model_class(*args, **kwargs),
         "_load_pretrained_model": staticmethod(load),
         "config_class": model_class.config_class,
         "is_remote_code": model_class.is_remote_code,
     }
-    return type(model_class.__name__, (model_class,), members)
+    return type(model_class.__name__, (model_class,), attributes)
 
 
 @contextlib.contextmanager
 def _quantising(quantizer: Any, model: nn.Module, session: Session) -> Iterator[Callable[[], None]]:
-    """Have the ranks share a quantiser's work. Yields what does it, once all weights are noted."""
+    """Divide a quantiser's work among the ranks. Yields a function to call after loading."""
     if quantizer is None or is_dequantising(quantizer):
         yield lambda: None
         return
     require_known_method(quantizer, model)
-    # Where the stock loader would quantise, since kernels may round differently, and put the model.
-    # Only the type counts: its index is the current device, which nobody may have chosen yet.
+    # Quantise on the device that the stock loader would use, since kernels may round differently,
+    # and put the model there. Use only its type: its index is the current device, which may not
+    # have been set yet.
     usual = torch.device((quantizer.update_device_map(None) or {"": session.device or "cpu"})[""])
     is_given = session.device is not None and session.device.type == usual.type
     device = local_device(session.device if is_given else usual.type)  # type: ignore[arg-type]
@@ -228,7 +235,7 @@ def _quantising(quantizer: Any, model: nn.Module, session: Session) -> Iterator[
 def sharding_what_is_loaded() -> Iterator[None]:
     """For code that calls the stock `from_pretrained` itself: shard each weight as it arrives.
 
-    Unlike `init()`, this leaves all other parameters, tensors and generators alone.
+    Unlike `init()`, this does not affect other parameters, tensors or generators.
     """
     session = Session(resolve(None, None, torch.device("cpu")), None, False, None)
 
@@ -237,7 +244,7 @@ def sharding_what_is_loaded() -> Iterator[None]:
             with queue.together():
                 session.on_parameter(module, name, parameter)
 
-    # Its threads would cast every weight ahead, whole.
+    # Turn off transformers' loading threads, which would cast every whole weight in advance.
     with (
         register_module_parameter_registration_hook(on_parameter),
         environment("HF_DEACTIVATE_ASYNC_LOAD", "1"),

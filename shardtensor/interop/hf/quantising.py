@@ -1,8 +1,9 @@
 """Quantising a model while it loads, with the work spread over the ranks.
 
-Transformers hands each weight to its quantiser's operation. Ours only notes it, still unread. Then
-the ranks take one each, read it and run the stock operation. The results are broadcast one at a
-time, and `init()` cuts them. So a rank holds one unquantised weight at most.
+Transformers hands each weight to its quantiser's operation. Our replacement only queues the weight,
+which has not been read yet. Then each rank takes one weight, reads it and runs the stock operation.
+The results are broadcast one at a time, and `init()` shards them. So a rank holds at most one
+unquantised weight.
 """
 
 import io
@@ -34,7 +35,7 @@ class _Job(NamedTuple):
 
 
 class SharedQuantising(ConversionOps):
-    """Takes the place of a quantiser's operation. Call `finish` when all weights have come."""
+    """Replaces a quantiser's operation. Call `finish` once transformers has passed all weights."""
 
     def __init__(self, operation: Any, sharding: Sharding, device: torch.device) -> None:
         self._operation, self._sharding, self._device = operation, sharding, device
@@ -47,7 +48,7 @@ class SharedQuantising(ConversionOps):
         results: dict[str, Any] = {}
         for name, value in input_dict.items():
             job = _Job(name, value[0] if isinstance(value, list) else value, options)
-            if isinstance(_place_of(job)[0], nn.Embedding):  # which may change ties, too
+            if isinstance(_place_of(job)[0], nn.Embedding):  # cannot wait, since it may change ties
                 results |= self._quantise(job)
             else:
                 self._jobs.append(job)
@@ -93,6 +94,7 @@ class SharedQuantising(ConversionOps):
         return weight, {k: v for k, v in vars(module).items() if before.get(k) is not v}
 
     def _share(self, job: _Job, rank: int, own: Any) -> None:
+        """Broadcast the result of `job` from `rank`, which has it as `own`, and put it in place."""
         (module, name), channel = _place_of(job), self._sharding.channel()
         with internals.outside_user_modes():
             memories: list[Tensor] = []
@@ -113,7 +115,7 @@ def _place_of(job: _Job) -> tuple[Any, str]:
 
 
 class _Outliner(pickle.Pickler):
-    """Pickles without the tensors' memory, which is added to `memories` as bytes."""
+    """Pickles a value without its tensors' data. Their storages are appended to `memories`."""
 
     def __init__(self, module: nn.Module, memories: list[Tensor]) -> None:
         self._file, self._module, self._memories = io.BytesIO(), module, memories
@@ -141,7 +143,7 @@ class _Outliner(pickle.Pickler):
 
 
 class _Builder(pickle.Unpickler):
-    """Loads an outline on `memories`, and allocates those that this rank lacks."""
+    """Unpickles what `_Outliner` wrote, on `memories`. It allocates those that this rank lacks."""
 
     def __init__(
         self, outline: bytes, module: nn.Module, memories: list[Tensor], device: torch.device

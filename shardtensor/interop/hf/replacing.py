@@ -20,8 +20,9 @@ _INTACT = "Any earlier model there is intact."
 def replacing(folder: Path, stale: str | None) -> Iterator[tuple[Path, Callable[..., Any]]]:
     """Yield a staging folder, whose files move to `folder` if all goes well, and `attempt`.
 
-    `attempt(function, *args)` calls the function on rank 0 alone. It keeps an error for the end,
-    since the other ranks are still sending. Files whose names match `stale` are removed.
+    `attempt(function, *args)` calls the function on rank 0 only. An error is raised at the end of
+    the block, since the other ranks are still sending tensors. Files whose names match `stale` are
+    removed.
     """
     action = f"save to {folder}"
     errors: list[Exception] = []
@@ -56,7 +57,8 @@ def _move_in(staging: Path, folder: Path, stale: str | None) -> None:
         undo.append((target / name, source / name))
 
     try:
-        # Weights in several files go first: a crash then leaves no model, never a mixture of two.
+        # Move old multi-file weights away first. A crash then leaves no model, and never a mixture
+        # of two.
         for name in old:
             if name not in new or "-of-" in name.name:
                 move(name, folder, aside)
@@ -75,7 +77,7 @@ def _move_in(staging: Path, folder: Path, stale: str | None) -> None:
 
 
 def _link_or_move(source: Path, target: Path) -> None:
-    """With a link, the name `source` holds a whole file at every moment."""
+    """Prefer a hard link, with which `source` names a complete file at every moment."""
     try:
         os.link(source, target)
     except OSError:

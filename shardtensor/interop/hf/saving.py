@@ -1,4 +1,4 @@
-"""`save_pretrained`, in which no rank holds more than what becomes one tensor of a file."""
+"""`save_pretrained`, which gathers only what it needs for one stored tensor at a time."""
 
 import collections
 import contextlib
@@ -40,10 +40,10 @@ def save_pretrained(
 ) -> None:
     """Write a folder that plain transformers, or PEFT, loads. All ranks call this; rank 0 writes.
 
-    The model may have any layout, and may be this rank's pipeline stage or a list of them.
-    `dtype` casts floating tensors on the way. The `options` for a transformers model are
-    `max_shard_size`, `variant` and `save_original_format`. Of a PEFT model the adapter is saved,
-    with the options of its own `save_pretrained`.
+    The model may have any layout, and may be this rank's pipeline stage or a list of them. `dtype`
+    casts floating-point tensors as they are written. The `options` for a transformers model are
+    `max_shard_size`, `variant` and `save_original_format`. For a PEFT model, the adapter is saved,
+    and `options` go to its own `save_pretrained`.
     """
     require_floating(dtype, "save_pretrained")
     stages = stages_of(model, "The first argument of save_pretrained()")
@@ -137,7 +137,8 @@ def _save_adapters(
             "shardtensor.save(), or merge the adapter first."
         )
     embeddings = options.get("save_embedding_layers", "auto")
-    # PEFT renames and cuts what it picks, so a blank is known by its memory.
+    # Ask PEFT which of the meta tensors it would save. It renames and slices them, so they are
+    # recognised by their storages.
     picked = {
         tensor.untyped_storage()
         for adapter in options.get("selected_adapters") or model.peft_config
@@ -158,9 +159,10 @@ def _save_adapters(
 
 
 def _save_with(model: Any, wholes: dict[int, Tensor], folder: str, options: dict[str, Any]) -> None:
-    """Run the model's own save with whole tensors in place, given by the `id` of the sharded ones.
+    """Run the model's own save with `wholes` in place of the sharded parameters with those ids.
 
-    A state dict would not do: to turn PiSSA into LoRA, PEFT loads another adapter into the model.
+    Passing a state dict is not enough: to turn PiSSA into LoRA, PEFT loads another adapter into the
+    model.
     """
     with contextlib.ExitStack() as undo:
         for module in model.modules():
@@ -173,7 +175,7 @@ def _save_with(model: Any, wholes: dict[int, Tensor], folder: str, options: dict
 
 
 def _unwanted(model: Any, state: State) -> set[str]:
-    """The second names of tied weights, and what the model does not want saved."""
+    """The keys to leave out: further names of tied weights, and `_keys_to_ignore_on_save`."""
 
     def are_one(first: Tensor, second: Tensor) -> bool:
         return first is second or (not isinstance(first, DTensor) and first.is_set_to(second))
@@ -188,9 +190,11 @@ def _in_original_format(model: Any, part: State) -> State:
 
 
 def _converted_together(convert: Callable[[State], State], blanks: State) -> list[list[str]]:
-    """Small sets of keys that convert to what all of them would, as q, k and v may to one tensor.
+    """Split the keys into small groups that `convert` can be given one at a time.
 
-    Keys that fail alone are tried with the others of their module, and then of its parent.
+    The groups must convert to the same tensors as all keys at once would; q, k and v may have to
+    become one tensor. Keys that fail by themselves are tried with the others of their module, and
+    then with those of its parent.
     """
 
     def outline(keys: list[str]) -> dict[str, torch.Size]:

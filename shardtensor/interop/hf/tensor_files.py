@@ -41,12 +41,13 @@ _DTYPES = {
 # fmt: on
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _LENGTH_BYTES = 8
-# What precedes a record's name, its extra field and its bytes in a zip file: the first two's sizes.
+# The fixed part of a zip entry's header. It ends with the lengths of the name and the extra field,
+# which come before the entry's bytes.
 _ZIP_HEADER = struct.Struct("<26xHH")
 
 
 def unread_tensors(file: Path) -> dict[str, Any]:
-    """The tensors of a file, as storages whose one pending write reads the range that is wanted."""
+    """The tensors of a file, as lazy tensors that read only the byte range that a rank needs."""
     try:
         return _from_safetensors(file) if file.suffix == ".safetensors" else _from_pickle(file)
     except CheckpointError:
@@ -58,7 +59,7 @@ def unread_tensors(file: Path) -> dict[str, Any]:
 
 
 def write_header(file: BinaryIO, tensors: Mapping[str, Tensor], notes: Mapping[str, str]) -> None:
-    """Begin a file in which the bytes of tensors like these follow, in this order."""
+    """Write the header of a file in which the bytes of `tensors` will follow, in this order."""
     header: dict[str, object] = {"__metadata__": {**notes, "format": "pt"}}
     at = 0
     for name, tensor in tensors.items():
@@ -66,7 +67,7 @@ def write_header(file: BinaryIO, tensors: Mapping[str, Tensor], notes: Mapping[s
             raise CheckpointError(f"{name} is {tensor.dtype}, which safetensors cannot hold.")
         span = [at, at := at + tensor.nbytes]
         shape = list(tensor.shape)
-        if _NAMES[tensor.dtype] == "F4":  # the format counts values, and torch pairs of them
+        if _NAMES[tensor.dtype] == "F4":  # safetensors counts 4-bit values, and torch pairs
             shape[-1] *= 2
         header[name] = {"dtype": _NAMES[tensor.dtype], "shape": shape, "data_offsets": span}
     text = json.dumps(header, separators=(",", ":")).encode()
@@ -110,7 +111,7 @@ def _from_pickle(file: Path) -> dict[str, Any]:
         if state is not None:
             return state
         stream.seek(0)
-        # A memory map would show whatever is written to the file later.
+        # Do not use mmap: the tensors would change if the file were overwritten later.
         state = torch.load(stream, "cpu", weights_only=True)
     for name, tensor in state.items():
         if _is_dense(tensor) and not tensor.is_meta:
@@ -120,7 +121,7 @@ def _from_pickle(file: Path) -> dict[str, Any]:
 
 
 def _by_ranges(stream: BinaryIO, file: Path) -> dict[str, Any] | None:
-    """The entries of a `torch.save`, or None unless its bytes are the tensors' memory as it is."""
+    """The entries of a `torch.save` file as lazy tensors, or None if any needs decoding."""
     with zipfile.ZipFile(stream) as archive:
         records = {info.filename.partition("/")[2]: info for info in archive.infolist()}
         order = archive.read(records["byteorder"]) if "byteorder" in records else b"little"

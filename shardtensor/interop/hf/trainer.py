@@ -46,8 +46,8 @@ class Trainer(transformers.Trainer):
     """`transformers.Trainer` with the model sharded and wrapped, in place of DDP.
 
     It takes the same arguments, and combines with other subclasses: `class T(Trainer, SFTTrainer)`.
-    `keep_gathered` and `offload` are those of `shardtensor.wrap()`. For its other arguments, call
-    that on the model first. A model that holds DTensors keeps its layout.
+    `keep_gathered` and `offload` are passed to `shardtensor.wrap()`. To set other arguments of
+    `wrap()`, call it on the model first. A model that holds DTensors keeps its layout.
     """
 
     _is_saving_checkpoint = _has_gathered = False
@@ -58,9 +58,10 @@ class Trainer(transformers.Trainer):
     ) -> None:
         self._keep_gathered, self._offload = checked_size(keep_gathered), offload
         given = (*args, *kwargs.values())
-        wishes = (a.ddp_broadcast_buffers for a in given if isinstance(a, TrainingArguments))
-        self._broadcasts_buffers = False not in wishes
-        # TRL's trainers load further models, and move each to the device at once.
+        settings = (a.ddp_broadcast_buffers for a in given if isinstance(a, TrainingArguments))
+        self._broadcasts_buffers = False not in settings
+        # TRL's trainers load further models, such as a reference, and move each to the device at
+        # once. So those must be sharded as they load.
         is_trl = any(base.__module__.startswith("trl.") for base in type(self).__mro__)
         for model in _models_in(given) if is_trl else ():
             self._shard(model)
@@ -77,7 +78,7 @@ class Trainer(transformers.Trainer):
             place(model, syncs_buffers=self._broadcasts_buffers)
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
-        self._shard(model)  # the whole may not fit there
+        self._shard(model)  # the whole model may not fit on the device
         if Offload.of(self._offload, model) is None and offload_of(model) is None:
             super()._move_model_to_device(model, device)
 
@@ -140,6 +141,7 @@ class Trainer(transformers.Trainer):
 
     def _prepare_inputs(self, inputs: Any) -> Any:
         inputs = super()._prepare_inputs(inputs)
+        # Mixed precision must not cast the labels.
         for label in containers.tensors_in([inputs.get(name) for name in self.label_names]):
             vars(label)[containers.EXACT] = True
         return inputs
@@ -155,7 +157,8 @@ class Trainer(transformers.Trainer):
         return clip_grad_norm_(model.parameters(), math.inf)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        # A sentence-transformers evaluator calls the model unequally often on the ranks.
+        # A sentence-transformers evaluator calls the model a different number of times on each
+        # rank.
         with gathered(self.model, enabled=getattr(self, "evaluator", None) is not None):
             return super().evaluation_loop(*args, **kwargs)
 
@@ -195,7 +198,8 @@ class Trainer(transformers.Trainer):
         if hasattr(self.model, "peft_config"):
             saving.save_pretrained(self.model, folder)
         elif isinstance(self.model, transformers.PreTrainedModel):
-            # Resuming is simplest by the model's own names, but a checkpoint's files get uploaded.
+            # A checkpoint uses the model's own names, which is simplest for resuming, unless its
+            # files are uploaded to the Hub.
             is_original = self.args.push_to_hub or not self._is_saving_checkpoint
             saving.save_pretrained(self.model, folder, save_original_format=is_original)
         else:
@@ -208,7 +212,7 @@ class Trainer(transformers.Trainer):
                 torch.save(self.args, folder / TRAINING_ARGS_NAME)
 
     def _is_overridden(self, method: str) -> bool:
-        """Whether a class that this one is combined with has a way of its own."""
+        """Whether another base class, such as `SFTTrainer`, overrides this method of `Trainer`."""
         return getattr(super(), method).__func__ is not getattr(transformers.Trainer, method)
 
     @contextlib.contextmanager
@@ -226,7 +230,7 @@ class Trainer(transformers.Trainer):
         save([self.model], Folder(folder), [self.optimizer], schedule, weights={})
         with together.on_all_ranks(f"save to {output_dir}", "The optimizer has been saved."):
             if world.rank() == 0:
-                torch.save(_PointsBack(), Path(output_dir, OPTIMIZER_NAME))
+                torch.save(_OptimizerFileStub(), Path(output_dir, OPTIMIZER_NAME))
                 torch.save(schedule, Path(output_dir, SCHEDULER_NAME))
 
     def _load_optimizer_and_scheduler(self, folder: str | None) -> None:
@@ -236,7 +240,7 @@ class Trainer(transformers.Trainer):
         source = Folder(Path(folder, _OPTIMIZER_FOLDER))
         try:
             schedule = load([self.model], source, [self.optimizer], strict=True, with_weights=False)
-        except CheckpointNotFoundError as error:  # a script would take that for no checkpoint
+        except CheckpointNotFoundError as error:  # a script would start from scratch
             raise CheckpointError(f"{folder} has lost its optimizer: {error}") from None
         self.lr_scheduler.load_state_dict(_for_groups(schedule, len(self.optimizer.param_groups)))
 
@@ -253,10 +257,11 @@ class Trainer(transformers.Trainer):
                 super()._load_best_model()
 
 
-class _PointsBack:
-    """Without the file of its optimizer, the stock `Trainer` would silently start a new one.
+class _OptimizerFileStub:
+    """Saved as `optimizer.pt`, since the stock `Trainer` silently skips a missing optimizer.
 
-    Loading this raises with our words, by a call that `weights_only` allows.
+    Loading it raises an error that contains our explanation. It passes that to `torch.device`,
+    which `weights_only` allows.
     """
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -268,7 +273,7 @@ class _PointsBack:
 
 
 def _for_groups(schedule: dict[str, Any], count: int) -> dict[str, Any]:
-    """A scheduler's state for `count` groups. Transformers makes more for each mesh."""
+    """A scheduler's state, adapted to `count` groups. Transformers splits groups by mesh."""
     saved = len(schedule.get("_last_lr", ()))
     lists = {k: v for k, v in schedule.items() if isinstance(v, list) and len(v) == saved != count}
     if saved and any(entry != entries[0] for entries in lists.values() for entry in entries):

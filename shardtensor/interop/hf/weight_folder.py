@@ -15,13 +15,13 @@ from shardtensor.interop.hf import tensor_files
 from shardtensor.progress import progress
 
 State = dict[str, Tensor]
-# Calls a function on the rank that writes; see `replacing`.
+# Calls a function on rank 0 only, and raises any error later. See replacing.py.
 Attempt = Callable[..., Any]
 
 
 def blank(shape: torch.Size, own: torch.dtype, wanted: torch.dtype | None) -> Tensor:
-    """What stands for a tensor in a plan. Only floating ones take the dtype that is `wanted`."""
-    is_cast = wanted and own.is_floating_point and own != torch.float4_e2m1fn_x2  # which has pairs
+    """A meta tensor with the shape and dtype to be written. Only floats are cast to `wanted`."""
+    is_cast = wanted and own.is_floating_point and own != torch.float4_e2m1fn_x2  # packed in pairs
     return torch.empty(shape, dtype=wanted if is_cast else own, device="meta")
 
 
@@ -44,9 +44,11 @@ def write(
     header: dict[str, str] | None = None,
     **metadata: int,
 ) -> None:
-    """`fetch` is called on every rank.
+    """Write the tensors that `blanks` describe. All ranks call this, and only rank 0 writes.
 
-    `convert` gives each of the `groups` its names and layout on disk. By default each key is one.
+    `fetch` is called with each key on every rank, and returns the whole tensor on rank 0. `convert`
+    turns each of the `groups` of keys into the names and tensors to store. By default each key is a
+    group of its own.
     """
     parts = [{key: blanks[key] for key in keys} for keys in groups or [[key] for key in blanks]]
     files, tag = _split(parts, most_bytes), f".{variant}" if variant else ""
@@ -89,7 +91,7 @@ def _stream(
     convert: Callable[[State], State],
     header: dict[str, str],
 ) -> State:
-    """Write one file, and return blanks of what is in it."""
+    """Write one file, and return meta tensors that describe what is in it."""
 
     # Wide dtypes first, so that every tensor is aligned in the file.
     def converted(part: State) -> State:

@@ -1,4 +1,4 @@
-"""The state of a whole model, in any layout and over all stages, as seen from the first rank."""
+"""Bringing a model's state to rank 0 a tensor at a time, from any layout and all stages."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -22,7 +22,7 @@ _CPU = torch.device("cpu")
 
 
 class WholeState:
-    """All ranks make one, and fetch the same names in the same order."""
+    """A model's state dict on all ranks. All must make one, and fetch names in the same order."""
 
     def __init__(self, stages: list[nn.Module], quantizer: Any = None) -> None:
         self.own: dict[str, Tensor] = {
@@ -30,14 +30,14 @@ class WholeState:
             for stage in stages
             for key, value in stage.state_dict(keep_vars=True).items()
         }
-        # What the files' headers must say, to put quantised weights together again.
+        # The safetensors metadata that is needed to rebuild quantised weights.
         self.header = self._take_apart(quantizer)
         facts = {
             name: (t.shape, t.dtype, isinstance(t, nn.Parameter), mesh_of(t))
             for name, t in self.own.items()
             if world.rank() in mesh_of(t)
         }
-        # For each name, those of the first rank that has it.
+        # For each name, the facts from the first rank that has it.
         self._facts = together.merge(_ACTION, facts, lambda low, high: low | high | low)
         if any(f[2] and len(f[3]) < world.size() for f in self._facts.values()):
             self._require_equal_copies()
@@ -49,7 +49,7 @@ class WholeState:
         return self._facts[name][2]
 
     def fetch(self, name: str, dtype: torch.dtype | None) -> Any:
-        """The tensor in the first rank's host memory, and None elsewhere."""
+        """The whole tensor in rank 0's host memory. Other ranks get None."""
         shape, own_dtype, _, mesh = self._facts[name]
         dtype = weight_folder.blank(shape, own_dtype, dtype).dtype
         whole = None
@@ -62,11 +62,15 @@ class WholeState:
         return _relay(name, mesh, whole)
 
     def _take_apart(self, quantizer: Any) -> dict[str, str]:
-        """Put a tensor subclass's parts in its place, under the names that its library reads."""
+        """Replace quantised tensor subclasses by their inner tensors, named as their library does.
+
+        Returns the metadata for the files' headers.
+        """
         wrappers = {name: tensor for name, tensor in self.own.items() if is_wrapper(tensor)}
         if quantizer is None or not wrappers:
             return {}
-        # The library takes no other subclass, and only lists the other tensors.
+        # The library rejects other subclasses, and only lists the names of plain tensors, so an
+        # empty tensor can replace each of the others.
         listed = dict.fromkeys(self.own, torch.empty(0)) | wrappers
         with torch.no_grad():
             parts, header = quantizer.get_state_dict_and_metadata(
@@ -92,10 +96,10 @@ class WholeState:
 
 
 def _relay(name: str, mesh: Ranks, whole: Tensor | None) -> Tensor | None:
-    """Send a tensor from the first rank of its mesh to the first of the world."""
-    is_taker, channel = world.rank() == 0, channel_of(range(world.size()))
+    """Send a tensor from the first rank of its mesh to global rank 0."""
+    is_receiver, channel = world.rank() == 0, channel_of(range(world.size()))
     together.meet(f"save {name}")
-    parcels = [] if whole is None else [(mesh[0] if is_taker else 0, whole.contiguous())]
-    sends, receives = ([], parcels) if is_taker else (parcels, [])
+    messages = [] if whole is None else [(mesh[0] if is_receiver else 0, whole.contiguous())]
+    sends, receives = ([], messages) if is_receiver else (messages, [])
     transport.swap(channel, _CPU, sends, receives, lambda: f"save {name}")()
-    return whole if is_taker else None
+    return whole if is_receiver else None

@@ -1,4 +1,4 @@
-"""The part of the strategy that saves and resumes, and keeps what Lightning promises of that."""
+"""The part of the Lightning strategy that saves checkpoints and resumes from them."""
 
 import io
 import os
@@ -26,11 +26,11 @@ from shardtensor.construct.shard import place
 from shardtensor.errors import CheckpointError, UnsupportedError, UsageError
 from shardtensor.interop.lightning import names
 
-# Where each of a loaded checkpoint's `optimizer_states` says that the real one is.
+# In a loaded checkpoint, each of `optimizer_states` has under this key the folder of its state.
 _FOLDER = "shardtensor_folder"
-# Under this key, the trainer's state is one pickle, since it holds objects that need their code.
+# The key of the trainer's state as one pickle, if it has objects that `weights_only` refuses.
 _PICKLE = "shardtensor_pickle"
-# Under this one are the optimizers' `param_groups`, as the script's hooks have left them.
+# The key of the optimizers' `param_groups`, as the script's hooks have left them.
 _GROUPS = "shardtensor_param_groups"
 _GOES_ON = "Training can go on."
 _STATE_REMEDY = (
@@ -40,7 +40,7 @@ _STATE_REMEDY = (
 
 
 class _InFolder(dict[str, Any]):
-    """What the script's hooks see of an optimizer's state dict, whose state is in the folder."""
+    """An optimizer's state dict as load hooks see it. Its `state` stays in the folder."""
 
     def __missing__(self, key: str) -> NoReturn:
         raise UnsupportedError(f"A sharded checkpoint does not show {key!r} here. {_STATE_REMEDY}")
@@ -49,7 +49,7 @@ class _InFolder(dict[str, Any]):
 class ShardedCheckpoints(DDPStrategy):
     _broadcast_buffers: bool
     _is_alone = False
-    # The handler of Slurm's warning of the time limit, and the signal if it has come.
+    # Lightning's handler for Slurm's warning of the time limit, and the signal once it has come.
     _requeue: Callable[..., Any] | None = None
     _received: int | None = None
 
@@ -62,7 +62,7 @@ class ShardedCheckpoints(DDPStrategy):
         return type(plugin) is not TorchCheckpointIO
 
     def _is_uploaded(self) -> bool:
-        """Loggers pass over a folder."""
+        """Whether a logger uploads checkpoints. Loggers skip folders, so they need one file."""
         return any(getattr(each, "_log_model", 0) for each in self.lightning_module.trainer.loggers)
 
     # Saving
@@ -70,7 +70,7 @@ class ShardedCheckpoints(DDPStrategy):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
     ) -> None:
-        """A sharded folder, or the one file that plain Lightning writes."""
+        """Save a sharded folder if possible, and otherwise the one file that Lightning writes."""
         signals.look_for_handlers()
         if signals.in_handler() or self._has_failed_alone():
             self._save_alone(checkpoint, str(filepath), storage_options)
@@ -97,7 +97,7 @@ class ShardedCheckpoints(DDPStrategy):
             super().remove_checkpoint(filepath)
 
     def _is_folder(self, path: str) -> bool:
-        """A plugin of the script's own may have paths that mean nothing to us."""
+        """Whether `path` is a sharded checkpoint. A custom plugin's paths may not be real ones."""
         return (not self._has_own_plugin() or os.path.isdir(path)) and names.is_folder(path)
 
     def _prepare(self, path: str, as_folder: bool) -> str:
@@ -116,7 +116,7 @@ class ShardedCheckpoints(DDPStrategy):
 
     def _wait_for_files(self) -> None:
         if isinstance(self.checkpoint_io, AsyncCheckpointIO):
-            self.checkpoint_io.teardown()  # it starts again by itself
+            self.checkpoint_io.teardown()  # waits for pending writes; it restarts on next use
 
     def _save_folder(self, checkpoint: dict[str, Any], folder: Folder) -> None:
         states = checkpoint["optimizer_states"]
@@ -128,7 +128,7 @@ class ShardedCheckpoints(DDPStrategy):
         groups = [[_numbers_of(g) for g in state.get("param_groups", ())] for state in states]
         rest = {**checkpoint, "optimizer_states": [], _GROUPS: groups}
         weights = rest.pop("state_dict")
-        # Such as a callback's averaged weights.
+        # Other sharded state, such as a callback's averaged weights, is saved in shards too.
         others = {
             k: rest.pop(k) for k in list(rest) if any(map(is_distributed, values.leaves(rest[k])))
         }
@@ -155,7 +155,10 @@ class ShardedCheckpoints(DDPStrategy):
         return self._is_alone
 
     def _save_alone(self, checkpoint: dict[str, Any], path: str, options: Any) -> None:
-        """As under DDP, the first rank writes one file. See [Note: acting alone]."""
+        """Save one file from rank 0, as under DDP, when the other ranks may not be saving.
+
+        See [Note: acting alone] in comm/rounds.py.
+        """
         if self.is_global_zero:
             whole = apply_to_collection(checkpoint, Tensor, lambda t: parts.whole(t).cpu())
             self._save_file(whole, path, self._prepare(path, as_folder=False), options)
@@ -167,7 +170,8 @@ class ShardedCheckpoints(DDPStrategy):
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         return decision if self._is_alone else super().reduce_boolean_decision(decision, all)
 
-    # Slurm's signal reaches each rank somewhere else in a step, so its handler waits for the next.
+    # Slurm's signal reaches each rank at a different point of a step, so handling it is put off
+    # until the next step begins.
 
     def on_train_start(self) -> None:
         super().on_train_start()
@@ -185,7 +189,7 @@ class ShardedCheckpoints(DDPStrategy):
         super().on_train_batch_start(batch, batch_idx)
         if self._requeue is None:
             return
-        # The first rank requeues the job, and the others' signal may come a step later.
+        # Go by rank 0's signal: it requeues the job, and the others may get theirs a step later.
         own = self._received if self.is_global_zero else None
         if received := together.merge("look for Slurm's signal", own, lambda low, _: low):
             self._received = None
@@ -197,7 +201,7 @@ class ShardedCheckpoints(DDPStrategy):
         path = str(self.broadcast(checkpoint_path))
         if not self._on_first_rank(f"load {path}", lambda: self._is_folder(path)):
             return super().load_checkpoint(checkpoint_path, weights_only)
-        self.shard_model()  # this comes before `setup`, and each rank is to read only its part
+        self.shard_model()  # `setup` has not run yet, and each rank must read only its shards
         own = self.lightning_module.state_dict()
         keys = {plain_name(self.lightning_module, key): key for key in own}
         like = {name: own[key] for name, key in keys.items()}
@@ -208,7 +212,8 @@ class ShardedCheckpoints(DDPStrategy):
         state_dict = {keys.get(name, name): value for name, value in weights.items()}
         states = [
             _InFolder({_FOLDER: path, **({"param_groups": groups} if groups else {})})
-            for groups in rest.pop(_GROUPS, [None])  # releases up to 0.3 have not saved them here
+            # Checkpoints of releases up to 0.3 lack this key.
+            for groups in rest.pop(_GROUPS, [None])
         ]
         return {**rest, **others, "state_dict": state_dict, "optimizer_states": states}
 

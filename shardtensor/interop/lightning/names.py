@@ -1,9 +1,11 @@
-"""Giving a checkpoint its name, which Lightning takes for that of one file that is always whole.
+"""Putting a checkpoint under its name, which Lightning expects to be one complete file.
 
-It resumes from the newest name that it finds. So a folder is written under a hidden name beside
-its own, unless it can replace an earlier one from within; see [Note: replacing a checkpoint].
-An object store cannot rename, but holds a file and a folder of one name. Then the folder counts.
-Only the first rank calls what is here.
+Lightning resumes from the newest name that it finds, so an unfinished folder must not have one. A
+folder is therefore written under a hidden name and then renamed, unless it replaces an earlier
+folder, which is atomic; see [Note: replacing a checkpoint] in checkpoint/commit.py. An object store
+cannot rename, but can hold a file and a folder of the same name. The folder then wins.
+
+Only rank 0 calls these functions.
 """
 
 import os
@@ -25,7 +27,7 @@ def is_folder(path: str) -> bool:
 
 
 def prepare(path: str, *, as_folder: bool) -> str:
-    """Where to write what is to get this name. Pass that to `finish`."""
+    """The path at which to write the checkpoint that is to be named `path`. Pass it to `finish`."""
     folder, place = Folder(path), _place(path)
     if not as_folder and not (place and place.is_symlink()) and is_folder(path):
         for name in (name for name in folder.sizes() if not commit.is_own(name)):
@@ -39,7 +41,7 @@ def prepare(path: str, *, as_folder: bool) -> str:
 
 
 def finish(path: str, written: str, *, as_folder: bool) -> None:
-    """Give what has been written its name, and remove whatever had that before."""
+    """Rename `written` to `path`, and remove whatever had that name before."""
     folder, place = Folder(path), _place(path)
     if place is None and as_folder and folder.is_file():
         folder.remove_file()
@@ -60,7 +62,7 @@ def finish(path: str, written: str, *, as_folder: bool) -> None:
 
 
 def remove(path: str) -> None:
-    """Remove a folder, or a link to one. Its name goes first."""
+    """Remove a folder, or a link to one. A local one is hidden first, so none is seen half gone."""
     if (place := _place(path)) is None:
         _empty(Folder(path))
     else:
@@ -73,17 +75,17 @@ def _place(path: str) -> Path | None:
 
 
 def _prefix(place: Path) -> str:
-    """It has no part of the name, since Lightning finds some checkpoints by such parts."""
+    """The prefix of hidden names. It hashes the name, since Lightning finds files by substring."""
     return f".shardtensor-{xxhash.xxh32_hexdigest(os.fsencode(place.name))}-"
 
 
 def _hidden(place: Path, kind: str) -> Path:
-    """A name that no host has looked up before; see [Note: cached names]."""
+    """A new name that no NFS client has cached; see [Note: cached names]."""
     return place.with_name(f"{_prefix(place)}{kind}-{uuid.uuid4().hex[:8]}")
 
 
 def _clear_hidden(place: Path) -> None:
-    """Those of saves to this name that were killed go too."""
+    """Remove all hidden files and folders for this name, including those of killed saves."""
     for hidden in place.parent.glob(f"{_prefix(place)}*"):
         if hidden.is_symlink() or not hidden.is_dir():
             hidden.unlink()

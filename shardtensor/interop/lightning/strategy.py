@@ -27,8 +27,8 @@ _wrapped_here: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 class ShardTensorStrategy(ShardedCheckpoints):
     """DDP's training with every parameter sharded. `configure_model()` runs under `init()`.
 
-    The arguments that are named here are those of `shardtensor.wrap()`; a model that
-    `configure_model()` has wrapped keeps its own. The rest are `DDPStrategy`'s.
+    The arguments named here are passed to `shardtensor.wrap()`, unless `configure_model()` has
+    wrapped the model itself. All other arguments are those of `DDPStrategy`.
     """
 
     strategy_name = "shardtensor"
@@ -82,8 +82,8 @@ class ShardTensorStrategy(ShardedCheckpoints):
         self.precision_plugin.convert_module(model)
         self.model_to_device()
         # A model that `configure_model()` has wrapped keeps its settings.
-        is_users = any(UNIT in vars(module) for module in model.modules())
-        if model in _wrapped_here or not is_users:
+        is_wrapped = any(UNIT in vars(module) for module in model.modules())
+        if model in _wrapped_here or not is_wrapped:
             _wrapped_here.add(model)
             wrap(model, offload=self._offload if self._offloads() else None, **self._wrap_options)
         self.model = ForTrainers(model, broadcast_buffers=self._broadcast_buffers)
@@ -97,7 +97,8 @@ class ShardTensorStrategy(ShardedCheckpoints):
             return
         for module in self.lightning_module.modules():
             if isinstance(module, LightningModule):
-                module._device = self.root_device  # which is all that its `to` would have to do
+                # All that `to()` must do, as the shards stay on the host.
+                module._device = self.root_device
 
     def _offloads(self) -> bool:
         is_on_device = self.root_device.type != "cpu"
