@@ -35,6 +35,7 @@ from shardtensor.tensor.operands import replace, tensors_in
 from shardtensor.tensor.report import Report
 from shardtensor.tensor.storage import NO_JOB_YET, Storage, running
 from shardtensor.tensor.streams import Queued, Streams
+from shardtensor.tensor.write_checks import read_write_checks
 
 # The queue is settled at this length, since a round in which the ranks differ sends all of it.
 _MOST_JOBS = 4096
@@ -116,7 +117,7 @@ class Queue:
         for store in job.stores:
             has_checks = store.source_has_changed or store.pending_work or store.write_checks
             if has_checks and not (store.last_writer or (overwrites and store in job.written)):
-                store.read_write_checks(job.may_wait)
+                read_write_checks(store, job.may_wait)
                 store.require_current()
             if store.private is not None:
                 is_private = True

@@ -28,6 +28,7 @@ from shardtensor.layout import Cuts, Piece, Window
 from shardtensor.tensor import building, digest, pages
 from shardtensor.tensor.digest import Digest
 from shardtensor.tensor.served import Shard
+from shardtensor.tensor.write_checks import WriteChecks, read_write_checks
 
 # Past this many logged writes, as in a loop over rows, the storage is materialized.
 _LONGEST_LOG = 256
@@ -58,14 +59,6 @@ class Membership(Protocol):
 
     def drop_plan(self) -> None:
         """Discard the unit's cached gather plan, since this storage is about to change."""
-
-
-class WriteCheck(Protocol):
-    """Flags that tell which storages a pass has written to. See [Note: writes to weights]."""
-
-    @property
-    def has_arrived(self) -> bool: ...
-    def value(self) -> Tensor: ...
 
 
 class Role(enum.Enum):
@@ -126,7 +119,7 @@ class Storage:
     # Tells whether the plain tensor that this storage was cut from has been written to since.
     source_has_changed: Callable[[], bool] | None = None
     # The checks for uncounted writes whose results are still unread. See `write_checks.py`.
-    write_checks: tuple[tuple[WriteCheck, slice], ...] = ()
+    write_checks: WriteChecks = ()
 
     def __init__(
         self,
@@ -293,7 +286,7 @@ class Storage:
         if self.last_writer:
             self.settle()
         if self.write_checks:
-            self.read_write_checks(can_wait)
+            read_write_checks(self, can_wait)
         if self.whole is not None:
             return self.whole[self.start : self.stop]
         is_usual = not (self.pending_work or self.source_has_changed or self.private)
@@ -312,21 +305,6 @@ class Storage:
                 "cannot. Write to the sharded tensor itself, or give it a `.clone()` of the other."
             )
         self.catch_up()
-
-    def read_write_checks(self, can_wait: bool) -> None:
-        if self.queue is not None and self.queue.channel.is_bystander():
-            return  # they are the training thread's
-        while self.write_checks and (can_wait or self.write_checks[0][0].has_arrived):
-            flags, own = self.write_checks[0]
-            with internals.outside_user_modes():
-                is_written = bool(flags.value()[own].any())
-            if is_written:
-                raise UnsupportedError(
-                    f"In an earlier pass, a kernel or a collective wrote to {self.name} without "
-                    "torch counting the write. It was found only now, so the write is "
-                    "lost. Give that call the parameter's `.data`, which makes the write known."
-                )
-            self.write_checks = self.write_checks[1:]
 
     @property
     def buffer(self) -> Tensor:
