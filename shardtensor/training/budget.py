@@ -78,16 +78,16 @@ class UnitMemory:
         """A kept unit reuses its own memory. Others share a pool, except the outermost unit."""
         return self._own_pool if self.is_chosen else self._shared_pool
 
-    def let_go(self) -> None:
+    def free(self) -> None:
         self.writes.settle()
         if (lease := self.lease()) is not None:
             lease.gathered = None
         self._kept = self.for_readers = None
         self._own_pool.clear()
 
-    def let_go_of_all(self) -> None:
+    def reset(self) -> None:
         """Also clear the pool and choose the kept units again, as sizes or devices will change."""
-        self.let_go()
+        self.free()
         if self._shared_pool is not None:
             self._shared_pool.clear()
         if self.budget is not None:
@@ -124,7 +124,7 @@ class SharedBudget(SharedByCopies):
         """Free copies' stale units. A moving average is written each step, but is seldom run."""
         for memory in list(self._of_copies):
             if (gathered := memory.gathered) is not None and not gathered.is_current():
-                memory.let_go()
+                memory.free()
 
     def _choose(self) -> "weakref.WeakSet[UnitMemory]":
         """Prefer the model to its copies, then frozen units, which stay valid, then large ones."""
@@ -135,6 +135,6 @@ class SharedBudget(SharedByCopies):
                 chosen.add(unit.memory)
                 room -= nbytes
             elif unit.memory._kept is not None:
-                unit.memory.let_go()
+                unit.memory.free()
         self._of_copies = weakref.WeakSet(u.memory for u in worth if u.generation)
         return chosen

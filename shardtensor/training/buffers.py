@@ -13,7 +13,7 @@ from shardtensor.training.unit import Unit
 
 class Buffers:
     def __init__(self, module: nn.Module, unit: Unit) -> None:
-        self.sharding, self._source = unit.sharding, unit.buffer_source
+        self._unit, self.sharding, self._source = unit, unit.sharding, unit.buffer_source
         named = (
             shared_buffers(module, self.sharding) if unit.syncs_buffers and self.sharding else ()
         )
@@ -24,6 +24,26 @@ class Buffers:
             if buffer.numel() and (buffer.is_contiguous() or Window.of(buffer).nested)
         }
         self.digest = digest.of_text("\n".join(self.named))
+
+    def sync(self, channel: Channel, digests: frozenset[int], *, is_unsynced: bool) -> None:
+        """Begin a forward that all ranks run. `digests` are the ranks' values of `digest`."""
+        unit = self._unit
+        # As in DDP, the next forward broadcasts only if this one leads to averaged gradients.
+        is_wanted = unit.settings is not None and unit.settings.broadcast_buffers
+        unit.syncs_buffers = is_wanted and torch.is_grad_enabled() and not is_unsynced
+        unit.has_synced_alone = False
+        # Skip the broadcast if no rank has buffers to sync, or each got them in a forward alone.
+        if digests != {0}:
+            self.broadcast(channel, is_agreed=len(digests) == 1)
+
+    def sync_alone(self, channel: Channel) -> None:
+        """Begin a forward that this rank runs without the others."""
+        unit = self._unit
+        if self.named and not unit.has_synced_alone:
+            self.share_alone(channel, unit.key)
+            unit.has_synced_alone = unit.settings is not None and unit.settings.broadcast_buffers
+        if unit.settings is not None and not unit.settings.broadcast_buffers:
+            unit.syncs_buffers = False
 
     def broadcast(self, channel: Channel, *, is_agreed: bool) -> None:
         names = list(self.named)
@@ -39,7 +59,7 @@ class Buffers:
                 self._broadcast(channel, buffers)
 
     def share_alone(self, channel: Channel, key: int) -> None:
-        """Exchange buffers through the shard servers, in a forward that this rank runs alone.
+        """Exchange buffers through the shard servers, the threads that answer for a rank.
 
         Other ranks may run the same forward, and only have come too late to run it together.
         """

@@ -24,7 +24,7 @@ from shardtensor.tensor.base import Sharded, Unsharded
 from shardtensor.tensor.storage import Storage
 from shardtensor.training.autograd.backward import Backward
 from shardtensor.training.autograd.saved import Saving
-from shardtensor.training.autograd.weight_functions import Watch
+from shardtensor.training.autograd.weight_functions import FunctionWatch
 from shardtensor.training.budget import Lease
 from shardtensor.training.copies import Place, WholeCopy
 from shardtensor.training.kept_views import CallEnd
@@ -49,9 +49,9 @@ class CallPhase:
         self._unit: Unit | None = None
         self._lone: dict[Storage, LoneUnit] = {}
         # The evictable storages (oldest first), their total bytes, and those already evicted.
-        self._passing: dict[Storage, None] = {}
-        self._passing_bytes = 0
-        self._dropped: set[Storage] = set()
+        self._evictable: dict[Storage, None] = {}
+        self._evictable_bytes = 0
+        self._evicted: set[Storage] = set()
 
     def enter(self, unit: Unit, during: Pass | None) -> None:
         self._unit = unit
@@ -59,21 +59,21 @@ class CallPhase:
 
     def make_room(self, wanted: Collection[Storage]) -> None:
         """Evict old weights before an operator that uses the `wanted` storages."""
-        while self._passing_bytes > LARGE_BYTES:
-            if (store := next((s for s in self._passing if s not in wanted), None)) is None:
+        while self._evictable_bytes > LARGE_BYTES:
+            if (store := next((s for s in self._evictable if s not in wanted), None)) is None:
                 return
-            del self._passing[store]
-            self._passing_bytes -= store.numel * store.dtype.itemsize
-            self._dropped.add(store)
+            del self._evictable[store]
+            self._evictable_bytes -= store.numel * store.dtype.itemsize
+            self._evicted.add(store)
             self._lone.pop(store).release(self)
 
     def copy_of(self, store: Storage, op: object, *, meets_activations: bool) -> WholeCopy:
         if (unit := self._lone.get(store)) is None:
             unit = self._lone[store] = LoneUnit.of(store)
             unit.users.append(self)
-            if not ((meets_activations and store in self._dropped) or self.call.owns(store)):
-                self._passing[store] = None
-                self._passing_bytes += store.numel * store.dtype.itemsize
+            if not ((meets_activations and store in self._evicted) or self.call.owns(store)):
+                self._evictable[store] = None
+                self._evictable_bytes += store.numel * store.dtype.itemsize
         return unit.copy(op)
 
     def end(self, forward: CallEnd | None = None) -> None:
@@ -223,7 +223,7 @@ class Call:
         unsharded = self.unit.unsharded if self.unit is not None else None
         copy = None if unsharded is None else unsharded.find(store)
         if unsharded and copy and copy.dtype is dtype and copy.buffer.device == device:
-            unsharded.gathered.use_here()
+            unsharded.gathered.use_on_this_stream()
             return copy.view(window)
         # The weight is in no unit, or was replaced since forward, or is read outside backward.
         is_in_backward = internals.in_backward()
@@ -237,7 +237,7 @@ class Call:
                 phase.end()
 
     def _enter_for_backward(self, unit: Unit, phase: CallPhase) -> None:
-        plan, Watch.current = unit.plan(), None
+        plan, FunctionWatch.current = unit.plan(), None
         may_begin = bool(self.channel or plan.layout.remote)
         if (
             during := passes.running(self.channel or unit.channel, may_begin=may_begin)

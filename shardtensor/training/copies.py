@@ -121,17 +121,17 @@ class WholeCopy:
             offset = view.storage_offset() - self._first * self.dtype.itemsize // dtype.itemsize
         return Place(view.shape, view.stride(), offset, dtype, view.is_conj(), view.is_neg())  # type: ignore[arg-type]
 
-    def give(self, plain: Tensor, owner: Sharded, writes: int | None = None) -> None:
+    def track(self, plain: Tensor, owner: Sharded, writes: int | None = None) -> None:
         """Count the writes to `plain`: from now on, or since its version counter was `writes`."""
         self.given.append((plain, owner))
         self._writes += _write_count(plain) if writes is None else writes
 
-    def take_back(self, plain: Tensor | None = None) -> None:
+    def untrack(self, plain: Tensor | None = None) -> None:
         """Stop counting the writes to one of the given tensors, or to all."""
         self.given = [pair for pair in self.given if plain is not None and pair[0] is not plain]
         self._writes = self._count()
 
-    def overlook_writes(self) -> None:
+    def ignore_counted_writes(self) -> None:
         """Forget the writes counted so far, which the caller has made on the shards too."""
         self._writes = self._count()
 
@@ -140,7 +140,9 @@ class WholeCopy:
         if self._before is None:
             self._before = self.whole.clone()
 
-    def keep_writes(self, op: object = "a write in forward", *, is_last: bool = False) -> None:
+    def write_back_changes(
+        self, op: object = "a write in forward", *, is_last: bool = False
+    ) -> None:
         """If the copy has been written to, write it back to the shard."""
         count, before = self._count(), self._before
         if count == self._writes and before is None:

@@ -97,11 +97,11 @@ class Engine:
                 _require_same(tensor)
             if (store := tensor._store) not in used:
                 used[store] = phase.copy_of(store, name, meets_activations=bool(plain_devices))
-                used[store].take_back()
+                used[store].untrack()
             if id(tensor) not in plain:
                 with internals.outside_user_modes():
                     values = internals.get_plain_data(used[store].view(tensor._window))
-                    used[store].give(values, tensor)
+                    used[store].track(values, tensor)
                 plain[id(tensor)] = self.link(tensor, values)
                 is_cast, device = (
                     dtype and membership.cast_dtype(store),
@@ -135,7 +135,7 @@ class Engine:
                 elif internals.write_count(cast):
                     values.copy_(cast)
             for copy in used.values():
-                copy.keep_writes(name)
+                copy.write_back_changes(name)
         if any(membership.is_rounded(store) for _, _, store in casts):
             watched.follow_results(result, func, *given)
         return result

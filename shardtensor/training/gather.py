@@ -50,7 +50,7 @@ class Section:
         values = store.read(can_wait=False) if store.whole is None else store.whole
         return values.to(self.device, self.dtype) if self.offload else values.to(self.dtype)
 
-    def without_the_others(self, op: object) -> Tensor:
+    def fetch_alone(self, op: object) -> Tensor:
         """Fetch the values from the other ranks' shard servers, without a collective."""
         if self.plan is None:
             return self.resident()
@@ -142,13 +142,15 @@ class Gathered:
         self.layout = layout
         self.buffers: dict[Section, Tensor] = {}
         self._finishes: list[Finish] = []
-        self._own = [] if is_alone else [s for s in layout.remote if s.private is not None]
+        self._with_private_copy = (
+            [] if is_alone else [s for s in layout.remote if s.private is not None]
+        )
         device = layout.accelerator
         self._stream = None if device is None else torch.accelerator.current_stream(device)
         with internals.outside_user_modes():
             for section in layout.sections:
                 if is_alone:
-                    self.buffers[section] = section.without_the_others(op)
+                    self.buffers[section] = section.fetch_alone(op)
                     continue
                 self.buffers[section], finish = section.start(op, action, pool)
                 if finish is not None:
@@ -157,17 +159,17 @@ class Gathered:
 
     def advance(self) -> bool:
         """Wait for the all-gathers. See `running_pass.Started`."""
-        if self._finishes or self._own:
+        if self._finishes or self._with_private_copy:
             with internals.outside_user_modes():
                 while self._finishes:
                     self._finishes.pop(0)()
                 # The other ranks get the shard, but this one uses its private copy.
-                while self._own:
-                    if (store := self._own.pop()).private is not None:
+                while self._with_private_copy:
+                    if (store := self._with_private_copy.pop()).private is not None:
                         self.whole_of(store).copy_(store.private.values)
         return True
 
-    def use_here(self) -> torch.Stream | None:
+    def use_on_this_stream(self) -> torch.Stream | None:
         """Make the buffers safe to use on the current stream, and return that stream."""
         if self._stream is None:
             return None
@@ -188,7 +190,7 @@ class Gathered:
     def is_current(self) -> bool:
         return self.versions == self.layout.versions()
 
-    def renew_residents(self) -> None:
+    def refresh_residents(self) -> None:
         """Read the resident storages again, if there was a write since the prefetch began."""
         if not self.is_current():
             with internals.outside_user_modes():
@@ -230,6 +232,6 @@ def gather_outside_pass(layout: Layout, op: object, action: str, *, is_read: boo
 def only_values(gathered: Gathered) -> Tensor:
     """The values of a layout's only storage, in memory that holds nothing else."""
     ((store,), (buffer,)) = gathered.layout.stores, gathered.buffers.values()
-    gathered.use_here()
+    gathered.use_on_this_stream()
     with internals.outside_user_modes():
         return buffer if len(buffer) == store.numel else gathered.whole_of(store).clone()

@@ -181,21 +181,11 @@ def _join_pass(forward: _Forward, unit: Unit, module: nn.Module) -> Pass | None:
         facts=0 if unit.has_synced_alone else buffers.digest,
         frame=forward.frame,
     )
-    if forward.own_pass is None:  # see [Note: acting alone]
+    if forward.own_pass is None:  # see [Note: acting alone] in `comm/rounds.py`
         forward.is_alone = True
-        if buffers.named and not unit.has_synced_alone:
-            buffers.share_alone(channel, unit.key)
-            unit.has_synced_alone = unit.settings is not None and unit.settings.broadcast_buffers
-        if unit.settings is not None and not unit.settings.broadcast_buffers:
-            unit.syncs_buffers = False
+        buffers.sync_alone(channel)
         return None
     forward.own_pass.before_end.append(recover)
-    if passes.SERVING in digests:  # a rank that has no batch keeps its buffers, and so do all
-        return forward.own_pass
-    # As in DDP, a forward that leads to no averaging is followed by one with no broadcast.
-    is_wanted = unit.settings is not None and unit.settings.broadcast_buffers
-    unit.syncs_buffers = is_wanted and torch.is_grad_enabled() and not is_unsynced
-    unit.has_synced_alone = False
-    if digests != {0}:  # skip it if every rank got the buffers in a forward of its own
-        buffers.broadcast(channel, is_agreed=len(digests) == 1)
+    if passes.SERVING not in digests:  # if some rank has no batch, no rank broadcasts buffers
+        buffers.sync(channel, digests, is_unsynced=is_unsynced)
     return forward.own_pass

@@ -25,12 +25,12 @@ from shardtensor.tensor.base import Sharded, Unsharded, sharded
 from shardtensor.tensor.storage import Storage
 from shardtensor.training import copies, watched
 from shardtensor.training.copies import Place, WholeCopy
-from shardtensor.training.watched import Followed
+from shardtensor.training.watched import WatchedView
 
 _DEPTH = 3
 
 
-class _Kept:
+class _KeptView:
     """The record of one view. It refers to the view weakly, since a stand-in refers to it."""
 
     def __init__(self, view: Tensor, copy: WholeCopy, *, keeps_memory: bool) -> None:
@@ -58,7 +58,7 @@ class KeptViews:
     """The kept views of one unit (one module's weights). Use it under `outside_user_modes`."""
 
     def __init__(self) -> None:
-        self.kept: list[_Kept] = []
+        self.kept: list[_KeptView] = []
 
     def release(self, copy: WholeCopy, call: "CallEnd") -> list[Tensor]:
         """At a reshard, take the views off `copy`.
@@ -66,7 +66,7 @@ class KeptViews:
         Returns the bases of those that gave up memory.
         """
         alive = (reference() for reference in copy.views)
-        views: dict[int, Tensor] = {id(v): v for v in alive if isinstance(v, Followed)}
+        views: dict[int, Tensor] = {id(v): v for v in alive if isinstance(v, WatchedView)}
         bases = [base for view in views.values() if (base := internals.base_of(view)) is not view]
         views.update({id(base): base for base in bases if not isinstance(base, Unsharded)})
         released = []
@@ -77,7 +77,7 @@ class KeptViews:
             is_used = internals.references_in_torch(view) > sum(base is view for base in bases)
             is_used = is_used or id(view) in call.outputs
             keeps_memory = is_used or call.may_know_address_of(view)
-            self.kept.append(kept := _Kept(view, copy, keeps_memory=keeps_memory))
+            self.kept.append(kept := _KeptView(view, copy, keeps_memory=keeps_memory))
             if is_used:  # the model goes on to compute with it
                 kept.stand_in_after_a_write()
             else:
@@ -96,11 +96,11 @@ class KeptViews:
                 values = copy.view(kept.place)
                 if not kept.keeps_memory:
                     internals.set_plain_data(view, values)
-                    copy.give(view, sharded(kept.store, Window(*kept.place)))
+                    copy.track(view, sharded(kept.store, Window(*kept.place)))
                     watched.watch_view(view, copy)
                     continue
                 if kept.version != kept.store.digest.version:
-                    _copy_once(internals.get_plain_data(view), values, kept.place)
+                    _copy_expanded(internals.get_plain_data(view), values, kept.place)
                     kept.version = kept.store.digest.version
                 kept.stand_in_after_a_write()
                 self.kept.append(kept)
@@ -143,7 +143,7 @@ class CallEnd:
         return found
 
 
-def _copy_once(target: Tensor, source: Tensor, place: Place) -> None:
+def _copy_expanded(target: Tensor, source: Tensor, place: Place) -> None:
     """Copy each element once. Torch refuses to write to an expanded view, which repeats them."""
     once = tuple(slice(None) if step else slice(1) for step in place.stride)
     target[once].copy_(source[once])

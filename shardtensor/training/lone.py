@@ -26,7 +26,7 @@ class LoneUnit:
     def release(self, user: User) -> None:
         self.users.remove(user)
         if not self.users:
-            self._let_go()
+            self._free()
 
     def copy(self, op: object) -> WholeCopy:
         """The whole copy, which is gathered again if the storage has changed."""
@@ -35,7 +35,7 @@ class LoneUnit:
         if copy is not None and copy.is_current and not store.is_resident:
             return copy
         del copy
-        self._let_go()
+        self._free()
         whole = copies.gather_whole(store, op)
         with internals.without_torch_functions():
             self._copy = new = WholeCopy.on(whole, store, self)
@@ -47,7 +47,7 @@ class LoneUnit:
         if (unit := membership.unit_of(store)) is not None and (copy := self._copy) is not None:
             unit.follow(store, lambda _: copy.whole)
 
-    def _let_go(self) -> None:
+    def _free(self) -> None:
         if (copy := self._copy) is not None:
             self._copy = None
             with internals.outside_user_modes():

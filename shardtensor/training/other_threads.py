@@ -77,7 +77,7 @@ def _values(unit: Unit, plan: UnitPlan) -> Gathered:
     if (found := memory.for_readers) is None or not found.can_serve(plan.layout):
         found = gather_outside_pass(plan.layout, "forward", f"gather {unit.name}", is_read=True)
         found.versions, memory.for_readers = versions, found if memory.is_chosen else None
-    found.use_here()
+    found.use_on_this_stream()
     return found
 
 

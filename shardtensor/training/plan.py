@@ -89,7 +89,7 @@ class UnitPlan:
             for p in self.parameters
         ]
         # The data that the unsharded parameters have while the unit is sharded.
-        self.nothing = [
+        self.empties = [
             torch.empty(0, dtype=dtypes[store], device=self.layout.section_of[store].device)
             for store in self.stores
         ]
@@ -102,13 +102,13 @@ class UnitPlan:
         self.placed_unsharded = [parameter.unsharded for _, parameter in places]
         guards = [guard for slot in slots for guard in _guards(slot, self.by_id)]
         self._guarded_tables, self._guarded_keys = [g[0] for g in guards], [g[1] for g in guards]
-        self._guarded = self._look()
+        self._guarded = self._current_ids()
 
-    def holds(self) -> bool:
+    def is_valid(self) -> bool:
         """Whether the modules still hold the parameters that the plan was made for."""
-        return self._guarded == self._look()
+        return self._guarded == self._current_ids()
 
-    def _look(self) -> list[int]:
+    def _current_ids(self) -> list[int]:
         return list(map(id, map(dict.get, self._guarded_tables, self._guarded_keys)))
 
     def _adopt(self, store: Storage, unit: UnitOfStorage, exact: frozenset[Slot]) -> torch.dtype:

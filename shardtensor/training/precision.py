@@ -39,11 +39,11 @@ class Precision:
 def kept_in_float32(model: nn.Module, dtype: torch.dtype | None) -> set[tuple[nn.Module, str]]:
     """The parameters that transformers would not load in `dtype`, by owner and name."""
     lists = ["_keep_in_fp32_modules_strict", *["_keep_in_fp32_modules"] * (dtype == torch.float16)]
-    kept: set[tuple[nn.Module, str]] = set()
+    exact: set[tuple[nn.Module, str]] = set()
     for module in model.modules() if dtype in (torch.float16, torch.bfloat16) else ():
         if globs := [glob for name in lists for glob in getattr(module, name, None) or ()]:
             pattern = re.compile("|".join(globs).replace("*", ".*"))
             for path, owner in module.named_modules():
                 names = (name for name in owner._parameters if pattern.search(f"{path}.{name}"))
-                kept.update((owner, name) for name in names)
-    return kept
+                exact.update((owner, name) for name in names)
+    return exact

@@ -37,10 +37,11 @@ from shardtensor.training.plan import UnitPlan, warn_of_lost_savings
 from shardtensor.training.pool import Pool
 from shardtensor.training.precision import Precision
 from shardtensor.training.schedule import passes, registry
-from shardtensor.training.schedule.all_gather import FIRST_ALONE, GATHER, REDUCE, AllGather
+from shardtensor.training.schedule.all_gather import FIRST_SINGLE, GATHER, REDUCE, AllGather
 from shardtensor.training.schedule.collective_order import Key
 from shardtensor.training.schedule.reduce import Reduce
 from shardtensor.training.schedule.running_pass import Pass
+from shardtensor.training.settings import Settings, as_builtin, from_builtins
 from shardtensor.training.unsharded import UnshardedParameter
 from shardtensor.training.unsharded_unit import UnshardedUnit, refuse_late_write
 
@@ -54,20 +55,6 @@ class State(enum.Enum):
     SHARDED = "only in the shards"
     GATHERED = "also in memory that a call keeps for its backward, or the unit within a budget"
     UNSHARDED = "in that memory, which the modules' parameters show"
-
-
-@dataclass(frozen=True)
-class Settings:
-    """The arguments of one call of `wrap()`."""
-
-    chosen: Sequence[nn.Module] = ()
-    is_default_choice: bool = True
-    precision: Precision | None = None
-    reshard_after_forward: bool = True
-    broadcast_buffers: bool = True
-    ignored: Sequence[Tensor] = ()
-    keep_gathered: int = 0
-    offload: Offload | None = None
 
 
 @dataclass(eq=False)
@@ -115,7 +102,7 @@ class Unit:
         self.unsharded: UnshardedUnit | None = None
         self._plan: UnitPlan | None = None
         # The `UnshardedParameter`s by the `id` of the sharded ones. They outlast the plan.
-        self._lasting: dict[int, UnshardedParameter] = {}
+        self._unsharded_parameters: dict[int, UnshardedParameter] = {}
         # Their version counters at the last reshard, to detect a later write through a view.
         self._write_counts: list[int] | None = None
         self._views, self._reduce = KeptViews(), Reduce.none
@@ -125,8 +112,7 @@ class Unit:
         self._stream: torch.Stream | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle as builtin types, so that our classes are free to change."""
-        state = {name: _as_builtin(getattr(self, name)) for name in self.__dataclass_fields__}
+        state = {name: as_builtin(getattr(self, name)) for name in self.__dataclass_fields__}
         # All ranks have the same count of meetings (exchanges of messages). With it in the key,
         # earlier copies that one rank made alone do not change the key of this copy.
         clock = meetings_among(sharding.ranks) if (sharding := self.sharding) else 0
@@ -134,13 +120,8 @@ class Unit:
         return new_unit, (), state | changes
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        fields = {name: state[name] for name in self.__dataclass_fields__ if name in state}
-        fields["slots"] = [Slot(*slot) for slot in state["slots"]]
-        fields["exact"] = frozenset(Slot(*slot) for slot in state.get("exact", ()))
-        fields["budget"] = (
-            budget if isinstance(budget := state.get("budget"), SharedBudget) else None
-        )
-        self.__init__(**_with_records(fields))  # type: ignore[misc]
+        stored = {name: state[name] for name in self.__dataclass_fields__ if name in state}
+        self.__init__(**from_builtins(stored))  # type: ignore[misc]
 
     @functools.cached_property
     def own_modules(self) -> frozenset[int]:
@@ -178,7 +159,7 @@ class Unit:
         self.is_removed = True
         if self.budget is not None:
             self.budget.units.pop(self, None)
-            self.memory.let_go_of_all()
+            self.memory.reset()
         self.budget = self.memory.budget = None
         for handle in self.handles:
             handle.remove()
@@ -189,13 +170,14 @@ class Unit:
         """The current plan, which is made anew if the modules' parameters have changed."""
         if self.unsharded is not None:
             return self.unsharded.plan
-        if (plan := self._plan) is not None and plan.holds():
+        if (plan := self._plan) is not None and plan.is_valid():
             return plan
         self.drop_plan()
         with internals.outside_user_modes():
-            plan = UnitPlan(self, self.slots, self.exact, self.offload, self._lasting)
+            plan = UnitPlan(self, self.slots, self.exact, self.offload, self._unsharded_parameters)
             self.history.note_plan(plan)
-        self._plan, self._lasting = plan, {id(p.sharded): p.unsharded for p in plan.parameters}
+        self._plan = plan
+        self._unsharded_parameters = {id(p.sharded): p.unsharded for p in plan.parameters}
         warn_of_lost_savings(plan, self.name, self.slots, self.offload is not None)
         return plan
 
@@ -206,7 +188,7 @@ class Unit:
     def drop_plan(self) -> None:
         if self._plan is not None:
             self._plan = self._write_counts = None
-            self.memory.let_go_of_all()
+            self.memory.reset()
 
     def worth_keeping(self) -> tuple[bool, int, int]:
         plan = self.plan()
@@ -232,7 +214,7 @@ class Unit:
                 refuse_late_write(plan, before, unsharded.write_counts)
             self.unsharded, self._lease, self._during = unsharded, lease, during
             unsharded.users.append(user)
-            self._stream = lease.gathered.use_here()
+            self._stream = lease.gathered.use_on_this_stream()
             if during is not None:
                 during.units.add(self)
             self.memory.writes.begin(lease.gathered, mode)
@@ -268,7 +250,7 @@ class Unit:
         if self.unsharded is not None:
             self.unsharded.show(is_shown)
 
-    def check_at_rest(self) -> None:
+    def check_resharded(self) -> None:
         """Raise if a pass ends with the unit unsharded. It would go on with outdated weights."""
         if self.unsharded is not None:
             raise ShardError(
@@ -292,14 +274,14 @@ class Unit:
             found.advance()  # it may still be in flight, if another rank asked for it
             return plan, memory.hold(found)
         if during is None:
-            memory.let_go()
+            memory.free()
             action = f"gather {self.name}"
             found = gather_outside_pass(plan.layout, "forward", action, is_read=remote.is_read())
         else:
             if lease is not None:
                 memory.hold(None)  # free the old buffer before the new one is allocated
             found = during.need(key)
-            found.renew_residents()
+            found.refresh_residents()
         plan = self.planned()  # a queued operator may have run meanwhile, and changed the plan
         if found.layout is not plan.layout:
             return self._gather(during)
@@ -313,14 +295,14 @@ class Unit:
             self._during,
         )
         try:
-            lost = unsharded.keep_writes()
+            lost = unsharded.write_back_changes()
             memory.writes.is_suspected |= bool(lost)
             is_kept = memory.kept(plan.layout) is gathered
             has_pass = bool(during and not during.is_over)
             memory.writes.end(gathered, unsharded.copy_of, has_pass=has_pass, is_kept=is_kept)
         except BaseException:
             memory.writes.forget()
-            memory.let_go()  # the buffer holds a write that the shards lack
+            memory.free()  # the buffer holds a write that the shards lack
             raise
         finally:
             try:
@@ -376,7 +358,7 @@ class Unit:
         held = self.memory.gathered if self.unsharded is None else None
         if held and held.can_serve(plan.layout) and held.whole_of(store).dtype is store.dtype:
             held.advance()
-            held.use_here()
+            held.use_on_this_stream()
             with internals.outside_user_modes():
                 return held.whole_of(store).clone()
         if during is None and remote.is_read():
@@ -387,7 +369,7 @@ class Unit:
         if during is None:
             return passes.gather_in_turn(store, op)
         during.streams.note(plan.layout.accelerator)
-        return only_values(during.need((self.key, FIRST_ALONE + parameter.number)))
+        return only_values(during.need((self.key, FIRST_SINGLE + parameter.number)))
 
     def follow(self, store: Storage, values_of: Callable[[Storage], Tensor]) -> None:
         if self.unsharded is not None:
@@ -413,27 +395,8 @@ class Unit:
 
 
 _NO_CONTEXT = contextlib.nullcontext()
-_RECORDS = {"precision": Precision, "offload": Offload, "settings": Settings}
 
 
 def new_unit() -> Unit:
-    """Pickles name this."""
+    """Stored pickles name this function, so it must stay in this module."""
     return Unit.__new__(Unit)
-
-
-def _as_builtin(value: Any) -> Any:
-    if isinstance(value, tuple(_RECORDS.values())):
-        return {name: _as_builtin(part) for name, part in vars(value).items()}
-    if isinstance(value, list | frozenset):
-        return [tuple(entry) if isinstance(entry, Slot) else entry for entry in value]
-    return value
-
-
-def _with_records(fields: dict[str, Any]) -> dict[str, Any]:
-    """The opposite of `_as_builtin`, for those fields that are records."""
-    records = {
-        name: kind(**_with_records(value))
-        for name, kind in _RECORDS.items()
-        if isinstance(value := fields.get(name), dict)
-    }
-    return fields | records

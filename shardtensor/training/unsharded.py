@@ -27,7 +27,7 @@ from shardtensor.training.copies import WholeCopy
 from shardtensor.training.watched import Watched, watch_view
 
 
-class Holder(Protocol):
+class ParameterHolder(Protocol):
     """The `UnshardedUnit` that gave a parameter its memory. It runs under the user's modes."""
 
     # Other entries of `_parameters` that forward has assigned an unsharded parameter to.
@@ -48,7 +48,7 @@ def _of_sharded(name: str) -> Any:
     return property(get, lambda self, value: setattr(self.sharded, name, value))
 
 
-class _Lasting(Unsharded):
+class _SharesGradient(Unsharded):
     __slots__ = ()
     grad = _of_sharded("grad")
     register_hook = _of_sharded("register_hook")
@@ -56,11 +56,11 @@ class _Lasting(Unsharded):
     retain_grad = _of_sharded("retain_grad")
 
 
-class UnshardedParameter(Watched, _Lasting):
+class UnshardedParameter(Watched, _SharesGradient):
     """See [Note: unsharded parameters], and [Note: watched weights] in `watched.py`."""
 
     __slots__ = ()
-    holder: Holder
+    holder: ParameterHolder
 
     # To the user it is a leaf. Only the compiler sees the `grad_fn` that leads to the shards.
 
@@ -152,7 +152,7 @@ class RoundedParameter(UnshardedParameter):
     is_rounded = True
 
 
-class ReshardedParameter(StandIn, _Lasting):  # type: ignore[misc]
+class ReshardedParameter(StandIn, _SharesGradient):  # type: ignore[misc]
     """The object's class between calls, for code that still refers to it.
 
     See [Note: stand-ins] in `tensor/stand_in.py`.

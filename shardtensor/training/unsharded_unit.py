@@ -66,8 +66,8 @@ class UnshardedUnit:
             if first := 0 if section.plan else int(buffer.storage_offset()):
                 offsets = [first + offset for offset in offsets]
             with internals.below_autograd():
-                laid = map(buffer.as_strided, shapes, strides, offsets)
-                for_each(internals.set_plain_data, parameters, laid)
+                weights = map(buffer.as_strided, shapes, strides, offsets)
+                for_each(internals.set_plain_data, parameters, weights)
             if section.is_copy or buffer.untyped_storage().nbytes() == buffer.nbytes:
                 copies.mark(buffer, functools.partial(self._copy_at, section))
         for_each(setattr, plan.layout.stores, repeat("pending_work"), repeat(self._before_read))
@@ -88,7 +88,7 @@ class UnshardedUnit:
             if table.get(name) is held:  # otherwise forward has put another parameter there
                 table[name] = wanted
 
-    def keep_writes(self) -> list[Storage]:
+    def write_back_changes(self) -> list[Storage]:
         """Copy forward's writes to the shards.
 
         Returns the storages that were changed without the gathered copy, for example by a load.
@@ -105,7 +105,7 @@ class UnshardedUnit:
             lost = [store for store, now in given if store is not now]
         for copy in list(self.copies.values()):
             if copy.version == copy.store.digest.version:
-                copy.keep_writes(is_last=True)
+                copy.write_back_changes(is_last=True)
             else:
                 lost.append(copy.store)
         return lost
@@ -128,7 +128,7 @@ class UnshardedUnit:
         for buffer in self.gathered.buffers.values():
             copies.unmark(buffer)
         self.copies, self._assigned, self._last_alias = {}, {}, None
-        self._take_memory(bases)
+        self._free_parameters(bases)
         for section, buffer in self.gathered.buffers.items():
             if section.is_copy and internals.tensors_on_memory_of(buffer) > 1:
                 _watch_other_users(section, buffer)
@@ -156,7 +156,7 @@ class UnshardedUnit:
         first = section.offsets[store] if section.plan else int(buffer.storage_offset())
         copy = self.copies[store] = WholeCopy(store, self, buffer, first, version)
         for at in self.plan.on_store[store]:
-            copy.give(self.plan.unsharded[at], self.plan.sharded[at], self.write_counts[at])
+            copy.track(self.plan.unsharded[at], self.plan.sharded[at], self.write_counts[at])
         return copy
 
     def copy_of(self, store: Storage) -> WholeCopy:
@@ -200,7 +200,7 @@ class UnshardedUnit:
             return
         with internals.outside_user_modes():
             old = self.copy_for(parameter)
-            old.keep_writes()
+            old.write_back_changes()
             values = rounding.exact_values(values)
             plain = internals.get_plain_data(values)
             given = rounding.as_stored(plain, target._store)
@@ -229,24 +229,24 @@ class UnshardedUnit:
                 copies.mark(whole, lambda _: new)
         elif not copy.is_current:
             copy.renew(values_of(store))
-        old.take_back(parameter)
+        old.untrack(parameter)
         internals.set_plain_data(parameter, copy.view(target._window))
         self._assigned[id(parameter)] = copy
-        copy.give(parameter, target)
+        copy.track(parameter, target)
         self.note_write(store, is_counted=True)
 
     def _copy_at(self, section: Section, byte: int) -> WholeCopy | None:
         return self.find(section.store_at(byte))
 
-    def _take_memory(self, bases: list[Tensor]) -> None:
+    def _free_parameters(self, bases: list[Tensor]) -> None:
         """Free the parameters' data, unless another library's hooks or a view may still read it."""
         plan = self.plan
         if sum(map(internals.use_count, plan.unsharded)) == len(plan.unsharded):
-            for_each(internals.set_plain_data, plan.unsharded, plan.nothing)
+            for_each(internals.set_plain_data, plan.unsharded, plan.empties)
             return
-        for parameter, nothing in zip(plan.unsharded, plan.nothing, strict=True):
+        for parameter, empty in zip(plan.unsharded, plan.empties, strict=True):
             if internals.references_in_torch(parameter) <= sum(b is parameter for b in bases):
-                internals.set_plain_data(parameter, nothing)
+                internals.set_plain_data(parameter, empty)
 
     def _before_read(self, store: Storage) -> None:
         """Write back the gathered copy's changes before someone reads the sharded tensor."""
@@ -256,7 +256,7 @@ class UnshardedUnit:
         scope.recover()
         if self.users and store.pending_work is not None:
             with internals.outside_user_modes():
-                self.copy_of(store).keep_writes()
+                self.copy_of(store).write_back_changes()
 
 
 def _watch_other_users(section: Section, buffer: Tensor) -> None:

@@ -34,7 +34,7 @@ from shardtensor.tensor.functions import facts_of
 from shardtensor.tensor.operands import replace, tensors_in
 from shardtensor.training import copies, rounding
 from shardtensor.training.autograd.saved import Saving
-from shardtensor.training.autograd.weight_functions import Watch
+from shardtensor.training.autograd.weight_functions import FunctionWatch
 from shardtensor.training.copies import WholeCopy
 from shardtensor.training.rounding import RECIPE, Recipe
 
@@ -87,8 +87,8 @@ class Watched(FromShards):
             result = saving.run(call, (args, kwargs), {})
         else:
             result = call(args, kwargs)
-        if Watch.current is not None and func not in _LAYERS:
-            Watch.current.note_result(result, func, tensors_in(args, kwargs))
+        if FunctionWatch.current is not None and func not in _LAYERS:
+            FunctionWatch.current.note_result(result, func, tensors_in(args, kwargs))
         # The other subclass saw the operands unwatched, so a recipe that it gave would be wrong.
         for tensor in tensors_in((result,)) if is_mixed and is_rounded and not facts.writes else ():
             if not any(tensor is operand for operand in tensors_in(args, kwargs)):
@@ -122,7 +122,7 @@ def _hand_out_memory(func: Function, tensor: Tensor, *args: Any, **kwargs: Any) 
 
 
 def _take_address(func: Function, tensor: Tensor) -> int:
-    if isinstance(tensor, Followed):
+    if isinstance(tensor, WatchedView):
         vars(tensor)[ADDRESS_WAS_TAKEN] = True
     with internals.without_subclass_functions():
         return func(tensor)
@@ -147,7 +147,7 @@ class _Plain(Tensor):
     __torch_function__: Any = internals.no_torch_function
 
 
-class Followed(Watched, _Plain):
+class WatchedView(Watched, _Plain):
     """A view of a gathered weight."""
 
     @property
@@ -171,14 +171,14 @@ class Followed(Watched, _Plain):
         return _exact(self).detach().__reduce_ex__(protocol)
 
 
-class _Rounded(Followed):
+class _Rounded(WatchedView):
     """A view of a rounded weight, or a tensor with a `Recipe`."""
 
     is_rounded = True
 
 
 def watch_view(view: Tensor, of: WholeCopy) -> None:
-    view.__class__ = _Rounded if of.is_rounded else Followed
+    view.__class__ = _Rounded if of.is_rounded else WatchedView
     of.views.append(weakref.ref(view))
 
 
@@ -268,7 +268,7 @@ def _write(
         for target in targets:
             if isinstance(target, _Rounded) and (found := copies.marked(target)) is not None:
                 torch.autograd.graph.increment_version(target)
-                found.overlook_writes()
+                found.ignore_counted_writes()
     return targets[0] if isinstance(result, Tensor) else result
 
 

@@ -23,7 +23,8 @@ from shardtensor.training.budget import SharedBudget, checked_size
 from shardtensor.training.offload import Offload
 from shardtensor.training.pool import Pool
 from shardtensor.training.precision import Precision, kept_in_float32
-from shardtensor.training.unit import UNIT, Settings, Unit
+from shardtensor.training.settings import Settings
+from shardtensor.training.unit import UNIT, Unit
 from shardtensor.training.unwrapping import BEFORE_SCRIPT, outermost_wrapped, remove_units
 
 if TYPE_CHECKING:
@@ -78,16 +79,16 @@ def wrap(
         Offload.of(offload, module),
     )
     root = outermost_wrapped(module)
-    scopes = {m: s for m in root.modules() if (s := _settings_of(m))}
-    earlier = scopes.get(module)
-    scopes[module] = settings
-    _mark_ignored(scopes.values(), earlier.ignored if earlier else ())
+    settings_of = {m: s for m in root.modules() if (s := _settings_of(m))}
+    earlier = settings_of.get(module)
+    settings_of[module] = settings
+    _mark_ignored(settings_of.values(), earlier.ignored if earlier else ())
     was_sharded = all(isinstance(p, ShardedTensor) for p in module.parameters())
     place(module, syncs_buffers=broadcast_buffers)
     remove_units(root)
     if settings.offload is not None:
         _offload(module, settings.offload)
-    _add_units(root, scopes)
+    _add_units(root, settings_of)
     if not was_sharded:
         optimizer_state.follow_all()
     whole_tensors.report_after_next_step()
@@ -135,10 +136,10 @@ def _checked_ignored(module: nn.Module, ignored: Any) -> list[Tensor]:
     return tensors
 
 
-def _mark_ignored(scopes: Iterable[Settings], earlier: Iterable[Tensor]) -> None:
+def _mark_ignored(all_settings: Iterable[Settings], earlier: Iterable[Tensor]) -> None:
     for tensor in earlier:
         vars(tensor).pop(gradients.RANKS_OWN, None)
-    for tensor in (t for scope in scopes for t in scope.ignored):
+    for tensor in (t for settings in all_settings for t in settings.ignored):
         make_plain([tensor])
         if not isinstance(tensor, ShardedTensor):
             vars(tensor)[gradients.RANKS_OWN] = True
@@ -172,45 +173,47 @@ class _Inherited(NamedTuple):
     offload: Offload | None = None
 
 
-def _add_units(root: nn.Module, scopes: dict[nn.Module, Settings]) -> None:
+def _add_units(root: nn.Module, settings_of: dict[nn.Module, Settings]) -> None:
     # These import torch's compiler, which building a model does not need.
     from shardtensor.training import compiled, hooks
 
     compiled.recompute_casts_of_weights()
     unsharded.follow_assignments()
-    chosen = [module for owner, scope in scopes.items() for module in (owner, *scope.chosen)]
+    chosen = [
+        module for owner, settings in settings_of.items() for module in (owner, *settings.chosen)
+    ]
     named = {
         m
-        for owner, s in scopes.items()
+        for owner, s in settings_of.items()
         for m in (owner, *(() if s.is_default_choice else s.chosen))
     }
-    ignored = {id(tensor) for scope in scopes.values() for tensor in scope.ignored}
+    ignored = {id(tensor) for settings in settings_of.values() for tensor in settings.ignored}
     assigned = planning.assign(root, [module for module in chosen if module is not root], ignored)
     slots_of = {module: slots for module, _, slots in assigned if slots or module in named}
     stores = (slots[0].tensor._store for slots in slots_of.values() if slots)
-    origin, pool = (
-        hash(tuple((store.digest.identity, store.digest.twin) for store in stores)),
-        Pool(),
-    )
+    seed = hash(tuple((store.digest.identity, store.digest.twin) for store in stores))
+    pool = Pool()
     positions = itertools.count()
     made: dict[nn.Module, list[Unit]] = {}
 
-    def visit(module: nn.Module, path: str, scope: Settings, outer: _Inherited) -> list[Unit]:
+    def visit(module: nn.Module, path: str, settings: Settings, outer: _Inherited) -> list[Unit]:
         """The units of `module` and inside it, outermost first."""
         if module in made:
             return made[module]
-        scope, position = scopes.get(module, scope), next(positions)
-        if module in scopes and scope.precision is not None:
-            exact = kept_in_float32(module, scope.precision.param_dtype)
-            outer = outer._replace(precision=scope.precision, exact=exact)
-        if module in scopes:
-            budget = SharedBudget(scope.keep_gathered) if scope.keep_gathered else outer.budget
-            outer = outer._replace(budget=budget, offload=scope.offload or outer.offload)
+        settings, position = settings_of.get(module, settings), next(positions)
+        if module in settings_of and settings.precision is not None:
+            exact = kept_in_float32(module, settings.precision.param_dtype)
+            outer = outer._replace(precision=settings.precision, exact=exact)
+        if module in settings_of:
+            budget = (
+                SharedBudget(settings.keep_gathered) if settings.keep_gathered else outer.budget
+            )
+            outer = outer._replace(budget=budget, offload=settings.offload or outer.offload)
         policy, exact, budget, offload = outer
         inner = [
             unit
             for name, child in module.named_children()
-            for unit in visit(child, f"{path}.{name}".lstrip("."), scope, outer)
+            for unit in visit(child, f"{path}.{name}".lstrip("."), settings, outer)
         ]
         if module not in slots_of and not (inner and planning.has_forward(module)):
             return inner
@@ -220,12 +223,12 @@ def _add_units(root: nn.Module, scopes: dict[nn.Module, Settings]) -> None:
             slots,
             policy,
             # Backward begins with the outermost unit, so resharding it would only cost a gather.
-            keeps_weights=not scope.reshard_after_forward or (is_root and bool(inner)),
-            key=hash((origin, digest.of_text(path))),
+            keeps_weights=not settings.reshard_after_forward or (is_root and bool(inner)),
+            key=hash((seed, digest.of_text(path))),
             position=position,
             exact=frozenset(slot for slot in slots if slot[:2] in exact and not slot.path),
             inner=list(dict.fromkeys(inner)),
-            settings=scopes.get(module),
+            settings=settings_of.get(module),
             module=module,
             is_entrance=module not in slots_of,
             pool=None if is_root else pool,
@@ -246,4 +249,4 @@ def _add_units(root: nn.Module, scopes: dict[nn.Module, Settings]) -> None:
         made[module] = [unit, *inner]
         return made[module]
 
-    visit(root, "", scopes[root], _Inherited())
+    visit(root, "", settings_of[root], _Inherited())

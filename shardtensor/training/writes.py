@@ -68,14 +68,14 @@ class UncountedWrites:
         for comparison in comparisons:
             comparison.is_in_use = False
             if can_wait and is_kept:
-                comparison.tell_storages()
+                comparison.register()
                 self._comparisons.append(comparison)
             elif can_wait and comparison.section.device.type != "cpu":
-                comparison.tell_storages()
+                comparison.register()
                 comparison.start()
             elif comparison.has_changed():
                 for store in comparison.section.stores:
-                    self._keep(copy_of(store))
+                    self._write_back_part(copy_of(store))
         for store in list(self._expected):
             if has_pass and store in gathered.layout.section_of and copy_of(store).is_current:
                 self._expected[store] = store.digest.version, gathered.checksum(store)
@@ -114,23 +114,23 @@ class UncountedWrites:
                     f"{DIVERGENCE_REMEDY}"
                 )
 
-    def _keep(self, copy: WholeCopy) -> None:
+    def _write_back_part(self, copy: WholeCopy) -> None:
         """Write back a changed part. Only some ranks may see it, so it stays out of the digest."""
         store = copy.store
         own = copy.whole if store.is_resident else copy.whole[store.start : store.stop]
         # A policy may be wider than the shard. Its extra bits are no sign of a write.
-        kept = own.to(store.dtype).to(copy.dtype)
-        if copy.is_current and not have_same_bits(store.resident.to(kept), kept):
+        narrowed = own.to(store.dtype).to(copy.dtype)
+        if copy.is_current and not have_same_bits(store.resident.to(narrowed), narrowed):
             copy.write_back("a write in forward", None)
             self._has_had_one, self._expected[store] = True, (0, 0)  # `end` fills in the pair
 
 
 class Comparison:
-    """Compares this rank's parts of a buffer with what it sent. It is a `storage.WriteCheck`."""
+    """Compares this rank's parts of a buffer with what it sent. A `write_checks.WriteCheck`."""
 
     # While the model computes with the buffer, there is no result yet.
     is_in_use = False
-    _is_told = False
+    _is_registered = False
     _flags: Readback | None = None
 
     def __init__(self, section: Section, buffer: Tensor) -> None:
@@ -146,17 +146,17 @@ class Comparison:
         self.withdraw()
         return not all(have_same_bits(*pair) for pair in self._pairs())
 
-    def tell_storages(self) -> None:
+    def register(self) -> None:
         """Register with each storage, which then checks its own flags when it is next read."""
-        if not self._is_told:
-            self._is_told = True
+        if not self._is_registered:
+            self._is_registered = True
             for store, own in self._places:
                 if all(check is not self for check, _ in store.write_checks):
                     store.write_checks += ((self, own),)
 
     def withdraw(self) -> None:
         if "_places" in vars(self):
-            self._is_told = False
+            self._is_registered = False
             for store, _ in self._places:
                 store.write_checks = tuple(c for c in store.write_checks if c[0] is not self)
 
@@ -179,7 +179,7 @@ class Comparison:
 
     def value(self) -> Tensor:
         if self.is_in_use:  # the storage that asks drops this check, so it must be told again
-            self._is_told = False
+            self._is_registered = False
         else:
             self.start()
         return torch.zeros(0, device="cpu") if self._flags is None else self._flags.value()

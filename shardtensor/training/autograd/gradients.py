@@ -114,9 +114,9 @@ class _Intake:
                 )
                 leaf.skips_hooks = True
                 if hooks := internals.post_accumulate_hooks(parameter):
-                    _wrap_hooks(hooks, _Gate)
+                    _wrap_hooks(hooks, _GatedHook)
                 if len(hooks := internals.gradient_hooks(parameter)) > 1:
-                    _wrap_hooks(hooks, _Spared)
+                    _wrap_hooks(hooks, _SkipIfNone)
                 elif not (
                     whole is None
                     or is_recorded
@@ -211,9 +211,9 @@ def make_own(parameter: Sharded) -> None:
             private.require_same([gradient])
             (store := gradient._store).catch_up()
             if store.zeroed_at == store.digest.version and not store.is_exposed:
-                _keep_own(store, store.allocate(store.numel).zero_())
+                _set_own_sum(store, store.allocate(store.numel).zero_())
             else:
-                _keep_own(store, transfer.fetch_whole(store, "no_sync()").clone())
+                _set_own_sum(store, transfer.fetch_whole(store, "no_sync()").clone())
 
 
 def average_in_place(parameter: Sharded, own: Tensor) -> None:
@@ -228,12 +228,12 @@ def _add_to_own(parameter: Sharded, whole: Tensor) -> None:
     if (gradient := internals.get_grad(parameter)) is None:
         gradient = gradient_of(parameter)
         flat = flatten(whole, gradient._window)
-        _keep_own(gradient._store, flat.to(gradient.device, gradient.dtype, copy=True))
+        _set_own_sum(gradient._store, flat.to(gradient.device, gradient.dtype, copy=True))
     else:
         gradient._store.whole.add_(flatten(whole, gradient._window).to(gradient.device))
 
 
-def _keep_own(store: Storage, whole: Tensor) -> None:
+def _set_own_sum(store: Storage, whole: Tensor) -> None:
     store.recut(store.sharding, store.cuts, None)
     store.set_whole(whole)
     store.pending_work = None
@@ -280,14 +280,14 @@ def run_post_accumulate_hooks(parameter: Sharded) -> None:
         hooks = list(internals.post_accumulate_hooks(parameter).values())
     for hook in hooks:
         with internals.with_torch_functions(), torch.no_grad(), scope.editing():
-            (hook.hook if isinstance(hook, _Gate) else hook)(parameter)
+            (hook.hook if isinstance(hook, _GatedHook) else hook)(parameter)
 
 
 def _wrap_hooks(hooks: dict[int, Any], kind: type) -> None:
     hooks.update({key: kind(hook) for key, hook in hooks.items() if type(hook) is not kind})
 
 
-class _Spared:
+class _SkipIfNone:
     """Wraps a tensor hook. Autograd would call it with None for a parameter that went unused."""
 
     def __init__(self, hook: Callable[[Tensor], Any]) -> None:
@@ -297,7 +297,7 @@ class _Spared:
         return None if gradient is None else self._hook(gradient)
 
 
-class _Gate:
+class _GatedHook:
     """Wraps a post-accumulate hook. Autograd would run it even when `accept` took the gradient."""
 
     def __init__(self, hook: Callable[[Tensor], None]) -> None:
@@ -350,7 +350,7 @@ def _before_accumulating(gradients: tuple[Tensor | None]) -> tuple[Tensor | None
             else:
                 gradient = _Average.apply(whole, parameter._store, parameter._window)
                 note_means([leaf])
-        _wrap_hooks(internals.post_accumulate_hooks(parameter), _Gate)
+        _wrap_hooks(internals.post_accumulate_hooks(parameter), _GatedHook)
         leaf.skips_hooks = gradient is None
     return (gradient,)
 

@@ -45,9 +45,9 @@ class History:
     def note_plan(self, plan: UnitPlan) -> None:
         """Drop a link if the shape, dtype or device that autograd recorded in it has changed."""
         before, self._forms = self._forms, {}
-        for parameter, nothing in zip(plan.parameters, plan.nothing, strict=True):
+        for parameter, empty in zip(plan.parameters, plan.empties, strict=True):
             store, key = parameter.store, id(parameter.unsharded)
-            form = parameter.window.shape, store.dtype, store.device, nothing.dtype, nothing.device
+            form = parameter.window.shape, store.dtype, store.device, empty.dtype, empty.device
             if self._forms.setdefault(key, form) != before.get(key):
                 parameter.unsharded.detach_()
 

@@ -60,7 +60,7 @@ def link_unit(
         for weight in values:
             with internals.keeping_write_count(weight):
                 if weight.numel() > LARGEST_ALWAYS_COPIED or weight.itemsize == 1:
-                    _Counting.apply(weight, _copy_if_shared)
+                    _CountReferences.apply(weight, _copy_if_shared)
                 else:
                     _always_copy(weight)
             internals.run_early(internals.get_grad_fn(weight))
@@ -179,7 +179,7 @@ class _Link(torch.autograd.Function):
         return None, None, *wholes
 
 
-class _Counting(torch.autograd.Function):
+class _CountReferences(torch.autograd.Function):
     """Passes the gradient of `weight` through `take`, along with its reference counts."""
 
     @staticmethod
@@ -217,7 +217,7 @@ def _fresh_counts() -> frozenset[object]:
 
     with internals.outside_dispatch_modes(), internals.outside_user_modes(), torch.enable_grad():
         ones = torch.ones(2, 2, device="cpu")
-        weight = _Counting.apply(ones.clone().requires_grad_().clone(), note)
+        weight = _CountReferences.apply(ones.clone().requires_grad_().clone(), note)
         for view in (weight, weight.t()):
             (-view).backward(ones)
     return frozenset(seen)

@@ -23,7 +23,7 @@ from shardtensor.tensor.base import Sharded, Unsharded
 from shardtensor.training import copies
 from shardtensor.training.autograd.backward import Backward
 from shardtensor.training.autograd.link import lend_hooks
-from shardtensor.training.autograd.weight_functions import Watch
+from shardtensor.training.autograd.weight_functions import FunctionWatch
 from shardtensor.training.copies import Holder, SavingCall, WholeCopy
 
 _TO_COPY = torch.ops.aten._to_copy.default
@@ -71,7 +71,7 @@ class Saving(internals.PassingHook):
 
     def note_cast(self, source: Tensor, cast: Tensor) -> None:
         with internals.without_torch_functions():
-            if self._is_on and isinstance(weight := self._substitute(source), Weight):
+            if self._is_on and isinstance(weight := self._substitute(source), SavedWeight):
                 self._casts.append(_Cast(weight, cast))
 
     def _remove_hooks(self) -> None:
@@ -98,7 +98,7 @@ class Saving(internals.PassingHook):
             return None
         if self.others is not None and found.holder not in self._units:
             return None
-        return Weight(found, tensor)
+        return SavedWeight(found, tensor)
 
     def __call__(self, tensor: Tensor) -> Any:
         """The pack hook."""
@@ -108,8 +108,8 @@ class Saving(internals.PassingHook):
             if (weight := self._substitute(tensor)) is not None:
                 return weight
             if self.others is None:
-                if Watch.current is not None:
-                    Watch.current.note_saved(tensor, id(self._call))
+                if FunctionWatch.current is not None:
+                    FunctionWatch.current.note_saved(tensor, id(self._call))
                 return Tensor.detach(tensor), _write_count(tensor)
         return self.others[0](tensor), None
 
@@ -129,7 +129,7 @@ class Saving(internals.PassingHook):
         return tensor
 
 
-class Weight:
+class SavedWeight:
     """What is saved in place of a gathered weight: where it lies, and its count of writes."""
 
     __slots__ = (
@@ -178,7 +178,7 @@ class Weight:
 class _Cast:
     """A copy of a gathered weight in another dtype or on another device, to be made again later."""
 
-    def __init__(self, source: Weight, cast: Tensor) -> None:
+    def __init__(self, source: SavedWeight, cast: Tensor) -> None:
         self._source, self._version, self._dtype = source, source.store.digest.version, cast.dtype
         self._cast: Tensor | None = internals.get_plain_data(cast)
         self._stride, self._device = cast.stride(), cast.device

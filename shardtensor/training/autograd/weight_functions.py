@@ -22,10 +22,10 @@ from shardtensor.training import copies
 _FEWEST_CALLS, _FEWEST_BYTES = 3, 1 << 20
 
 
-class Watch:
+class FunctionWatch:
     """Takes a saved tensor for a function of a weight, if the call computed one of that size."""
 
-    current: "Watch | None" = None
+    current: "FunctionWatch | None" = None
 
     def __init__(self) -> None:
         # The weights' names, by the `id` of a call and a number of elements.
@@ -59,7 +59,7 @@ class Watch:
         self._calls.add(call)
         self._memories[internals.memory_id(tensor)] = tensor.nbytes
         if len(self._calls) >= _FEWEST_CALLS and sum(self._memories.values()) >= _FEWEST_BYTES:
-            Watch.current = None
+            FunctionWatch.current = None
             warn_on_first_rank(
                 f"Forward computes a function of {name} and of other "
                 "weights, as merging an adapter, a cast or fake quantisation does. Autograd keeps "
@@ -71,4 +71,4 @@ class Watch:
 
 def watch_next_step() -> None:
     if world.size() > 1:
-        Watch.current = Watch()
+        FunctionWatch.current = FunctionWatch()

@@ -17,7 +17,7 @@ from shardtensor.training.schedule.collective_order import Key
 from shardtensor.training.schedule.running_pass import Pass
 
 # The numbers of a unit's transfers. `FIRST_SINGLE + n` gathers only its parameter number n.
-GATHER, REDUCE, FIRST_ALONE = range(3)
+GATHER, REDUCE, FIRST_SINGLE = range(3)
 
 
 class PlannedUnit(Protocol):
@@ -44,7 +44,7 @@ class AllGather:
 
     def __init__(self, unit: PlannedUnit, number: int) -> None:
         self.key, self.position, self._unit = (unit.key, number), unit.position, unit
-        self._parameter = None if number == GATHER else number - FIRST_ALONE
+        self._parameter = None if number == GATHER else number - FIRST_SINGLE
         slot = "" if self._parameter is None else f"a {unit.slots[self._parameter]} of "
         self.action = f"gather {slot}{unit.name}"
 
@@ -59,17 +59,17 @@ class AllGather:
 
     def start(self, during: Pass) -> Gathered:
         op, memory = "backward" if during.is_backward else "forward", self._unit.memory
-        is_whole = self._parameter is None
-        is_kept = is_whole and self._unit.unsharded is None and memory.is_chosen
+        is_for_unit = self._parameter is None
+        is_kept = is_for_unit and self._unit.unsharded is None and memory.is_chosen
         if is_kept:
             memory.hold(None)  # so that the pool can hand out the same memory again
-        pool = memory.pool() if is_whole else None
+        pool = memory.pool() if is_for_unit else None
         gathered = Gathered(self._layout, op, f"{self.action} in {op}", pool)
         if is_kept:  # also on a rank that skips the unit, so that all ranks keep the same units
             memory.hold(gathered)
         return gathered
 
-    def keeping(self) -> tuple[bool, bool]:
+    def budget_status(self) -> tuple[bool, bool]:
         if self._parameter is not None or not (memory := self._unit.memory).is_chosen:
             return False, False
         return True, memory.kept(self._layout) is not None

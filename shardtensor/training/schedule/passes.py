@@ -157,7 +157,7 @@ def _try_forward(
     current = Pass(channel, need, name, is_alive)
     order = current.schedule.peek(unit.key, unit.forward_guess)
     if (turn := current.begin(order, **options)) is not None and turn.is_unanimous:
-        current.schedule.keep(unit.key, order)
+        current.schedule.remember(unit.key, order)
         current.schedule.last_forward = unit.key
     return current, turn
 
@@ -169,7 +169,7 @@ def _try_backward(
     guess, is_second = current.schedule.backward_guess()
     order = current.schedule.peek(kind := (guess, is_second, int(need.kind)), lambda: guess)
     if (turn := current.begin(order)) is not None and turn.is_unanimous:
-        current.schedule.keep(kind, order)
+        current.schedule.remember(kind, order)
         current.schedule.note_backward(guess)
     return current, turn
 

@@ -151,7 +151,7 @@ class Reduce:
         during.note(self.key, (0, sent))
         return averagings
 
-    def keeping(self) -> tuple[bool, bool]:
+    def budget_status(self) -> tuple[bool, bool]:
         return False, False
 
     def agree(self, channel: Channel) -> None:

@@ -26,19 +26,19 @@ class ScheduledUnit(Protocol):
         """A new `running_pass.Transfer`, for one pass."""
 
     def forward_guess(self) -> list[Key]: ...
-    def check_at_rest(self) -> None: ...
+    def check_resharded(self) -> None: ...
 
 
 # This process's units by key, since another rank may ask for any of them.
 units = process.owned(weakref.WeakValueDictionary[int, ScheduledUnit]())
 # How many units have been made from each seed, so that equal seeds give different keys.
-_origins = process.owned(collections.Counter[int]())
+_seeds = process.owned(collections.Counter[int]())
 
 
-def add(unit: ScheduledUnit, origin: int) -> int:
+def add(unit: ScheduledUnit, seed: int) -> int:
     """Register a unit. Returns its key, which is the same on all ranks."""
-    _origins[origin] += 1
-    units[key := hash((origin, _origins[origin]))] = unit
+    _seeds[seed] += 1
+    units[key := hash((seed, _seeds[seed]))] = unit
     return key
 
 
@@ -74,7 +74,7 @@ class Schedule:
         """The order for a kind of pass. A new one is not stored, as the pass may not begin."""
         return self._orders.get(kind) or CollectiveOrder(guess())
 
-    def keep(self, kind: Hashable, order: CollectiveOrder) -> None:
+    def remember(self, kind: Hashable, order: CollectiveOrder) -> None:
         self._orders.pop(kind, None)
         self._orders[kind] = order
         if len(self._orders) > _MOST_ORDERS:

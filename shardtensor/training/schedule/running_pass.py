@@ -35,7 +35,7 @@ from shardtensor.training.schedule.turns import Need, Turn
 
 _MOST_BACKWARDS_TOLD_APART = 4
 # Takes the place of an entry that has been removed from the list for this pass.
-_NOTHING: Key = (0, -2)
+_REMOVED: Key = (0, -2)
 
 
 class Started(Protocol):
@@ -63,7 +63,7 @@ class Transfer(Protocol):
     def start(self, during: "Pass") -> Any:
         """A gather returns one `Started`, and a reduction a list of them."""
 
-    def keeping(self) -> tuple[bool, bool]:
+    def budget_status(self) -> tuple[bool, bool]:
         """Whether `keep_gathered` covers the unit, and whether its values are here already."""
 
     def agree(self, channel: Channel) -> None:
@@ -125,15 +125,15 @@ class Pass:
         self._ahead_of: dict[Key, collections.deque[int]] = {}
         self._transfers: dict[Key, Transfer] = {}
         # The keys that were removed because the ranks differ on them.
-        self._struck: set[Key] = set()
-        self._early: dict[int, Started] = {}
+        self._disputed: set[Key] = set()
+        self._prefetched: dict[int, Started] = {}
         self._in_flight: list[Started] = []
         self._path: list[Key] = []
         # Bit sets of positions. See `Report`.
         self._wanted = self._changed = 0
         self._notes: set[tuple[Key, Any]] = set()
         # Whether a transfer was added on request, and whether autograd records on any rank.
-        self._has_served = self._is_recorded = False
+        self._has_added_transfer = self._is_recorded = False
 
     def begin(
         self,
@@ -160,7 +160,7 @@ class Pass:
             nonlocal digests, has_jobs
             digests, has_jobs = self._refresh(order.keys), queue.writes_weights()
             state = hash(tuple(digests.items()))
-            return state, is_recorded, frozenset([facts]), self._needless(digests)
+            return state, is_recorded, frozenset([facts]), self._already_gathered(digests)
 
         def merge(low: Any, high: Any) -> Any:
             state, all_facts = same(low[0], high[0]), first_two(low[2] | high[2])
@@ -176,8 +176,8 @@ class Pass:
             self._refresh(order.keys)
         state, self._is_recorded, all_facts, needless = turn.value
         if needless:
-            self._pass_over(needless)
-        self._strike(self._keys, digests if state is not None else self._shared(digests))
+            self._skip(needless)
+        self._remove_disputed(self._keys, digests if state is not None else self._shared(digests))
         channel.running_pass = self
         return turn._replace(value=all_facts)
 
@@ -245,7 +245,7 @@ class Pass:
         self.is_alive, self.before_end, self.units = is_alive, before_end, in_use
         self._backwards_inside = min(self._backwards_inside + 1, _MOST_BACKWARDS_TOLD_APART)
         order = self.schedule.peek(kind := (self._need.number, self._backwards_inside), list)
-        self.schedule.keep(kind, order)
+        self.schedule.remember(kind, order)
         if (turn := self.begin(order)) is None or not turn.is_unanimous:
             raise MismatchError(f"Only some ranks have run a backward inside the {self.name}.")
 
@@ -263,7 +263,7 @@ class Pass:
             self._agree(f"finish {self.name}")  # raises: other ranks are at another meeting
         report = own
         if len(status.reports) > 1:
-            details = own if self._has_served else own._replace(path=())
+            details = own if self._has_added_transfer else own._replace(path=())
             report = self._agree(f"compare their {self.name}", details, Report.merge)
         self._refuse_mixed_values(report)
         return report
@@ -271,10 +271,10 @@ class Pass:
     def _conclude(self, report: Report, has_failed: bool) -> None:
         self._close(abandon=report.has_failed and self.is_backward)
         if not report.has_failed:
-            path = report.path if self._has_served else None
+            path = report.path if self._has_added_transfer else None
             self._order.learn(path, report.wanted, has_branches=len(report.digests) > 1)
         if self._is_recorded:
-            keys = (key for key in reversed(self._order.keys) if key not in self._struck)
+            keys = (key for key in reversed(self._order.keys) if key not in self._disputed)
             used = map(self._transfers.get, keys)
             self.schedule.expect_backward(
                 tuple(key for transfer in used if transfer for key in transfer.in_backward())
@@ -291,10 +291,10 @@ class Pass:
             facts[key].add(fact)
         afterwards = [
             self._transfers[key].conclude(self.channel, frozenset(facts[key]))
-            for key in sorted(filter(self.transfer, facts), key=self._urgency)
+            for key in sorted(filter(self.transfer, facts), key=self._priority)
         ]
         for unit in self.units:
-            unit.check_at_rest()
+            unit.check_resharded()
         for callback in filter(None, afterwards):
             callback()
 
@@ -321,20 +321,20 @@ class Pass:
         digests = self._refresh(keys)
         if self._agree("compare their writes", hash(frozenset(digests.items())), same) is None:
             digests = self._shared(digests)
-        self._strike(keys, digests)
+        self._remove_disputed(keys, digests)
         if servable := status.requests & digests.keys():
             # Serve the earliest request. Ranks that are further on wait, and may share a later one.
-            key, at = min(servable, key=self._urgency), len(self._keys)
+            key, at = min(servable, key=self._priority), len(self._keys)
             self._keys.append(key)
             self._ahead.appendleft(at)
             self._ahead_of.setdefault(key, collections.deque()).appendleft(at)
-            self._has_served = True
+            self._has_added_transfer = True
         elif not status.goes_on:
-            self._explain(min(status.requests))
+            self._raise_difference(min(status.requests))
         return None
 
     def _agree(self, action: str, payload: Any = None, merge: Any = None) -> Any:
-        with self._meeting_directly():
+        with self._own_meeting():
             return agree(self.channel, action, payload=payload, merge=merge)
 
     def _refresh(self, keys: Sequence[Key]) -> dict[Key, int]:
@@ -347,33 +347,35 @@ class Pass:
             "find the difference", digests, lambda low, high: dict(low.items() & high.items())
         )
 
-    def _strike(self, keys: Sequence[Key], agreed: dict[Key, int]) -> None:
+    def _remove_disputed(self, keys: Sequence[Key], agreed: dict[Key, int]) -> None:
         """Remove the transfers that the ranks differ on. That is an error only if one is needed."""
         for key in {*keys} - {MEETING, *agreed}:
             if places := self._ahead_of.get(key):
-                self._struck.add(key)
+                self._disputed.add(key)
                 while places:
-                    self._keys[places.pop()] = _NOTHING
+                    self._keys[places.pop()] = _REMOVED
 
-    def _needless(self, known: Container[Key]) -> int:
+    def _already_gathered(self, known: Container[Key]) -> int:
         """A bit for each position whose unit is under `keep_gathered`, and is here by then."""
         bits = 0
         for key, places in self._ahead_of.items():
-            is_kept, is_here = self._transfers[key].keeping() if key in known else (False, False)
+            is_kept, is_here = (
+                self._transfers[key].budget_status() if key in known else (False, False)
+            )
             for at in itertools.islice(places, not is_here, None) if is_kept else ():
                 bits |= 1 << at
         return bits
 
-    def _pass_over(self, positions: int) -> None:
+    def _skip(self, positions: int) -> None:
         """Skipped entries count as wanted, so that they are still listed after the next write."""
         self._wanted |= positions
         for at, bit in enumerate(f"{positions:b}"[::-1]):
             if bit == "1":
                 self._ahead_of[self._keys[at]].remove(at)
-                self._keys[at] = _NOTHING
+                self._keys[at] = _REMOVED
 
-    def _explain(self, key: Key) -> None:
-        with self._meeting_directly():
+    def _raise_difference(self, key: Key) -> None:
+        with self._own_meeting():
             if key in self._transfers:
                 self._transfers[key].agree(self.channel)
             else:
@@ -387,14 +389,14 @@ class Pass:
         """Raise if a rank sent its shard after a write that a receiving rank had not yet made."""
         if mixed := report.wanted & report.changed:
             key = self._keys[mixed.bit_length() - 1]
-            with self._meeting_directly():
+            with self._own_meeting():
                 self._transfers[key].agree(self.channel)
             raise DivergenceError(
                 f"Some ranks came to {self._transfers[key].action} before a write to it, and "
                 f"others after. Write before or after {self.name}. {DIVERGENCE_REMEDY}"
             )
 
-    def _urgency(self, key: Key) -> tuple[int, ...]:
+    def _priority(self, key: Key) -> tuple[int, ...]:
         position = self._transfers[key].position
         return -position if self.is_backward else position, *key
 
@@ -422,7 +424,7 @@ class Pass:
 
     def _run_next(self) -> Started | None:
         at = self._ahead.popleft()
-        if (key := self._keys[at]) != _NOTHING:
+        if (key := self._keys[at]) != _REMOVED:
             self._ahead_of[key].popleft()
         if (transfer := self._transfers.get(key)) is None:
             return None
@@ -430,7 +432,7 @@ class Pass:
             self._advance_reductions()
             self._in_flight += self._start(at, transfer)
             return None
-        started = self._early.pop(at, None) or self._start(at, transfer)
+        started = self._prefetched.pop(at, None) or self._start(at, transfer)
         self._prefetch()
         started.advance()
         return started
@@ -438,7 +440,7 @@ class Pass:
     def _prefetch(self) -> None:
         for at in self._until_meeting():
             if (transfer := self._transfers.get(self._keys[at])) and transfer.is_gather:
-                self._early[at] = self._start(at, transfer)
+                self._prefetched[at] = self._start(at, transfer)
                 return
 
     def _start(self, at: int, transfer: Transfer) -> Any:
@@ -454,7 +456,7 @@ class Pass:
             self._advance_reductions()
 
     @contextlib.contextmanager
-    def _meeting_directly(self) -> Iterator[None]:
+    def _own_meeting(self) -> Iterator[None]:
         was_meeting, self._is_meeting = self._is_meeting, True
         try:
             yield
@@ -478,7 +480,7 @@ class Pass:
     def _close(self, *, abandon: bool) -> None:
         if self.channel.running_pass is self:
             self.channel.running_pass = None
-        self.is_over, self._early, self._in_flight = True, {}, []
+        self.is_over, self._prefetched, self._in_flight = True, {}, []
         self.waiting = {}
         for key in {key for key, _ in self._notes} if abandon else ():
             self._transfers[key].abandon()
