@@ -93,29 +93,11 @@ def build(name: str, size: str) -> harness.Figures:
     return harness.figures_of(cost)
 
 
-def plot(results: dict[str, harness.Figures], title: str, file: str) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(11, 2.8), layout="constrained")
-    labels = {"wall": "wall time, s", "cpu": "CPU time, s", "peak": "peak memory growth, MiB"}
-    colours = ["tab:blue" if name == "shardtensor" else "silver" for name in results]
-    for axes, (key, label) in zip(figure.subplots(1, 3, sharey=True), labels.items(), strict=True):
-        bars = axes.barh(
-            list(results), [figures[key] for figures in results.values()], color=colours
-        )
-        axes.bar_label(bars, fmt="%.0f" if key == "peak" else "%.1f", padding=3)
-        axes.set(xlabel=label, ylim=(len(results) - 0.4, -0.6), xmargin=0.15)
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.suptitle(title)
-    figure.savefig(file, dpi=90)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", choices=harness.LLAMAS, default="400M")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--plot", default="construction.png", help="the file for the plot")
     options = parser.parse_args()
     contenders = {
         name: functools.partial(
@@ -130,11 +112,6 @@ def main() -> None:
             (name, f["wall"], f["wall"] / results["shardtensor"]["wall"], f["cpu"], f["peak"])
             for name, f in results.items()
         ),
-    )
-    plot(
-        results,
-        f"Building a {options.size} Llama on {options.ranks} ranks (worst rank)",
-        options.plot,
     )
 
 
