@@ -36,9 +36,7 @@ class _Target(NamedTuple):
 def materialize(source: T, *, into: None = None) -> T: ...
 @overload
 def materialize(source: nn.Module, *, into: M) -> M: ...
-@overload
-def materialize(*, module_or_tensor: T) -> T: ...
-def materialize(source: Any = None, *, into: Any = None, module_or_tensor: Any = None) -> Any:
+def materialize(source: Any, *, into: Any = None) -> Any:
     """Allocate and fill the parameters that `init(lazy=True)` has left without memory.
 
     Without `into`, nothing is sent between the ranks.
@@ -48,10 +46,7 @@ def materialize(source: Any = None, *, into: Any = None, module_or_tensor: Any =
     Tensors are matched by name. Each rank computes its own values, except for parameters that
     `source` has already filled. Those are fetched from the other ranks, so all ranks must then call
     this.
-
-    `module_or_tensor` is another name for `source`.
     """
-    source = module_or_tensor if source is None else source
     if not isinstance(source, nn.Module if into is not None else nn.Module | Tensor):
         wanted = "a module" + " or a tensor" * (into is None)
         raise UsageError(f"materialize() takes {wanted}, not {type(source).__name__}.")

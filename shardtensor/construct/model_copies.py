@@ -5,7 +5,7 @@ plain one would. See [Note: copies of a DDP model].
 """
 
 import collections
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -14,8 +14,9 @@ from torch import nn
 from shardtensor import internals
 from shardtensor.comm.channel import Channel
 from shardtensor.construct import adopt, live_objects
+from shardtensor.deferred.writes import host_values_in
 from shardtensor.tensor import digest, quantised
-from shardtensor.tensor.deferred_storage import is_deferred, summary_of
+from shardtensor.tensor.deferred_storage import SMALLEST_BYTES, is_deferred, put_away, summary_of
 from shardtensor.tensor.storage import Storage
 
 
@@ -34,11 +35,13 @@ def _own_copies(model: nn.Module) -> list[nn.Module]:
     """The outermost modules that share nothing with `model`, and mostly have its weights."""
     own, is_copied = set(map(id, model.parameters())), _test_for_weights_of(model)
     pending, found = live_objects.outermost_modules(), []
+    # Small layers of unrelated models are often equal, as norms are, whose weights are all ones.
+    least = min(SMALLEST_BYTES, _bytes_of(model.parameters()) // 2)
     for module in pending:
         parameters = list(module.parameters())
         if own.isdisjoint(map(id, parameters)) and _can_be_sharded(module):
-            copied = sum(parameter.nbytes for parameter in filter(is_copied, parameters))
-            if 2 * copied > sum(parameter.nbytes for parameter in parameters):
+            copied = _bytes_of(filter(is_copied, parameters))
+            if copied >= least and 2 * copied > _bytes_of(parameters):
                 found.append(_without_wrappers(module))
                 own.update(map(id, parameters))
                 continue
@@ -59,11 +62,24 @@ def _test_for_weights_of(model: nn.Module) -> Callable[[Any], bool]:
         if is_deferred(parameter) and parameter._store.family in families:
             return True
         if parameter.shape in shapes and id(parameter) not in verdicts:
-            summaries.update(map(summary_of, unread.pop(parameter.shape, ())))
-            verdicts[id(parameter)] = summary_of(parameter) in summaries
+            summaries.update(map(_hash_of_origin, unread.pop(parameter.shape, ())))
+            verdicts[id(parameter)] = _hash_of_origin(parameter) in summaries
         return verdicts.get(id(parameter), False)
 
     return is_copied
+
+
+def _hash_of_origin(parameter: Any) -> int:
+    """Equal for weights that were loaded from equal values, however they have been moved since."""
+    if is_deferred(parameter):
+        put_away(store := parameter._store)
+        if not store.is_materialized and (sources := host_values_in(store.contents)):
+            return hash(tuple(source.digest for source in sources))
+    return summary_of(parameter)
+
+
+def _bytes_of(parameters: Iterable[nn.Parameter]) -> int:
+    return sum(parameter.nbytes for parameter in parameters)
 
 
 def _can_be_sharded(module: nn.Module) -> bool:
@@ -80,9 +96,9 @@ def _can_be_sharded(module: nn.Module) -> bool:
 
 def _without_wrappers(module: nn.Module) -> nn.Module:
     """The innermost module that has all the parameters. An EMA wrapper may have no forward."""
-    count = len(list(module.parameters()))
-    holders = (child for child in module.children() if len(list(child.parameters())) == count)
-    return module if (holder := next(holders, None)) is None else _without_wrappers(holder)
+    holders = [child for child in module.children() if any(True for _ in child.parameters())]
+    is_wrapper = len(holders) == 1 and not any(True for _ in module.parameters(recurse=False))
+    return _without_wrappers(holders[0]) if is_wrapper else module
 
 
 def _deferred_storages(module: nn.Module) -> list[Storage]:

@@ -26,7 +26,7 @@ from shardtensor.tensor.base import (
     placeholders,
     sharded,
 )
-from shardtensor.tensor.deferred_storage import LARGE_BYTES
+from shardtensor.tensor.deferred_storage import SMALLEST_BYTES
 from shardtensor.tensor.functions import facts_of
 from shardtensor.tensor.operands import tensors_in
 from shardtensor.tensor.plain import is_placeholder, turn_plain
@@ -117,7 +117,7 @@ def _make(func: Function, args: Args, kwargs: Kwargs) -> Tensor | None:
     else:
         return None
     model = (torch.empty_like if is_like else torch.empty)(*args, **{**options, "device": "meta"})
-    if type(model) is not Tensor or model.nbytes < LARGE_BYTES or scope.is_computing():
+    if type(model) is not Tensor or model.nbytes < SMALLEST_BYTES or scope.is_computing():
         return None
     named = options.get("device") or (tensors[0].device if is_like else None)
     device = torch.empty(0, device=named).device

@@ -29,7 +29,7 @@ from shardtensor.tensor.rng_sync import kernels_of
 from shardtensor.tensor.storage import Role, Storage, spans_its_memory
 
 # A smaller tensor is quicker to fill than to defer.
-LARGE_BYTES = 256 << 10
+SMALLEST_BYTES = 256 << 10
 # How many storages stay materialized on accelerators, for initialisers that alternate among a few.
 _MOST_ON_DEVICES = 3
 
@@ -54,7 +54,7 @@ def can_hold(plain: Tensor) -> bool:
     """Whether `plain` is large and spans memory that we can take over, unlike numpy's."""
     if plain.layout is not torch.strided or plain.is_meta or plain.is_quantized or plain.is_nested:
         return False
-    if plain.nbytes < LARGE_BYTES or plain.is_inference() or not spans_its_memory(plain):
+    if plain.nbytes < SMALLEST_BYTES or plain.is_inference() or not spans_its_memory(plain):
         return False
     return plain.untyped_storage().resizable() or mapped_file(plain) is not None
 

@@ -122,7 +122,7 @@ class ShardedTensor(Sharded):
     # Conversions
 
     def full_tensor(self) -> Tensor:
-        """A plain copy of the whole tensor, on every rank. All ranks must call this."""
+        """A plain copy of the whole tensor. It is quickest if all ranks call this together."""
         with internals.without_subclass_functions():
             return parts.full_tensor(self)
 

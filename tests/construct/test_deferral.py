@@ -29,6 +29,7 @@ import shardtensor
 from shardtensor import DistributedDataParallel, UnsupportedError
 from shardtensor.construct.deferral import deferring
 from shardtensor.tensor.deferred_storage import is_deferred
+from shardtensor.training.unit import UNIT
 
 WIDTH = 260  # a weight is just large enough
 BYTES = 4 * WIDTH * WIDTH
@@ -300,10 +301,13 @@ def test_a_stock_from_pretrained_and_its_twin_are_sharded(tmp_path):
     with deferring():
         model, reference = load(tmp_path), load(tmp_path)
         assert all(is_deferred(p) for p in model.parameters() if p.nbytes >= 256 << 10)
-        DistributedDataParallel(model)
+        other = transformers.AutoModelForCausalLM.from_config(config)  # whose norms are equal
+        DistributedDataParallel(model.to("cpu:0"))  # which copies, as accelerate does on CPUs
     for twin in (model, reference):
         assert_cut(twin)
         assert_same_state(twin, dense)
+    assert UNIT in vars(reference)  # and not only its backbone, which holds the tied head too
+    assert type(other.model.norm.weight) is nn.Parameter
 
 
 @pytest.mark.parametrize("change", ["tensor", "file"])
