@@ -147,7 +147,7 @@ def _require_same(weight: Sharded) -> None:
     is_suspect = store.last_use or store.private is not None or weight._replaced is not None
     if is_suspect and torch.is_grad_enabled() and not remote.is_read():
         store.settle(to_write=True)
-        # Otherwise only this rank has it.
+        # A weight that only this rank has cannot be compared.
         if store.number is not None or weight._replaced is not None:
             private.require_same([weight])
 

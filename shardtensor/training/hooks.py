@@ -150,7 +150,7 @@ def _join_pass(forward: _Forward, unit: Unit, module: nn.Module) -> Pass | None:
     for inner in () if plan.parameters else unit.inner:
         if inner.plan().parameters:
             break
-    # This unit has nothing to gather, so it joins the enclosing pass.
+    # A unit with no channel has nothing to gather, so it joins the enclosing pass.
     if (channel := unit.channel) is None:
         channels = (outer.unit.channel for outer in _running_forwards())
         return passes.running(next(filter(None, channels), None))

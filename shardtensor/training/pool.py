@@ -38,7 +38,7 @@ class Pool(SharedByCopies):
             if memory.numel() == plan.numel and internals.tensors_on_memory_of(memory) == 1:
                 return _alias_of(memory)
         memory = transfer.allocate_for(plan)
-        # Not in `shardtensor plan`, which models an accelerator.
+        # `shardtensor plan` computes no values and models an accelerator, so it pools nothing.
         if memory.is_cpu and internals.computes_values():
             buffers[:] = [*buffers[1 - _SIZE :], memory]
             return _alias_of(memory)

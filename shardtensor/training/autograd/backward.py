@@ -41,7 +41,7 @@ class Backward:
     def settle() -> None:
         """Wait for a failed backward, which a device's thread drops just after the user's error."""
         if Backward.running and not internals.in_backward():
-            # It may be another thread's live run.
+            # The wait is bounded, since the backward may be a live one of another thread.
             deadline = time.monotonic() + _MOST_SECONDS_TO_DROP
             thread = threading.get_ident()
             while time.monotonic() < deadline and any(

@@ -123,7 +123,7 @@ class _Intake:
                     or whole.layout is not torch.strided
                     or not (parameter.requires_grad and internals.will_accumulate(node))
                     or (its_hooks and {*its_hooks.values()} != {_before_accumulating})
-                    # Autograd sums its uses for the hooks.
+                    # Under `no_sync()`, its hooks must wait for all its links.
                     or (leaf.accumulation and leaf.is_deferred)
                     or not (internals.get_grad(parameter) is None or can_accept(parameter))
                 ):
@@ -313,7 +313,7 @@ def _hook_accumulator(gradient: Tensor | None) -> None:
     if gradient is not None and internals.is_accumulating_gradient():
         handle = _own_hook(internals.running_node())
         hooks = handle.hooks_dict_ref()
-        # Move ours last, so that the user's see the gradient.
+        # Move our hook last, so that the user's hooks see the gradient.
         hooks[handle.id] = hooks.pop(handle.id)
 
 

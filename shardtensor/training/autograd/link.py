@@ -142,7 +142,7 @@ def _zeros(like: Tensor, requires_grad: bool) -> Tensor:
 def _always_copy(weight: Tensor) -> None:
     """Add a node that copies the gradient. Of torch's own, that of `mul_(1)` is the cheapest."""
     values = internals.get_plain_data(weight)
-    # So `mul_` runs on scratch memory.
+    # Run `mul_` on scratch memory, so that the weight's values stay untouched.
     internals.set_plain_data(weight, values.new_empty(values.shape))
     torch.ops.aten.mul_.Scalar(weight, 1)
     internals.set_plain_data(weight, values)

@@ -186,7 +186,7 @@ def _lacks_shards(parameters: Sequence[Sharded], is_read: bool) -> bool:
     if not first.queue.copies:
         return False
     if is_read:
-        # Called since it drops private copies that equal the shards.
+        # This call gives back the shards in place of private copies, where it can.
         private.differences(parameters)
         return any(p._replaced is not None or p._store.number is None for p in parameters)
     return all(p._replaced is None and p._store.number is None for p in parameters)
