@@ -54,7 +54,7 @@ def load(
         if with_weights and not seen["weights"] and seen["absent weights"]:
             raise CheckpointError(
                 f"the keys differ. The checkpoint lacks {_listed(seen['absent weights'])}. It "
-                "belongs to another model."
+                "belongs to another model, or has no weights."
             )
         passed_over = _unpaired(seen, model if with_weights else None, state, strict)
         found, extra = fetcher.fetch({**model.wanted, **state.wanted}), _extra(fetcher)

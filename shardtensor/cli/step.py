@@ -187,6 +187,10 @@ def _loss(model: Any, step: Step) -> Tensor:
         inputs: Any = (sample := torch.ones(step.batch, *step.input_shape, dtype=dtype),)
         if hasattr(model, "main_input_name"):
             name = next((name for name in _MEDIA_INPUTS if name in names), model.main_input_name)
+            if name == "input_ids":
+                raise ModelError(
+                    "This model takes tokens. Pass --tokens in place of --input-shape."
+                )
             inputs = {name: sample} | _text_inputs(model, tokens, names)
     elif hasattr(model, "example_inputs"):
         inputs = model.example_inputs(step.batch, step.tokens)

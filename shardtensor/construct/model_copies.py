@@ -16,7 +16,13 @@ from shardtensor.comm.channel import Channel
 from shardtensor.construct import adopt, live_objects
 from shardtensor.deferred.writes import host_values_in
 from shardtensor.tensor import digest, quantised
-from shardtensor.tensor.deferred_storage import SMALLEST_BYTES, is_deferred, put_away, summary_of
+from shardtensor.tensor.deferred_storage import (
+    SMALLEST_BYTES,
+    family_of,
+    is_deferred,
+    put_away,
+    summary_of,
+)
 from shardtensor.tensor.storage import Storage
 
 
@@ -52,14 +58,16 @@ def _own_copies(model: nn.Module) -> list[nn.Module]:
 
 def _test_for_weights_of(model: nn.Module) -> Callable[[Any], bool]:
     """A test for whether a weight is a copy of one of `model`: by descent, writes or values."""
-    families = {store.family for store in _deferred_storages(model)}
     unread: dict[Any, list[Any]] = collections.defaultdict(list)
+    families = set()
     for parameter in filter(adopt.can_adopt, model.parameters()):
         unread[parameter.shape].append(parameter)
+        families.add(family_of(parameter))
+    families.discard(None)
     shapes, summaries, verdicts = set(unread), set[int](), {}
 
     def is_copied(parameter: Any) -> bool:
-        if is_deferred(parameter) and parameter._store.family in families:
+        if family_of(parameter) in families:
             return True
         if parameter.shape in shapes and id(parameter) not in verdicts:
             summaries.update(map(_hash_of_origin, unread.pop(parameter.shape, ())))

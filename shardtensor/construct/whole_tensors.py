@@ -17,6 +17,7 @@ from shardtensor.construct import live_objects, optimizer_state
 from shardtensor.construct.adopt import kept_whole
 from shardtensor.tensor import quantised
 from shardtensor.tensor.base import Sharded, behind
+from shardtensor.tensor.deferred_storage import MadePlain
 from shardtensor.tensor.gradients import is_ranks_own
 from shardtensor.tensor.queue import Queue
 from shardtensor.tensor.sharded_tensor import ShardedTensor
@@ -44,7 +45,10 @@ class Reason(enum.Enum):
     ATTRIBUTE = "they are attributes of a module", "Drop them, or make them frozen parameters."
     SCALE = "they are parts of quantised weights", "Call shardtensor.wrap() after quantising."
     PLAIN_MEMORY = "a plain tensor shares their memory", "Drop that before the model is sharded."
-    LATE = "they came after wrap()", "Call shardtensor.wrap() again."
+    LATE = (
+        "they are plain parameters beside sharded ones",
+        "Call shardtensor.wrap() on their model.",
+    )
     OPTIMIZER = (
         "they are an optimizer's state",
         "Make it with zeros_like(parameter), or use shardtensor.WholeTensorOptimizer.",
@@ -100,7 +104,9 @@ class Findings:
             for name, tensor in _optimizers_state():
                 self._add(Reason.OPTIMIZER, name, tensor)
             for tensor in live_objects.of_class(Tensor):
-                is_loose = type(tensor) is Tensor and not (tensor.requires_grad or tensor.is_nested)
+                is_loose = type(tensor) is nn.Parameter or (
+                    type(tensor) is Tensor and not (tensor.requires_grad or tensor.is_nested)
+                )
                 if is_loose and tensor.dim() > 1 and tensor.shape in self._shapes:
                     self._add(Reason.PLAIN_COPY, "", tensor)
 
@@ -164,6 +170,8 @@ class Findings:
 
 class _Report:
     is_due = False
+    # `MadePlain.count` at the last look. A model that is first used later is whole from then on.
+    made_plain = 0
     # The reasons that have been reported since the process group started.
     said = process.owned(set[Reason]())
 
@@ -198,8 +206,10 @@ def _watch_steps() -> list[process.Undo]:
 
 
 def _after_step(*_: object) -> None:
-    if not torch.compiler.is_compiling() and _Report.is_due and not internals.dispatch_mode():
-        _Report.is_due, found = False, Findings()
+    if torch.compiler.is_compiling():
+        return
+    if (_Report.is_due or _Report.made_plain != MadePlain.count) and not internals.dispatch_mode():
+        _Report.is_due, _Report.made_plain, found = False, MadePlain.count, Findings()
         found.add_process()
         _say(found, [reason for reason in found.names if reason.value[1]])
 
@@ -207,9 +217,10 @@ def _after_step(*_: object) -> None:
 def _say(found: Findings, reasons: list[Reason]) -> None:
     if found.is_much(new := [reason for reason in reasons if reason not in _Report.said]):
         _Report.said.update(new)
-        total = format_bytes(sum(found.nbytes[reason] for reason in new))
-        heading = f"Beside its shards, each rank holds {total} whole."
-        warn_on_first_rank("\n".join([heading, *found.lines(new)]))
+        nbytes = sum(found.nbytes[reason] for reason in new)
+        worth_a_line = [reason for reason in new if found.nbytes[reason] > nbytes // 1000]
+        heading = f"Beside its shards, each rank holds {format_bytes(nbytes)} whole."
+        warn_on_first_rank("\n".join([heading, *found.lines(worth_a_line)]))
 
 
 def _has_shards(model: nn.Module) -> bool:

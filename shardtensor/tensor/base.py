@@ -6,7 +6,9 @@ sharded yet and may have no memory: see [Note: placeholders] in `construct/place
 """
 
 import functools
+import sys
 import weakref
+from collections.abc import MutableMapping
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, ClassVar, NoReturn
 
@@ -42,6 +44,44 @@ OWN_ATTRIBUTES = (
     "_saved_memory",
     "_replaced",
 )
+# The descriptor that gives a tensor's real `__dict__`.
+_ATTRIBUTES: Any = vars(Tensor)["__dict__"]
+
+
+class _UserAttributes(dict[str, Any]):
+    """A tensor's `__dict__` without our own entries. A change to it reaches the tensor."""
+
+    def __init__(self, real: dict[str, Any]) -> None:
+        super().__init__(item for item in real.items() if item[0] not in OWN_ATTRIBUTES)
+        self._real = real
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        super().__setitem__(name, value)
+        self._real[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        super().__delitem__(name)
+        del self._real[name]
+
+    def __reduce__(self) -> Any:
+        return dict, (dict(self),)
+
+    # Those of `dict` would pass by the two methods above.
+    update, setdefault = MutableMapping.update, MutableMapping.setdefault  # type: ignore[assignment]
+
+    def pop(self, name: str, *default: Any) -> Any:  # type: ignore[override]
+        if name in self:
+            del self._real[name]
+        return super().pop(name, *default)
+
+    def clear(self) -> None:
+        for name in list(self):
+            del self[name]
+
+
+def _is_called_by_library() -> bool:
+    """Whether our caller's caller is in torch or in this package, which need the real thing."""
+    return sys._getframe(2).f_globals.get("__name__", "").startswith(("shardtensor.", "torch."))
 
 
 class Sharded(Tensor):
@@ -59,6 +99,20 @@ class Sharded(Tensor):
     _replaced: Any = None
     # Whether it is a parameter of a copy of a DDP model. See [Note: copies of a DDP model].
     _is_copy = False
+    # A `copying.SaverCopy`, once a library has asked for the memory of this tensor or of a view.
+    _saved_memory: Any = None
+
+    @property
+    def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
+        """Scripts copy this from one parameter to another, which must not get its storage too."""
+        attributes = _ATTRIBUTES.__get__(self)
+        return attributes if _is_called_by_library() else _UserAttributes(attributes)
+
+    @__dict__.setter
+    def __dict__(self, attributes: dict[str, Any]) -> None:
+        if not _is_called_by_library():
+            attributes = attributes | {n: v for n, v in vars(self).items() if n in OWN_ATTRIBUTES}
+        _ATTRIBUTES.__set__(self, attributes)
 
     # The most frequently read attributes bypass `__torch_function__`, for speed.
 

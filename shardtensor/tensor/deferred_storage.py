@@ -9,7 +9,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -42,8 +42,24 @@ _lock = threading.RLock()
 _sharding = functools.cache(alone)
 
 
+class MadePlain:
+    """The storages that were deferred and have turned plain."""
+
+    count = 0
+    families: ClassVar["weakref.WeakKeyDictionary[torch.UntypedStorage, object]"] = (
+        weakref.WeakKeyDictionary()
+    )
+
+
 def is_deferred(tensor: Any) -> bool:
     return issubclass(type(tensor), Sharded) and tensor._store.family is not None
+
+
+def family_of(tensor: Any) -> object:
+    """What a parameter has in common with its copies, also after it has turned plain, or None."""
+    if isinstance(tensor, Sharded):
+        return tensor._store.family
+    return MadePlain.families.get(tensor.untyped_storage())
 
 
 def are_any_deferred() -> bool:
@@ -137,6 +153,8 @@ def make_plain(tensors: Iterable[Any]) -> None:
             if not is_deferred(tensor):  # another thread has made it plain meanwhile
                 continue
             turn_plain(store := tensor._store)
+            MadePlain.families[store.local.untyped_storage()] = store.family
+            MadePlain.count += 1
             store.family = None
             for held_by_a_graph in list(tensors_on(store).values()):
                 scope.install_hooks()

@@ -25,7 +25,7 @@ from shardtensor.comm import callsite
 from shardtensor.internals import Args, Kwargs
 from shardtensor.layout import Window
 from shardtensor.tensor import building, copying, deferred_storage, dispatch, engine, scope
-from shardtensor.tensor.base import OWN_ATTRIBUTES, Sharded, plain_class, rebind
+from shardtensor.tensor.base import Sharded, plain_class, rebind
 from shardtensor.tensor.deferred_storage import is_deferred, make_plain
 from shardtensor.tensor.functions import facts_of
 from shardtensor.tensor.operands import empty_plain, replace, tensors_in
@@ -37,7 +37,7 @@ _QUERIES = {
     *("storage_offset", "element_size", "itemsize", "nbytes", "is_contiguous", "get_device"),
     *("is_floating_point", "is_complex", "is_conj", "is_neg", "is_inference", "is_quantized"),
     *("is_cpu", "is_cuda", "is_xpu", "is_mps", "is_meta", "is_nested", "is_mkldnn", "is_leaf"),
-    *("grad_fn", "retains_grad", "requires_grad", "requires_grad_", "detach"),
+    *("grad_fn", "retains_grad", "requires_grad", "requires_grad_", "detach", "detach_"),
     *("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"),
     "_has_compatible_shallow_copy_type",
 }
@@ -60,7 +60,7 @@ _DETACH, _COPY = torch.ops.aten.detach.default, torch.ops.aten.copy_.default
 class DeferredTensor(Sharded):
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """Make a plain `Parameter`. Libraries rebuild one by calling `type(p)(...)`."""
-        return Parameter(*args, **{k: v for k, v in kwargs.items() if k not in OWN_ATTRIBUTES})
+        return Parameter(*args, **kwargs)
 
     @classmethod
     def __torch_function__(
@@ -77,6 +77,8 @@ class DeferredTensor(Sharded):
                 stores = [t._store for t in tensors if isinstance(t, cls)]
                 result = run(func, args, kwargs)
                 deferred_storage.note_use(stores)
+                if name in _WRITES or facts_of(func).writes:
+                    _pass_on_family(*tensors)
                 return result
         make_plain(tensors)
         if name in ("__repr__", "__reduce_ex__"):  # `Parameter` overrides these two
@@ -210,6 +212,13 @@ def _on_memory(func: Function, args: Args, kwargs: Kwargs) -> Any:
 def _values_of(tensor: Any) -> Tensor:
     with internals.outside_user_modes():
         return tensor._store.view(tensor._window)
+
+
+def _pass_on_family(target: Any, *operands: Any) -> None:
+    """A weight that is written from another, as a moving average is, counts as a copy of it."""
+    for source in filter(is_deferred, operands if is_deferred(target) else ()):
+        if source.numel() == source._store.numel == target._store.numel:
+            target._store.family = source._store.family
 
 
 def _copy_later(target: DeferredTensor, source: Any) -> bool:

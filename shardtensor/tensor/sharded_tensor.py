@@ -25,7 +25,6 @@ from shardtensor.tensor import (
     torch_function,
 )
 from shardtensor.tensor.base import (
-    OWN_ATTRIBUTES,
     FromShards,
     Sharded,
     refuse_memory,
@@ -55,13 +54,10 @@ class ShardedTensor(Sharded):
     Make one with `shardtensor.init()`, `shardtensor.shard()` or `ShardedTensor.from_dtensor()`.
     """
 
-    _saved_memory: copying.SaverCopy | None = None
-
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and type(args[0]) is Tensor and args[0].is_meta:
             # accelerate's `init_empty_weights` rebuilds a parameter by calling its class.
-            own = {name: value for name, value in kwargs.items() if name not in OWN_ATTRIBUTES}
-            return (Parameter if cls is ShardedTensor else cls.__bases__[-1])(*args, **own)
+            return (Parameter if cls is ShardedTensor else cls.__bases__[-1])(*args, **kwargs)
         if cls is not ShardedTensor:  # PEFT calls a quantised weight's class to make another
             return cls.__bases__[-1](*args, **kwargs)
         raise UsageError(
@@ -204,7 +200,7 @@ class ShardedTensor(Sharded):
         store, window = self._store, self._window
         if store.is_resident and self.is_materialized:
             base = store.resident.data_ptr()
-        elif self._saved_memory is not None or (self.is_cpu and _is_computed_by_script(self)):
+        elif _base(self)._saved_memory or (self.is_cpu and _is_computed_by_script(self)):
             base = self.untyped_storage().data_ptr()
         elif (base := _addresses.setdefault(store, _next_address)) == _next_address:
             _next_address += (store.numel * store.dtype.itemsize // 512 + 1) * 512
@@ -215,8 +211,10 @@ class ShardedTensor(Sharded):
         """The memory, for code that saves. A state dict's entry gets a copy until the next step."""
         if not (_is_state_dict_entry(self) or _is_computed_by_script(self)):
             return _memory(self, "untyped_storage()").untyped_storage()
-        self._saved_memory = self._saved_memory or copying.SaverCopy()
-        return self._saved_memory.of(self._store)
+        # Views share the copy, since savers compare their addresses to see whether they overlap.
+        base = _base(self)
+        base._saved_memory = base._saved_memory or copying.SaverCopy()
+        return base._saved_memory.of(self._store)
 
     @needs_memory
     def storage(self) -> Any:
@@ -283,8 +281,13 @@ def _is_detached(tensor: ShardedTensor) -> bool:
     if building.now.ranks or store.is_resident or store.sharding.index is None:
         return False
     with internals.without_torch_functions():
-        base: Any = internals.base_of(tensor)
+        base = _base(tensor)
         return not (tensor.requires_grad or base._is_param or "_is_for_writing" in vars(base))
+
+
+def _base(tensor: ShardedTensor) -> Any:
+    with internals.without_torch_functions():
+        return internals.base_of(tensor)
 
 
 def _memory(tensor: ShardedTensor, action: str) -> Tensor:

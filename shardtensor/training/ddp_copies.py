@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from torch import nn
 
 from shardtensor import internals, layout
+from shardtensor.construct import whole_tensors
 from shardtensor.errors import UnsupportedError
 from shardtensor.tensor import scope, transfer
 from shardtensor.tensor.base import Sharded
@@ -44,6 +45,7 @@ def make_whole(module: nn.Module) -> None:
     root, wholes = unwrapping.outermost_wrapped(module), {}
     devices = {p._store: membership.offload_device(p._store) for p in parameters_of(root)}
     unwrapping.remove_units(root)
+    whole_tensors.report_after_next_step()
     with internals.outside_user_modes(), scope.editing():
         for parameter in parameters_of(root):
             if (store := parameter._store) not in wholes:

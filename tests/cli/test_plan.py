@@ -213,3 +213,9 @@ def test_a_step_of_a_vision_or_speech_model(kind, shape, tmp_path, capsys):
     job = tmp_path, "--ranks", 8, "--input-shape", shape
     small, large = (plan(capsys, *job, "--batch", n)["step"]["bytes_at_peak"] for n in (32, 64))
     assert large["activations"] == pytest.approx(2 * small["activations"], rel=0.2)
+
+
+def test_an_input_shape_for_a_model_of_tokens_is_refused(tmp_path, capsys):
+    tiny_config("llama").save_pretrained(tmp_path)
+    assert main(["plan", str(tmp_path), "--ranks", "2", "--input-shape", "3x8x8"]) == 2
+    assert "Pass --tokens" in capsys.readouterr().err

@@ -346,3 +346,18 @@ def test_without_init_sync_equal_values_pass_and_different_ones_do_not():
         (model := layers(1))[0].weight.data.mul_(1 + dist.get_rank())
         with pytest.raises(shardtensor.MismatchError, match=r"different values of 0\.weight"):
             DistributedDataParallel(model, init_sync=False)
+
+
+@pytest.mark.parametrize("building", [deferring, shardtensor.init])
+@on_ranks(2)
+def test_attributes_that_are_copied_to_another_parameter_bring_no_values(building):
+    with building():
+        layer = nn.Linear(WIDTH, WIDTH)
+        old, layer.weight = layer.weight, nn.Parameter(torch.ones(WIDTH, WIDTH))
+        vars(old)["no_decay"] = True
+        vars(layer.weight).update(vars(old))
+        assert vars(layer.weight) == {"no_decay": True} and layer.weight.no_decay
+        layer.weight.__dict__ = {"group": 1}
+        assert vars(layer.weight).pop("group") == 1 and not hasattr(layer.weight, "group")
+        DistributedDataParallel(layer)
+    assert torch.equal(layer.weight.full_tensor(), torch.ones(WIDTH, WIDTH))

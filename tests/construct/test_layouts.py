@@ -237,7 +237,7 @@ def test_what_does_not_fit_is_refused_before_anything_changes(message):
     with pytest.raises(shardtensor.ShardError, match=message):
         shardtensor.materialize(source, into=model)
     assert model.up.weight.is_meta
-    assert shardtensor.materialize(module_or_tensor=source) is source
+    assert shardtensor.materialize(source) is source
 
 
 def autoencoder():

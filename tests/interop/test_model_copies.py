@@ -134,3 +134,59 @@ def test_a_shard_group_replicates_across_groups():
     assert_same_state(ours, dense, assert_close)
     with pytest.raises(shardtensor.UsageError, match="divides the 4 ranks"):
         shardtensor.DistributedDataParallel(build(), shard_group=3)
+
+
+def detached(model):
+    average = copy.deepcopy(model)
+    for parameter in average.parameters():
+        parameter.detach_()
+    return average
+
+
+def accumulated(model):
+    average = build()
+    for own, parameter in zip(average.parameters(), model.parameters(), strict=True):
+        own.data.mul_(0).add_(parameter.data)
+    return average
+
+
+def evaluated(model):
+    loss_of(average := copy.deepcopy(model).requires_grad_(False))
+    return average
+
+
+def of_an_evaluated_model(model):
+    average = copy.deepcopy(model)
+    loss_of(model)
+    return average
+
+
+@pytest.mark.parametrize("make", [detached, accumulated, evaluated, of_an_evaluated_model])
+@on_ranks(2)
+def test_other_ways_to_begin_a_moving_average(make):
+    def script(kind):
+        average = make(model := build())
+        kind(model)
+        return average
+
+    ours, dense = beside_ddp(script)
+    assert is_sharded(ours)
+    assert_same_state(ours, dense)
+    assert [p.requires_grad for p in ours.parameters()] == [
+        p.requires_grad for p in dense.parameters()
+    ]
+
+
+@on_ranks(2)
+def test_pieces_of_a_weight_are_saved_as_safetensors(tmp_path):
+    """As transformers saves fused experts, under the names that each had in the file."""
+    import safetensors.torch
+
+    def script(kind):
+        weight = kind(build()).module.state_dict()["0.0.weight"]
+        pieces = dict(zip("ab", weight.chunk(2), strict=True))
+        with shardtensor.on_gather("allow"):
+            safetensors.torch.save_file(pieces, file := tmp_path / str(dist.get_rank()))
+        return {name: piece.clone() for name, piece in safetensors.torch.load_file(file).items()}
+
+    torch.testing.assert_close(*beside_ddp(script), rtol=0, atol=0)

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from twins import assert_close, batch, build_twins, linears
 
 import shardtensor
+from shardtensor.construct.deferral import deferring
 
 WIDTH = 512
 
@@ -59,6 +60,19 @@ def hold_every_kind():
 
 def test_the_first_rank_says_once_what_is_whole():
     ranks.run_afresh(2, hold_every_kind)
+
+
+def use_a_teacher_late():
+    with deferring():
+        model, teacher = shardtensor.DistributedDataParallel(layers()), layers()
+    early = said_in_training(model)
+    teacher(batch(0, 0, WIDTH))
+    return early, said_in_training(model)
+
+
+def test_a_model_that_is_first_used_after_some_steps_is_named_then():
+    (early, late), _ = ranks.run_afresh(2, use_a_teacher_late)
+    assert early == [] and len(late) == 1 and "another model's" in late[0]
 
 
 def build_with_the_old_weight_norm():
