@@ -76,7 +76,7 @@ class DistributedDataParallel(TorchsClass):
     With `shard_group=N`, each N consecutive ranks share one copy of the model (HSDP).
     """
 
-    whole_gradients = False
+    whole_gradients = _has_run = False
 
     # Callbacks of `shardtensor run`: before an instance is made, and then with the new instance.
     _before_made: ClassVar[list[Callable[[], None]]] = []
@@ -210,6 +210,9 @@ class DistributedDataParallel(TorchsClass):
 
     @torch.compiler.disable
     def _around_forward(self) -> contextlib.ExitStack:
+        if not self._has_run:  # a wrapper such as Lookahead tells nobody when it is made
+            self._has_run = True
+            optimizer_state.follow_all()
         optimizer_state.shard_state_of_hookless()
         Join.notify_join_context(self)
         stack, unit = contextlib.ExitStack(), vars(self.module).get(UNIT)

@@ -58,6 +58,8 @@ class LocalStep:
         optimizer, parts, rest = self._optimizer, [], []
         is_sgd = type(optimizer) is SGD
         needs_state = not is_sgd or group["momentum"] != 0
+        # A step that makes state must make it sharded. Other entries may be a wrapper's own.
+        made_by_first_step = "momentum_buffer" if is_sgd else "exp_avg"
         from_scaler = [vars(optimizer).get(name) for name in _SCALER_ATTRIBUTES]
         writes_gradients = from_scaler[0] is not None or (is_sgd and group["nesterov"])
         step: _Step | None = None
@@ -65,7 +67,7 @@ class LocalStep:
             if (gradient := internals.get_grad(parameter)) is None:
                 continue
             own = optimizer.state.get(parameter) or {}
-            if isinstance(parameter, Sharded) and (own or not needs_state):
+            if isinstance(parameter, Sharded) and (made_by_first_step in own or not needs_state):
                 step = step or _Step(optimizer, group, from_scaler)
                 if (
                     part := step.add(parameter, gradient, own, state, writes_gradients)

@@ -98,7 +98,7 @@ import os, subprocess, sys, torch, torch.distributed as dist
 def train(rank):
     dist.init_process_group("gloo", rank=rank, world_size=2)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(300, 300))
-    print("rank", rank, "has", model.module.weight.to_local().shape[0])
+    print(f"rank {rank} has {model.module.weight.to_local().shape[0]}")
 if __name__ == "__main__":
     how = sys.argv[1]
     if how == "spawn":
@@ -110,7 +110,7 @@ if __name__ == "__main__":
         quiet |= dict(accelerator="cpu")
         trainer = lightning.Trainer(devices=2, strategy="ddp", max_steps=2, **quiet)
         trainer.fit(model := BoringModel())
-        print("rank", trainer.global_rank, "has", 150 * model.layer.weight.to_local().shape[0])
+        print(f"rank {trainer.global_rank} has {150 * model.layer.weight.to_local().shape[0]}")
     else:
         if how == "by hand":
             subprocess.Popen([sys.executable, __file__, "child"])
