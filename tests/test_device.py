@@ -199,6 +199,7 @@ def move_and_train(wrapped, dtype, device):
     assert_same_state(model, dense, assert_close)
 
 
+@pytest.mark.filterwarnings("ignore:Complex modules are a new feature")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
 @both_ways
 @on_accelerators(2)

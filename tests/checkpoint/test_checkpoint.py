@@ -237,6 +237,7 @@ class Both(list):
             optimizer.zero_grad()
 
 
+@pytest.mark.filterwarnings("ignore:Muon gathers whole tensors")
 @on_every_device(2)
 def test_several_optimizers_resume_in_any_order(tmp_path):
     model, other = make("sharded", 0)[0], make("sharded", 1)[0]

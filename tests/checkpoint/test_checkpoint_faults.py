@@ -276,7 +276,8 @@ def test_a_checkpoint_that_lacks_a_ranks_part_is_refused(tmp_path):
     model, _ = make("sharded", 0)
     if dist.get_rank() == 0:
         own = model[0].weight.detach().to_dtensor()
-        dcp.save({"model": {"weight": own}}, checkpoint_id=tmp_path, no_dist=True)
+        with pytest.warns(UserWarning, match="single process"):
+            dcp.save({"model": {"weight": own}}, checkpoint_id=tmp_path, no_dist=True)
     dist.barrier()
     with pytest.raises(CheckpointError, match=r"only a part of model\.weight"):
         shardtensor.load(model[0], tmp_path, strict=False)

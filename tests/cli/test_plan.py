@@ -162,7 +162,12 @@ def fine_tune_on_the_device(config, step, device, usual):
 
 
 @pytest.mark.parametrize(
-    "options", ["--offload", "--lora 8 --keep-gathered 10MB", "--lora 8 --offload"]
+    "options",
+    [
+        "--offload",
+        "--lora 8 --keep-gathered 10MB",
+        pytest.param("--lora 8 --offload", marks=pytest.mark.thorough),
+    ],
 )
 def test_the_plan_for_device_and_host_is_within_a_tenth(options, tmp_path, capsys):
     (config := tiny_config("llama", **SIZES, **HEADS)).save_pretrained(tmp_path)
@@ -180,7 +185,8 @@ def test_bits_need_an_adapter(capsys):
 
 def test_a_configs_quantisation_is_read_and_what_stays_large_is_counted(tmp_path, capsys):
     def parameters(kind, settings, *options):
-        config = tiny_config(kind, **SIZES, **HEADS, num_local_experts=4)
+        sizes = SIZES | {"vocab_size": 1000, "num_hidden_layers": 2}
+        config = tiny_config(kind, **sizes, **HEADS, num_local_experts=4)
         config.quantization_config = settings
         config.save_pretrained(tmp_path)
         report = plan(capsys, tmp_path, "--ranks", 1, "--tokens", 8, *options)
@@ -189,10 +195,10 @@ def test_a_configs_quantisation_is_read_and_what_stays_large_is_counted(tmp_path
     four_bits = {"quant_method": "bitsandbytes", "load_in_4bit": True}
     size, facts = parameters("llama", four_bits)
     assert (size, facts) == parameters("llama", {}, "--lora", 16, "--bits", 4)
-    assert facts["not_quantised_bytes"] == 4 * (2 * 4000 + 13) * 256
+    assert facts["not_quantised_bytes"] == 4 * (2 * 1000 + 5) * 256
     assert parameters("llama", four_bits | {"bnb_4bit_use_double_quant": True})[0] < size
     assert parameters("llama", four_bits | {"llm_int8_skip_modules": ["mlp"]})[0] > 1.5 * size
-    assert parameters("mixtral", four_bits)[1]["not_quantised_bytes"] > 4 * 6 * 4 * 3 * 768 * 256
+    assert parameters("mixtral", four_bits)[1]["not_quantised_bytes"] > 4 * 2 * 4 * 3 * 768 * 256
     size, facts = parameters("llama", {"quant_method": "gptq", "bits": 4})
     assert size == parameters("llama", {})[0] and facts["bits"] is None
 

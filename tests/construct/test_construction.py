@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import gc
 import subprocess
@@ -331,7 +332,10 @@ def test_views_that_a_module_holds_go_on_following_their_parameter(adopt, others
     torch.manual_seed(dist.get_rank())
     with torch.device("meta" if others == "meta" and dist.get_rank() else "cpu"):
         model = Aliased()
-    adopt(model)
+    # `apart` keeps the memory that `weight` was cut from.
+    warns = pytest.warns(match="Another tensor uses the memory of weight")
+    with contextlib.nullcontext() if model.weight.is_meta else warns:
+        adopt(model)
     assert model.weight.to_local().numel() < 25 and type(model.apart) is torch.Tensor
     assert shardtensor.summary(model).count("a plain tensor shares its memory") == 2
     for _ in range(3):

@@ -11,6 +11,8 @@ from twins import assert_close, assert_same_gradients, backward_twins, build_twi
 
 import shardtensor
 
+pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors is in prototype")
+
 
 def encoder(kind=nn.TransformerEncoder, **options):
     layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True)

@@ -239,6 +239,7 @@ def with_lightning(folder, strategy, resume=None, precision="32-true"):
         accumulate_grad_batches=2,
         logger=False,
         enable_progress_bar=False,
+        enable_model_summary=False,
         callbacks=[ModelCheckpoint(folder, "{step}", save_top_k=-1)],
     )
     loader = torch.utils.data.DataLoader(
@@ -257,6 +258,7 @@ def with_lightning(folder, strategy, resume=None, precision="32-true"):
     return torch.cat([parameter.flatten() for parameter in plain.parameters()]).tolist()
 
 
+@pytest.mark.filterwarnings("ignore:The dirpath has changed")
 def test_lightning_follows_ddp_and_resumes_on_other_ranks(tmp_path):
     def weights(size, name, strategy, resume=None):
         resume = resume and tmp_path / resume / "step=2.ckpt"

@@ -67,7 +67,7 @@ def test_a_rank_that_has_finished_does_not_run_on_into_its_cache_or_past_the_las
     prompt = torch.full((1, 62 - 57 * dist.get_rank()), 5)
     caches = [transformers.DynamicCache() for _ in range(2)]
     got, want = (
-        generate(twin, prompt, max_new_tokens=2 + 6 * dist.get_rank(), past_key_values=cache)
+        generate(twin, prompt, max_new_tokens=2 + 6 * dist.get_rank(), cache=cache)
         for twin, cache in zip((model, dense), caches, strict=True)
     )
     assert got == want

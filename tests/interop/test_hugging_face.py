@@ -136,7 +136,7 @@ def test_resizing_the_embeddings(tied, inside):
 @on_ranks(2)
 def test_gradient_checkpointing(wrapped, reentrant):
     model, dense = causal_twins()
-    model.train().gradient_checkpointing_enable({"use_reentrant": reentrant})
+    model.train().activation_checkpointing_enable({"use_reentrant": reentrant})
     for _ in range(2):
         backward_twins(shardtensor.wrap(model) if wrapped else model, dense, loss)
     assert_same_gradients(model, dense)

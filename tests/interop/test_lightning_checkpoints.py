@@ -17,6 +17,9 @@ from shardtensor.checkpoint import commit
 
 lightning = pytest.importorskip("lightning")
 callbacks, plugins = lightning.pytorch.callbacks, lightning.pytorch.plugins
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:You're resuming from a checkpoint that ended before"
+)
 
 
 class Module(lightning.LightningModule):
@@ -55,7 +58,8 @@ def trainer(steps, *savers, is_ours=True, **options):
 
 
 def loaded(path, **options):
-    trainer(1).test(module := Module(), ckpt_path=path, verbose=False, **options)
+    run = trainer(1, use_distributed_sampler=False)
+    run.test(module := Module(), ckpt_path=path, verbose=False, **options)
     return module
 
 
@@ -86,6 +90,7 @@ def resume_from_ddp_and_keep_the_last(folder, last):
     assert set(os.listdir(folder)) - {"step=4.ckpt"} == {"last.ckpt", "step=12.ckpt"}
 
 
+@pytest.mark.filterwarnings("ignore:Checkpoint directory .* exists and is not empty")
 @pytest.mark.parametrize("last", [True, "link"])
 def test_a_run_goes_on_from_ddps_last_checkpoint(last, tmp_path):
     ranks.run_afresh(2, resume_from_ddp_and_keep_the_last, tmp_path, last)
@@ -193,8 +198,9 @@ def use_takers_of_files(folder):
     class Uploading(lightning.pytorch.loggers.CSVLogger):
         _log_model = True
 
-    for options in ({"plugins": [Wrapping()]}, {"logger": Uploading(folder)}):
-        trainer(2, saver := callbacks.ModelCheckpoint(folder), **options).fit(Module())
+    uploading = {"logger": Uploading(folder), "log_every_n_steps": 1}
+    for name, options in {"plugin": {"plugins": [Wrapping()]}, "logger": uploading}.items():
+        trainer(2, saver := callbacks.ModelCheckpoint(folder / name), **options).fit(Module())
         assert os.path.isfile(saver.best_model_path)
         (run := trainer(3, **options)).fit(Module(), ckpt_path=saver.best_model_path)
         assert {float(state["step"]) for state in run.optimizers[0].state.values()} == {3}
@@ -204,6 +210,7 @@ def use_takers_of_files(folder):
     assert_same_state(loaded(folder / "a.ckpt"), module)
 
 
+@pytest.mark.filterwarnings("ignore:Be aware that when using `ckpt_path`, callbacks")
 def test_what_takes_only_files_gets_one(tmp_path):
     ranks.run_afresh(2, use_takers_of_files, tmp_path)
 
@@ -258,6 +265,8 @@ def resume_after_the_failure(folder):
     assert {float(state["step"]) for state in run.optimizers[0].state.values()} == {3}
 
 
+@pytest.mark.filterwarnings("ignore:`.fit.ckpt_path=None.` was called without a model")
+@pytest.mark.filterwarnings("ignore:.fit.ckpt_path=.last.. is set, but there is no last")
 @pytest.mark.parametrize(("failing", "is_synced"), [([0], False), ([0], True), ([0, 1], True)])
 def test_an_exception_leaves_a_checkpoint(failing, is_synced, tmp_path):
     ranks.run_doomed(2, fail, tmp_path, failing, is_synced, patience=0)

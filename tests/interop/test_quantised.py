@@ -156,6 +156,7 @@ def test_a_quantised_model_is_saved_and_loaded_in_every_way(kind, tmp_path):
     assert_same_parts(copy.deepcopy(model), plain)
 
 
+@pytest.mark.filterwarnings("ignore:Merge lora module to .-bit linear")
 @pytest.mark.parametrize("kind", ["nf4", "int8", "torchao"])
 @on_ranks(2)
 def test_dora_merging_and_a_policy_see_the_true_weight(kind, tmp_path):
@@ -240,6 +241,7 @@ def test_a_weight_that_cannot_be_sharded_names_itself():
     assert_close(shardtensor.wrap(model)(batch(0)), want)
 
 
+@pytest.mark.filterwarnings("ignore:Merge lora module to 4-bit linear")
 @on_ranks(2)
 def test_a_weight_that_is_quantised_after_wrapping_is_not_silently_whole(tmp_path):
     publish(tmp_path)
@@ -331,7 +333,10 @@ def quantise_before_a_device_is_chosen(folder):
     publish(folder)
     # As the stock method answers wherever CUDA is available.
     answer = lambda _, given: given or {"": torch.sim.current_device()}  # noqa: E731
-    with mock.patch.object(TorchAoHfQuantizer, "update_device_map", answer):
+    with (
+        mock.patch.object(TorchAoHfQuantizer, "update_device_map", answer),
+        pytest.warns(match="travel through host memory"),
+    ):
         return ours(folder, "torchao").lm_head.weight.device.index
 
 

@@ -111,6 +111,7 @@ def test_an_uneven_cut_does_not_change_the_last_bit():
             assert_same_bits(function(tensor), function(dense))
 
 
+@pytest.mark.filterwarnings("ignore:This overload of \\w+ is deprecated")
 @on_ranks(2)
 def test_every_elementwise_function_gives_the_dense_bits():
     functions = [getattr(torch.Tensor, name) for name in dir(torch.Tensor)]

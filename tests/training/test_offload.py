@@ -174,6 +174,7 @@ def with_lightning(folder, device, options):
 def test_the_trainers_take_the_options(train, tmp_path):
     device, options = ranks.accelerator, {"offload": CPUOffloadPolicy(), "keep_gathered": "9KB"}
     got, want = (
-        ranks.run_afresh(2, train, tmp_path, device, given, on=device)[0] for given in (options, {})
+        ranks.run_afresh(2, train, tmp_path / name, device, given, on=device)[0]
+        for name, given in (("offloaded", options), ("plain", {}))
     )
     assert got == (pytest.approx(want[0], rel=1e-4), "cpu") and want[1] == device

@@ -102,6 +102,7 @@ def test_tracing_and_scripting(wrapped):
         assert torch.equal(torch.jit.trace(model, batch(0))(batch(1)), dense(batch(1)))
 
 
+@pytest.mark.filterwarnings("ignore:Using `torch.compile.module.` when there are global hooks")
 @both_ways
 @on_ranks(2)
 def test_one_graph_around_gathers(wrapped):

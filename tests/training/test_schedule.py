@@ -161,6 +161,7 @@ def stall_in_a_collective():
     return "stalled"
 
 
+@pytest.mark.filterwarnings("ignore:module forward hook with ``always_call=True`` raised")
 def test_a_stall_in_the_models_own_collective_names_the_remedy():
     assert ranks.run_doomed(2, stall_in_a_collective)[0] == ("ok", "stalled")
 

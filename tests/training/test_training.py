@@ -59,7 +59,8 @@ def test_every_optimizer_follows_the_dense_one(name, options):
     ]
     for step in range(3):
         backward_twins(model, dense, lambda m, rank, step=step: mean_square(m, rank, step))
-        with shardtensor.trace() as record:
+        gathers = "allow" if name in ("Adafactor", "Muon") else "auto"
+        with shardtensor.trace() as record, shardtensor.on_gather(gathers):
             for optimizer in optimizers:
                 optimizer.step()
                 optimizer.zero_grad(set_to_none=step == 0)
@@ -81,7 +82,8 @@ def test_lbfgs_with_a_loss_that_all_ranks_share(wrapped):
             total.backward()
             return total
 
-        torch.optim.LBFGS(twin.parameters(), max_iter=3).step(closure)
+        with shardtensor.on_gather("allow"):
+            torch.optim.LBFGS(twin.parameters(), max_iter=3).step(closure)
     assert_same_state(model, dense, assert_close, atol=1e-4, rtol=0)
 
 
@@ -377,7 +379,8 @@ def test_ddp_around_a_sharded_model_is_right(as_views):
     model, dense = build_twins(mlp)
     replicated = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=as_views)
     optimizers = [torch.optim.Adam(twin.parameters()) for twin in (model, dense)]
-    train_twins(replicated, dense, optimizers, 3)
+    with shardtensor.on_gather("allow" if as_views else "auto"):  # DDP's buckets are whole
+        train_twins(replicated, dense, optimizers, 3)
     assert_same_state(model, dense, assert_close)
 
 
@@ -390,6 +393,7 @@ def test_function_transforms_work_unwrapped_and_are_refused_wrapped():
         torch.vmap(shardtensor.wrap(model))(batch(0))
 
 
+@pytest.mark.filterwarnings("ignore:Using `torch.compile.module.` when there are global hooks")
 @both_ways
 @on_ranks(2)
 def test_compiling_the_whole_model(wrapped):

@@ -93,6 +93,7 @@ def test_mixed_precision_computes_in_bfloat16_and_keeps_float32_shards():
     torch.optim.AdamW(model.parameters()).step()
 
 
+@pytest.mark.filterwarnings("ignore:Using `torch.compile.module.` when there are global hooks")
 @pytest.mark.parametrize("how", ["method", "function"])
 @on_every_device(2)
 def test_a_compiled_block(how):
