@@ -155,6 +155,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:Using `torch.compile.module.` when there are global hooks")
 @pytest.mark.parametrize("name", LAYOUTS)
 @on_ranks(4)
 def test_each_layout_gets_the_dense_weights_and_trains(name):
