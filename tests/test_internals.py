@@ -340,6 +340,7 @@ def test_unpickle_without_values(tmp_path):
     assert last.is_meta and record[2 * last.storage_offset() :][:4] == bytes([5, 0, 6, 0])
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_records_of_a_checkpoint(tmp_path):
     import torch.distributed.checkpoint as dcp
     from torch.distributed.checkpoint._extension import ZStandard
@@ -363,3 +364,27 @@ def test_a_callback_before_threads_end_can_use_a_pool(tmp_path):
     )
     (script := tmp_path / "script.py").write_text(program)
     assert scripts.finish([scripts.Process(script)]) == ["7\n"]
+
+
+def test_unseen_work_stays_out_of_traces_and_modes():
+    def forward(x):
+        with internals.unseen():
+            offset = torch.ones(2, 2).mm(torch.ones(2, 2))
+        return x + offset
+
+    with FlopCounterMode(display=False) as counter:
+        forward(torch.ones(2))
+    assert counter.get_total_flops() == 0
+    graph = str(torch.jit.trace(forward, torch.ones(2)).graph)
+    assert "aten::add" in graph and "aten::mm" not in graph
+
+
+def test_a_joint_graph_pass_gets_the_real_inputs_until_it_is_removed():
+    seen, x = [], torch.ones(2, requires_grad=True)
+    remove = internals.add_joint_graph_pass(lambda _, inputs: seen.extend(inputs))
+    try:
+        torch.compile(lambda x: x.sin(), backend="aot_eager")(x)
+    finally:
+        remove()
+    torch.compile(lambda x: x.cos(), backend="aot_eager")(x)
+    assert len(seen) == 1 and seen[0] is x

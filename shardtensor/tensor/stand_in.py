@@ -41,6 +41,7 @@ class StandIn:
         raise NotImplementedError
 
     @classmethod
+    @torch.compiler.disable
     def __torch_function__(
         cls, func: Function, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:

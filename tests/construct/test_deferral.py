@@ -204,6 +204,7 @@ def test_no_device_holds_the_model(seeds, device):
         del model
 
 
+@pytest.mark.filterwarnings("ignore:Another tensor uses the memory")  # of the small biases
 @on_ranks(2)
 def test_equal_logs_send_nothing_and_views_follow():
     def script():
@@ -271,7 +272,9 @@ BEFORE_DDP = {
 }
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.filterwarnings(
+    "ignore::DeprecationWarning", "ignore:.*global hooks", "ignore:.*nested tensors"
+)
 @pytest.mark.parametrize("name", BEFORE_DDP)
 @on_ranks(2)
 def test_what_a_script_does_with_its_model_before_ddp(name):
