@@ -424,6 +424,12 @@ def gradient_hooks(leaf: Tensor) -> dict[int, Any]:
     return leaf._backward_hooks or {}
 
 
+def most_gradient_hooks(leaves: Sequence[Tensor]) -> int:
+    """The largest length of `gradient_hooks`, in a loop that runs in C."""
+    hooks = filter(None, map(operator.attrgetter("_backward_hooks"), leaves))
+    return max(map(len, hooks), default=0)
+
+
 def add_tensor_hook(node: Any, hook: Callable[[Tensor], Any]) -> None:
     """`register_hook` on a node's first output. `autograd.grad` runs it, unlike a node's hook."""
     holder = torch.empty(0, device="cpu")

@@ -215,6 +215,7 @@ def test_the_graph_and_its_hooks():
     for _ in range(2):
         result.backward(retain_graph=True)
     assert len(internals.gradient_hooks(leaf)) == 1
+    assert internals.most_gradient_hooks([torch.ones(1), leaf]) == 1
     assert seen[0] is leaf and seen[1] != seen[3]
 
 

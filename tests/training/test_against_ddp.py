@@ -361,6 +361,10 @@ def train(program, device):
     # A graph that is made in a backward outside forward keeps the weights that it has used. So does
     # a checkpoint that has computed again for a backward inside forward, which retains its graph.
     is_retained = program.recomputes and any("slope of a weight" in p for p in program.blocks)
+    # Saved-tensor hooks that keep what they are given hold the weights of a graph made in forward.
+    is_retained |= program.saved_tensor_hooks == "keeping" and any(
+        "forces" in parts for parts in program.blocks
+    )
     for model in models if program.after_forward != "penalty" and not is_retained else ():
         assert 0 < model.gathered.peak <= model.gathered.bound(program), model.gathered.peak
 

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from loops import mean_square, output_sum, sgd_step
 from ranks import on_accelerators, on_every_device, on_ranks
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from twins import (
     Adjoint,
     assert_close,
@@ -209,11 +210,15 @@ def test_two_towers_on_two_streams(device, kept):
     assert_same_state(model, dense, assert_close)
 
 
+@pytest.mark.parametrize("recomputes", [False, True])
 @on_ranks(2)
-def test_a_weights_hook_runs_when_a_custom_function_differentiates_what_it_has_saved():
+def test_a_weights_hook_runs_when_a_custom_function_differentiates_what_it_has_saved(recomputes):
     class Solver(nn.Sequential):
-        def forward(self, x):
+        def solve(self, x):
             return Adjoint.apply(self[0], x, *self[0].parameters())
+
+        def forward(self, x):
+            return checkpoint(self.solve, x, use_reentrant=False) if recomputes else self.solve(x)
 
     model, dense = build_twins(lambda: nn.Sequential(*(Solver(nn.Linear(5, 5)) for _ in "ab")))
     shardtensor.wrap(model)
@@ -222,3 +227,15 @@ def test_a_weights_hook_runs_when_a_custom_function_differentiates_what_it_has_s
         assert_same_gradients(model, dense)
         for twin in (model, dense):
             twin[0][0].bias.register_hook(lambda gradient: gradient * 2)
+
+
+@on_ranks(2)
+def test_no_sync_leaves_the_old_gradient_of_a_frozen_weight_sharded():
+    model = shardtensor.wrap(mlp())
+    output_sum(model, dist.get_rank()).backward()
+    frozen = model[0].weight.requires_grad_(False)
+    with shardtensor.no_sync(model):
+        output_sum(model, dist.get_rank()).backward()
+    output_sum(model, dist.get_rank()).backward()
+    assert frozen.grad.to_local().numel() < frozen.numel()
+    assert model.double()[0].weight.grad.dtype == torch.float64

@@ -16,7 +16,7 @@ from torch import Tensor
 from shardtensor import internals
 from shardtensor.tensor.base import Unsharded
 from shardtensor.training.autograd.gradients import link_with_intake
-from shardtensor.training.autograd.link import link, link_unit
+from shardtensor.training.autograd.link import lend_hooks, link, link_unit
 from shardtensor.training.plan import UnitParameter, UnitPlan
 
 _is_trained = internals.requires_grad
@@ -72,6 +72,7 @@ class History:
     def follow_plan(self, plan: UnitPlan) -> None:
         if list(map(_is_trained, plan.sharded)) != list(map(_is_trained, plan.unsharded)):
             self.follow_requires_grad(plan.parameters)
+        lend_hooks(plan.unsharded, plan.sharded)
 
     def follow_requires_grad(self, parameters: Sequence[UnitParameter]) -> None:
         for parameter in parameters:

@@ -96,24 +96,21 @@ def differentiate(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     return tuple(found)
 
 
-def lend_hooks() -> None:
-    """Run a leaf's hooks at its weight's own node, if a custom function is unpacking the weight.
+def lend_hooks(weights: Sequence[Tensor], leaves: Sequence[Sharded]) -> None:
+    """Let the user's hooks on each leaf also run at its weight's own node.
 
-    That function may ask `autograd.grad` for the weight's gradient. The call stops at the weight's
-    own node, short of the leaf whose hooks torch would run in one process.
+    A custom function may ask `autograd.grad` for the gradient of a weight that it has saved. That
+    call stops at the weight's own node, short of the leaf whose hooks torch would run in one
+    process. Call this with torch functions off.
     """
-    asking = internals.running_node()
-    is_custom = isinstance(asking, torch.autograd.function.BackwardCFunction)
-    for node, _ in asking.next_functions if is_custom else ():
-        if (
-            node
-            and internals.graph_position(node) == internals.EARLY
-            and _LENT not in node.metadata
-        ):
-            node.metadata[_LENT], (link_node, at) = True, node.next_functions[0]
-            if (leaf := getattr(link_node.next_functions[at][0], "variable", None)) is not None:
-                run = functools.partial(_run_lent_hooks, weakref.ref(leaf), link_node)
-                internals.add_tensor_hook(node, run)
+    if internals.most_gradient_hooks(leaves) < 2:  # one hook is our own
+        return
+    for weight, leaf in zip(weights, leaves, strict=True):
+        node = internals.get_grad_fn(weight)
+        if node and len(internals.gradient_hooks(leaf)) > 1 and _LENT not in node.metadata:
+            node.metadata[_LENT], (link_node, _) = True, node.next_functions[0]
+            run = functools.partial(_run_lent_hooks, weakref.ref(leaf), link_node)
+            internals.add_tensor_hook(node, run)
 
 
 def _run_lent_hooks(leaf: Callable[[], Any], link_node: Any, gradient: Any) -> Tensor | None:

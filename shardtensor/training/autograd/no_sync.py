@@ -116,7 +116,8 @@ class Accumulation:
             self._has_own |= self.is_unsynced
             self._has_unreadable |= self.is_unsynced
             for parameter in self.parameters() if self.defers and not did_defer else ():
-                gradients.make_own(parameter)
+                if parameter.requires_grad:  # or else no backward would shard it again
+                    gradients.make_own(parameter)
         elif scope.is_in_call_of(self._module()):
             self.expects_mean, self.is_unsynced = True, False
         elif not self._expects_own:  # otherwise this use adds a term to the unsynced forward's loss

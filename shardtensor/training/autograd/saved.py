@@ -22,7 +22,6 @@ from shardtensor.layout import Window
 from shardtensor.tensor.base import Sharded, Unsharded
 from shardtensor.training import copies
 from shardtensor.training.autograd.backward import Backward
-from shardtensor.training.autograd.link import lend_hooks
 from shardtensor.training.autograd.weight_functions import FunctionWatch
 from shardtensor.training.copies import Holder, SavingCall, WholeCopy
 
@@ -168,8 +167,6 @@ class SavedWeight:
                 self.store, self._place, self._dtype, self._device
             )
         dtype = self._dtype if self._dtype is not self.store.dtype else parameter._store.dtype
-        if len(internals.gradient_hooks(parameter)) > 1:  # one hook is our own
-            lend_hooks()
         return self._call.values_for_backward(
             parameter._store, parameter._window, dtype, self._device
         )
