@@ -142,6 +142,7 @@ def agree(
 
     with channel.lock:
         if channel.running_pass is not None:
+            channel.refuse_in_handler(purpose)
             channel.running_pass.before_meeting()
         is_read = is_read and channel.running_pass is None and not channel.is_fake
         if is_read:

@@ -349,11 +349,15 @@ class Channel:
         self.timeout = timedelta(seconds=limit + _MARGIN_SECONDS)
         return self.timeout
 
-    def _prepare_to_meet(self, purpose: Purpose) -> None:
+    def refuse_in_handler(self, purpose: Purpose) -> None:
+        """A signal handler may have interrupted a collective, and must not start or finish any."""
         if self.running_pass is None:
             signals.look_for_handlers()
         if signals.in_handler():
             raise UnsupportedError(f"A signal handler cannot {purpose()}. {_HANDLER_REMEDY}")
+
+    def _prepare_to_meet(self, purpose: Purpose) -> None:
+        self.refuse_in_handler(purpose)
         if self.is_fake or (self._message_group is not None and self.is_usable):
             return
         with self.reporting_failures(purpose):

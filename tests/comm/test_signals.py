@@ -3,8 +3,10 @@
 import signal
 
 import pytest
+import torch
+import torch.distributed as dist
 from ranks import on_ranks
-from twins import build_twins, mlp
+from twins import assert_same_gradients, backward_twins, batch, build_twins, mlp
 
 import scripts
 import shardtensor
@@ -67,6 +69,33 @@ def test_a_save_that_needs_all_ranks_is_refused_in_a_handler_but_not_in_its_func
         save()
     finally:
         signal.signal(signal.SIGUSR1, before)
+
+
+@on_ranks(2)
+def test_a_save_that_is_refused_in_one_ranks_backward_leaves_that_as_it_was(tmp_path):
+    model, dense = build_twins(mlp)
+    shardtensor.wrap(model, units=[torch.nn.Linear])
+
+    def save(*_):
+        with pytest.raises(shardtensor.UnsupportedError, match="set a flag"):
+            shardtensor.save(model, tmp_path)
+
+    def loss(twin, rank):
+        (hidden := twin[0](batch(rank))).register_hook(interrupt if twin is model else torch.clone)
+        return twin[1:](hidden).sum()
+
+    def interrupt(_):
+        if dist.get_rank() == 0:
+            with shardtensor.trace() as record:
+                signal.raise_signal(signal.SIGUSR1)
+            assert not record.events
+
+    before = signal.signal(signal.SIGUSR1, save)
+    try:
+        backward_twins(model, dense, loss)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert_same_gradients(model, dense)
 
 
 @pytest.mark.parametrize("block", ["except KeyboardInterrupt", "finally"])
