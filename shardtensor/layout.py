@@ -346,7 +346,7 @@ def chunk_cuts(rows: int, shards: int, row: int = 1) -> Cuts:
     return Cuts(shards, rows * row, -(-rows // shards) * row)
 
 
-def lone_cuts(numel: int, shards: int, holder: int) -> Cuts:
+def single_owner_cuts(numel: int, shards: int, holder: int) -> Cuts:
     """The cuts that leave all elements in one shard."""
     return Cuts(shards, numel, numel, holder * numel)
 

@@ -18,7 +18,7 @@ from shardtensor.comm import callsite, collectives
 from shardtensor.tensor import transfer
 from shardtensor.tensor.storage import Storage
 from shardtensor.training import containers, units
-from shardtensor.training.gather import Section
+from shardtensor.training.gather import Bucket
 from shardtensor.training.offload import Offload
 from shardtensor.training.schedule.reduce import Reduce
 from shardtensor.training.writes import Comparison
@@ -46,7 +46,7 @@ _LIMITS_OF_LENGTH = "position_embeddings", "target_positions"
 _DEFAULT_TOKENS = 2048
 # The kind of memory that is allocated while one of these functions is on the stack.
 _HANDLERS: dict[Any, str] = {
-    Section.start.__code__: "gathered_units",
+    Bucket.start.__code__: "gathered_units",
     Comparison.__init__.__code__: "gathered_units",
     Reduce.start.__code__: "reduction_buffers",
     transfer.Averaging.advance.__code__: "means",

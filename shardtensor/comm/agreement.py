@@ -108,7 +108,7 @@ def agree(
         return f"{action} {', '.join(listed)}{more}".rstrip()
 
     recording.refuse("A sharded tensor")
-    if is_read and (channel.is_bystander() or channel.is_interrupted):
+    if is_read and (channel.is_handler_or_other_thread() or channel.is_interrupted):
         channel.rounds.was_alone = True
         return ALONE
     intent = hash((tree.checksum(kind or action), identity, *(s.digest.identity for s in subjects)))
@@ -117,10 +117,10 @@ def agree(
 
     def message() -> Any:
         numbers[:] = channel.device_numbers.due(channel.meetings, can_wait=can_wait)
-        privacy = NO_COPIES if is_read else channel.party.privacy()
+        private_copy_state = NO_COPIES if is_read else channel.queue.private_copy_state()
         if differences is not None:
             found[:] = differences()
-        elif privacy:
+        elif private_copy_state:
             found[:] = [s.private.difference(s) for s in written if s.private is not None]
         else:
             found.clear()
@@ -131,7 +131,12 @@ def agree(
             tree.checksum(" ".join(number for number, _, _ in numbers)),
             None if None in marks else hash(tuple(marks)) * bool(marks),
         )
-        return header, privacy, privacy, say() if merge else channel.say(say())
+        return (
+            header,
+            private_copy_state,
+            private_copy_state,
+            say() if merge else channel.say(say()),
+        )
 
     def merge_messages(low: Any, high: Any) -> Any:
         # Payloads can be merged only if both sides came for the same action.
@@ -154,7 +159,7 @@ def agree(
             merged = channel.meet(message, merge_messages, purpose)
             is_forced, (least, most) = merged[0][3] is None, merged[1:3]
             if least and (is_forced or (most == COPIES_ARE_DUE and not channel.running_pass)):
-                channel.party.reunite(is_forced=is_forced)
+                channel.queue.shard_equal_copies(is_forced=is_forced)
                 merged = channel.meet(message, merge_messages, purpose)
         channel.device_numbers.drop(len(numbers))
         (same_intent, state, on_device, marks), _, _, result = merged

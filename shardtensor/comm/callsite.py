@@ -113,7 +113,7 @@ def is_running(wanted: FrameType, thread: int | None = None) -> bool:
     return found is wanted
 
 
-def stack_digest() -> int:
+def stack_hash() -> int:
     """A hash of the innermost line numbers of the user's code, equal on ranks at the same place."""
     lines: list[int] = []
     frame: FrameType | None = sys._getframe(2)

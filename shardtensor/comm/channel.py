@@ -39,12 +39,12 @@ from shardtensor.comm import (
 )
 from shardtensor.comm.messages import Endpoint
 from shardtensor.comm.readback import DeviceNumbers
-from shardtensor.comm.rounds import Party, Rounds
+from shardtensor.comm.rounds import OperatorQueue, Rounds
 from shardtensor.comm.rounds import Purpose as Purpose
 from shardtensor.comm.server import lingering
 from shardtensor.comm.server.client import Differs
+from shardtensor.comm.server.registry import ShardRegistry
 from shardtensor.comm.server.server import Server
-from shardtensor.comm.server.shelf import Shelf
 from shardtensor.comm.tree import Merge, Tally
 from shardtensor.comm.verdicts import Stance
 from shardtensor.comm.worker import Worker
@@ -105,8 +105,8 @@ class RunningPass(Protocol):
 
 
 class Channel:
-    # Makes the channel's `party`, its queue of operators. `tensor/queue.py` sets this.
-    make_party: ClassVar[Callable[["Channel"], Party]]
+    # Makes the channel's `queue`, its queue of operators. `tensor/queue.py` sets this.
+    make_queue: ClassVar[Callable[["Channel"], OperatorQueue]]
 
     def __init__(self, ranks: Ranks, like: dist.ProcessGroup | None, for_files: bool) -> None:
         self.ranks, self.size = ranks, len(ranks)
@@ -120,9 +120,9 @@ class Channel:
         self.tags: collections.Counter[tuple[str, int]] = collections.Counter()
         # How many meetings all ranks have come to. Reads are not counted.
         self.meetings = 0
-        self.shelf = Shelf()
-        self.party = Channel.make_party(self)
-        self.rounds, self._is_for_files = Rounds(self, self.party, self.shelf), for_files
+        self.registry = ShardRegistry()
+        self.queue = Channel.make_queue(self)
+        self.rounds, self._is_for_files = Rounds(self, self.queue, self.registry), for_files
         self.server: Server | None = None
         # The thread that came to the last meeting, not counting meetings inside backward.
         self.thread = threading.get_ident()
@@ -130,7 +130,7 @@ class Channel:
         self.lock = threading.RLock()
         self.running_pass: RunningPass | None = None
         # Whether an exception has ended an optimizer's step since the ranks last met.
-        self.is_step_torn = False
+        self.is_step_interrupted = False
         self.device_numbers = DeviceNumbers()
         # Gloo's timeout. It is just longer than that of `wait`, so that no thread is left blocked.
         self.timeout = timedelta()
@@ -163,7 +163,7 @@ class Channel:
         The script may be about to save, and the other ranks may never come to finish that.
         """
         is_pass_left = self.running_pass is not None and not self.running_pass.is_alive()
-        return is_pass_left or self.is_step_torn or self.failure is not None
+        return is_pass_left or self.is_step_interrupted or self.failure is not None
 
     def combine(self, value: T, merge: Merge, purpose: Purpose) -> T:
         """Meet the other ranks, and return all their values merged, in the order of the ranks."""
@@ -177,7 +177,7 @@ class Channel:
             self._prepare_to_meet(purpose)
             result = self.rounds.meet(say, merge, purpose)
             self.thread = self.thread if internals.in_backward() else threading.get_ident()
-            self._has_connected, self.is_step_torn = True, False
+            self._has_connected, self.is_step_interrupted = True, False
             sections.note_meeting()
             return result
 
@@ -212,7 +212,7 @@ class Channel:
         """`message` as this rank's entry in a `Tally`."""
         return {message: ((0, self.size) if self.is_fake else (self.index, self.index + 1),)}
 
-    def is_bystander(self) -> bool:
+    def is_handler_or_other_thread(self) -> bool:
         """Whether the caller is a signal handler, or a thread other than the one that trains."""
         is_other = self.thread != threading.get_ident() and self.server is not None
         return (is_other and not internals.in_backward()) or signals.in_handler()

@@ -27,7 +27,7 @@ from typing import Any, NamedTuple, Protocol
 
 from shardtensor import internals
 from shardtensor.comm import callsite, groups, sections
-from shardtensor.comm.server.shelf import Shelf
+from shardtensor.comm.server.registry import ShardRegistry
 from shardtensor.comm.tree import Merge
 from shardtensor.comm.verdicts import Entered, Front, Picture, Position, Stance
 from shardtensor.errors import RankTimeoutError
@@ -63,17 +63,17 @@ class Report(Protocol):
     def run_alone(self, count: int, *, is_by_the_clock: bool) -> None: ...
 
 
-class Party(Protocol):
+class OperatorQueue(Protocol):
     """What rounds and the shard server need from a channel's queue, `tensor/queue.py`."""
 
     lock: Any
 
     def report(self) -> Report: ...
-    def run_agreed(self, *, is_in_step: bool = False) -> None: ...
+    def run_agreed(self, *, have_all_met: bool = False) -> None: ...
     def advance(self) -> None: ...
     def prepare_thread(self) -> None: ...
-    def privacy(self) -> int: ...
-    def reunite(self, *, is_forced: bool) -> None: ...
+    def private_copy_state(self) -> int: ...
+    def shard_equal_copies(self, *, is_forced: bool) -> None: ...
 
 
 class _Goal(NamedTuple):
@@ -98,8 +98,8 @@ class _Outcome(NamedTuple):
 class Rounds:
     """The rounds of one channel. They run on its worker thread, one after the other."""
 
-    def __init__(self, channel: Any, party: Party, shelf: Shelf) -> None:
-        self._channel, self._party, self._shelf = channel, party, shelf
+    def __init__(self, channel: Any, queue: OperatorQueue, registry: ShardRegistry) -> None:
+        self._channel, self._queue, self._registry = channel, queue, registry
         self.started = self.finished = 0
         # This rank's stance in the round that is under way, and whether the script has ended.
         self.stance: Stance | None = None
@@ -123,7 +123,7 @@ class Rounds:
         goal = _Goal(Stance.NEEDS_ALL, 0, merge)
         while not (outcome := self._attend(goal, say, purpose, None)).is_joint:
             pass
-        self._party.run_agreed(is_in_step=True)
+        self._queue.run_agreed(have_all_met=True)
         return outcome.value
 
     def read(self, topic: int, say: Callable[[], Any], merge: Merge, purpose: Purpose) -> Any:
@@ -152,11 +152,11 @@ class Rounds:
         channel, start, has_warned = self._channel, time.monotonic(), False
         delays = self._delays()
         while True:
-            self._party.advance()
+            self._queue.advance()
             if not needed():
                 return
             if not channel.is_usable:
-                self._party.report().run_alone(needed(), is_by_the_clock=False)
+                self._queue.report().run_alone(needed(), is_by_the_clock=False)
                 continue
             is_impatient = (
                 self._waiting_since is not None and self._waited_for_others() > IMPATIENT_AFTER
@@ -187,7 +187,7 @@ class Rounds:
         while self.started < number:
             if (earlier := self._latest) is not None:
                 earlier.exception()
-            with self._party.lock:
+            with self._queue.lock:
                 if self.started < number and self._latest is earlier:
                     self._start(_Goal(Stance.ENDED if self.has_ended else Stance.AWAY), None)
 
@@ -228,10 +228,10 @@ class Rounds:
             if earlier is not None and not earlier.done():
                 self._wait(earlier, purpose, delay)
             if goal.stance is Stance.NEEDS_ALL:
-                self._party.advance()  # not for a read, which `advance` itself may be making
-            self._party.run_agreed()
+                self._queue.advance()  # not for a read, which `advance` itself may be making
+            self._queue.run_agreed()
             value = say() if say else None
-            with self._party.lock:
+            with self._queue.lock:
                 if self._latest is earlier:  # a round in between may have made `value` stale
                     own = self._start(goal, value)
         return self._wait(own, purpose, delay)
@@ -253,10 +253,10 @@ class Rounds:
     def _start(self, goal: _Goal, value: Any) -> "futures.Future[_Outcome]":
         """Submit a round to the worker thread. The caller must hold the queue's lock."""
         channel = self._channel
-        self._party.run_agreed()
+        self._queue.run_agreed()
         is_present = goal.stance >= Stance.READS
-        report = None if goal.stance is Stance.READS else self._party.report()
-        dropped = self._shelf.dropped() if is_present and channel.running_pass is None else None
+        report = None if goal.stance is Stance.READS else self._queue.report()
+        dropped = self._registry.dropped() if is_present and channel.running_pass is None else None
         self.started, self.stance = self.started + 1, goal.stance
         job = functools.partial(self._run, channel.endpoint(), goal, value, report, dropped)
         if channel.is_fake:
@@ -292,7 +292,7 @@ class Rounds:
         report: Report | None,
         dropped: list[int] | None,
     ) -> _Outcome:
-        shelf = self._shelf
+        registry = self._registry
         topic = goal.topic * len(Stance) + goal.stance
         own = topic, report.summary if report else 0, _summary(dropped)
 
@@ -301,7 +301,7 @@ class Rounds:
             is_alike = goal.merge is not None and same[0] == topic
             return same, low[1] | high[1], goal.merge(low[2], high[2]) if is_alike else None  # type: ignore[misc]
 
-        same, still_held, value = endpoint.combine((own, shelf.still_held(), value), merge)
+        same, still_held, value = endpoint.combine((own, registry.still_held(), value), merge)
         is_joint = same[0] is not None and same[1] is not None
         if None not in same:
             if report is not None:
@@ -312,14 +312,14 @@ class Rounds:
             outcome, freed = self._compare_queues(endpoint, goal, report, dropped)
             outcome = outcome._replace(is_joint=is_joint, value=value)
         if freed is not None:
-            shelf.free(*freed, still_held)
+            registry.free(*freed, still_held)
         if is_joint and goal.stance is Stance.NEEDS_ALL:
             self._channel.meetings += 1
         if is_joint and freed is not None:
             self._waiting_since = self._alone_at = None
             self._baseline, self._most_on_a_guess = internals.collectives_entered(), 1
             if goal.stance is Stance.NEEDS_ALL:
-                shelf.note_meeting(self._channel.meetings)
+                registry.note_meeting(self._channel.meetings)
         return outcome
 
     def _compare_queues(
@@ -330,8 +330,8 @@ class Rounds:
         Also returns the numbers of the storages that all ranks have dropped, and that any has.
         """
         if report is None:
-            with self._party.lock:
-                report = self._party.report()
+            with self._queue.lock:
+                report = self._queue.report()
         # A rank in these stances will queue nothing more, so its collectives do not matter.
         is_stuck = goal.stance in (Stance.NEEDS_ALL, Stance.ENDED)
         position = Position(goal.stance, frozenset() if is_stuck else self.entered())

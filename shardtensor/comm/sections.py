@@ -46,7 +46,7 @@ class Section:
     def abandon(self) -> None:
         """Close a step that an exception has ended, perhaps at a different place on each rank."""
         for channel in self.channels if self.is_open else ():
-            channel.is_step_torn = True
+            channel.is_step_interrupted = True
         self.close()
 
     def is_running(self) -> bool:
@@ -84,7 +84,7 @@ def waiting() -> Iterator[None]:
         _waiting_threads.remove(thread)
 
 
-def is_step_torn() -> bool:
+def is_step_interrupted() -> bool:
     """Whether an exception has ended a step for which `abandon` has not been called yet."""
     return any(not section.is_running() for section in Section.writing.copy())
 

@@ -109,9 +109,9 @@ class Sharding:
         return self._channel
 
     @functools.cached_property
-    def party(self) -> Any:
+    def queue(self) -> Any:
         """The mesh's queue of operators. None outside the mesh, or if it has only one rank."""
-        return self._channel.party if self.index is not None and len(self.ranks) > 1 else None
+        return self._channel.queue if self.index is not None and len(self.ranks) > 1 else None
 
     def row_channel(self) -> Channel:
         self._require_world()
@@ -200,7 +200,7 @@ def resolve(mesh: Mesh | None, placements: Sequence[Any] | None, device: torch.d
     return Sharding(members, shape[shard_dim], math.prod(shape[shard_dim + 1 :]), mesh, shard_dim)
 
 
-def alone() -> Sharding:
+def single_rank() -> Sharding:
     """The sharding of a tensor that is whole on this rank, and unknown to the others."""
     return Sharding(world.compress([world.rank()]), 1, 1, None, 0)
 

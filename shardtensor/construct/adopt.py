@@ -15,7 +15,7 @@ from shardtensor.comm.sharding import Sharding
 from shardtensor.layout import Window
 from shardtensor.tensor import former_alias
 from shardtensor.tensor.assign import turn_sharded
-from shardtensor.tensor.base import Sharded, Unsharded, behind
+from shardtensor.tensor.base import Sharded, Unsharded, sharded_of
 from shardtensor.tensor.gradients import is_ranks_own
 from shardtensor.tensor.plain import is_placeholder, tensors_on, turn_plain
 from shardtensor.tensor.sharded_tensor import ShardedTensor
@@ -24,7 +24,7 @@ from shardtensor.tensor.storage import Storage
 T = TypeVar("T", bound=Tensor)
 
 # The storages that were left whole because a plain tensor shares their memory.
-kept_whole: "weakref.WeakSet[Storage]" = weakref.WeakSet()
+left_whole: "weakref.WeakSet[Storage]" = weakref.WeakSet()
 
 
 def require_plain(tensors: Iterable[Any], *, despite_graphs: bool = False) -> None:
@@ -59,7 +59,7 @@ def shared_buffers(
     """
 
     def is_elsewhere(parameter: Tensor) -> bool:
-        if isinstance(parameter := behind(parameter), ShardedTensor):
+        if isinstance(parameter := sharded_of(parameter), ShardedTensor):
             return parameter._store.sharding.ranks != sharding.ranks
         return is_ranks_own(parameter)
 
@@ -110,7 +110,7 @@ def split_ties(group: list[T]) -> list[list[T]] | None:
     )
 
 
-def keep_whole(group: list[Parameter], sharding: Sharding, identity: int) -> None:
+def leave_whole(group: list[Parameter], sharding: Sharding, identity: int) -> None:
     """Make parameters replicated ShardedTensors on their own memory, so that aliases stay valid."""
     with internals.outside_user_modes():
         require_plain(group)
@@ -120,7 +120,7 @@ def keep_whole(group: list[Parameter], sharding: Sharding, identity: int) -> Non
         store = Storage(copies, layout.row_cuts(everything, 1), flat.dtype, flat.device, identity)
         store.fill_from(flat, everything, share=True)
         store.expose()
-        kept_whole.add(store)
+        left_whole.add(store)
         for parameter in group:
             former_alias.note_cut(store, parameter)
             turn_sharded(parameter, store, Window.of(parameter))

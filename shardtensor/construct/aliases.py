@@ -30,7 +30,7 @@ class Sorted(NamedTuple):
     # The aliases that become views of a sharded parameter.
     to_follow: list[Alias]
     # Parameters on one storage that stay whole, with its aliases: some cannot become views.
-    to_keep_whole: list[tuple[list[Any], list[Tensor]]]
+    to_leave_whole: list[tuple[list[Any], list[Tensor]]]
 
 
 def held_by(model: Module, parameters: list[Any]) -> list[tuple[str, Tensor]]:
@@ -63,7 +63,7 @@ def sort(parameters: list[Any], held: list[Tensor], names: dict[int, str]) -> So
             result.to_cut.extend(ties)
             result.to_follow.extend(filter(None, found))
         else:
-            result.to_keep_whole.append((own, others))
+            result.to_leave_whole.append((own, others))
     return result
 
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from shardtensor.construct import padding
 from shardtensor.tensor import engine
-from shardtensor.tensor.base import behind
+from shardtensor.tensor.base import sharded_of
 from shardtensor.tensor.sharded_tensor import ShardedTensor
 
 
@@ -64,5 +64,5 @@ def adapt(model: nn.Module) -> None:
 
 
 def _first_sharded(module: nn.Module) -> ShardedTensor | None:
-    parameters: Any = map(behind, module.parameters())
+    parameters: Any = map(sharded_of, module.parameters())
     return next((p for p in parameters if isinstance(p, ShardedTensor) and p.shape), None)

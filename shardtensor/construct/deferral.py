@@ -63,12 +63,12 @@ def is_on() -> bool:
 def _defer(parameter: Any) -> None:
     with internals.outside_user_modes():
         if type(parameter) is nn.Parameter and _is_deferrable(parameter):
-            store = deferred_storage.resident_on(parameter, family=object())
+            store = deferred_storage.materialized_on(parameter, family=object())
             turn_sharded(parameter, store, Window.of(parameter))
         if is_deferred(parameter):
-            deferred_storage.put_away(parameter._store)
+            deferred_storage.move_to_log(parameter._store)
             deferred_storage.note_use([parameter._store])
-            deferred_storage.before_calls()
+            deferred_storage.make_plain_at_next_call()
 
 
 def _is_deferrable(parameter: nn.Parameter) -> bool:

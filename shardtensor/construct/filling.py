@@ -25,7 +25,7 @@ def fill(stores: Sequence[Storage]) -> None:
     sizes = [(store.stop - store.start) * store.dtype.itemsize for store in stores]
     with progress(_TITLE, sum(sizes)) as advance:
         for store, size in zip(stores, sizes, strict=True):
-            with rng.keeping_whole_draws() as used:
+            with rng.caching_whole_draws() as used:
                 store.materialize()
             # Hold on to the draws, since the next storage may be a slice of one.
             _for_the_next = used

@@ -23,7 +23,7 @@ from shardtensor.errors import (
     UsageError,
 )
 from shardtensor.tensor import building, digest, private, transfer
-from shardtensor.tensor.base import behind
+from shardtensor.tensor.base import sharded_of
 from shardtensor.tensor.rng_sync import follow, generators_for
 from shardtensor.tensor.sharded_tensor import ShardedTensor
 from shardtensor.tensor.storage import Storage
@@ -120,7 +120,7 @@ def _tensors(params: Any) -> Iterator[ShardedTensor]:
     if isinstance(params, ShardedTensor):
         yield params
     elif isinstance(params, nn.Module):
-        yield from _tensors([*map(behind, params.parameters()), *params.buffers()])
+        yield from _tensors([*map(sharded_of, params.parameters()), *params.buffers()])
     elif isinstance(params, Iterable) and not isinstance(params, Tensor | str):
         for entry in params:
             yield from _tensors(entry)

@@ -18,7 +18,7 @@ from shardtensor.deferred import evaluate
 from shardtensor.errors import MismatchError, UnsupportedError, UsageError
 from shardtensor.layout import Box, Window
 from shardtensor.tensor import digest, pages, private, queue, transfer
-from shardtensor.tensor.base import behind
+from shardtensor.tensor.base import sharded_of
 from shardtensor.tensor.sharded_tensor import ShardedTensor
 
 T = TypeVar("T", nn.Module, Tensor)
@@ -53,7 +53,7 @@ def materialize(source: Any, *, into: Any = None) -> Any:
     if into is not None:
         _fill_stages(source, stages_of(into, "into"))
         return into
-    tensors = map(behind, source.parameters()) if isinstance(source, nn.Module) else [source]
+    tensors = map(sharded_of, source.parameters()) if isinstance(source, nn.Module) else [source]
     stores = dict.fromkeys(tensor._store for tensor in tensors if isinstance(tensor, ShardedTensor))
     fill([store for store in stores if store.sharding.index is not None])
     return source
@@ -62,7 +62,7 @@ def materialize(source: Any, *, into: Any = None) -> Any:
 @queue.together()
 def _fill_stages(source: nn.Module, stages: list[nn.Module]) -> None:
     sharded_by_fsdp = reshard_fsdp(stages)
-    values = {name: behind(tensor) for name, tensor in named_tensors(source)}
+    values = {name: sharded_of(tensor) for name, tensor in named_tensors(source)}
     with torch.no_grad():
         targets = _pair(values, stages)
         every = [target for group in targets.values() for target in group]
@@ -86,7 +86,7 @@ def _pair(values: dict[str, Tensor], stages: list[nn.Module]) -> dict[int, list[
     targets: dict[int, list[_Target]] = {}
     seen: dict[int, str] = {}
     for name, tensor in (pair for stage in stages for pair in named_tensors(stage)):
-        tensor, value = behind(tensor), values.get(name)
+        tensor, value = sharded_of(tensor), values.get(name)
         if value is None:
             raise MismatchError(
                 f"{name} has no counterpart in the source. Build both from the same code, and keep "

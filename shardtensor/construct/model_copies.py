@@ -20,7 +20,7 @@ from shardtensor.tensor.deferred_storage import (
     SMALLEST_BYTES,
     family_of,
     is_deferred,
-    put_away,
+    move_to_log,
     summary_of,
 )
 from shardtensor.tensor.storage import Storage
@@ -80,7 +80,7 @@ def _test_for_weights_of(model: nn.Module) -> Callable[[Any], bool]:
 def _hash_of_origin(parameter: Any) -> int:
     """Equal for weights that were loaded from equal values, however they have been moved since."""
     if is_deferred(parameter):
-        put_away(store := parameter._store)
+        move_to_log(store := parameter._store)
         if not store.is_materialized and (sources := host_values_in(store.contents)):
             return hash(tuple(source.digest for source in sources))
     return summary_of(parameter)

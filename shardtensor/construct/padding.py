@@ -18,7 +18,7 @@ from shardtensor.comm import callsite, process
 from shardtensor.errors import UnsupportedError
 from shardtensor.internals import Args, Kwargs
 from shardtensor.tensor import building, scope
-from shardtensor.tensor.base import Sharded, behind
+from shardtensor.tensor.base import Sharded, sharded_of
 
 # A float mask at or below this gives an attention weight of zero.
 _LARGEST_HARD_MASK = -1000
@@ -107,7 +107,7 @@ def _has_left_nested_path(encoder: nn.TransformerEncoder, activation: Tensor) ->
         torch.backends.mha.get_fastpath_enabled()
         and not torch.is_autocast_enabled()
         and not (torch.is_grad_enabled() and any(weight.requires_grad for weight in weights))
-        and any(isinstance(behind(weight), Sharded) for weight in weights)
+        and any(isinstance(sharded_of(weight), Sharded) for weight in weights)
     )
 
 

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from shardtensor import internals
 from shardtensor.comm import callsite
-from shardtensor.comm.sharding import alone
+from shardtensor.comm.sharding import single_rank
 from shardtensor.internals import Args, Kwargs
 from shardtensor.layout import Window
 from shardtensor.tensor import building, scope
@@ -126,7 +126,7 @@ def _make(func: Function, args: Args, kwargs: Kwargs) -> Tensor | None:
     if "to_dlpack" in callsite.user_site().code.co_names:
         return None  # `to_dlpack` takes memory without dispatching, and would raise
     with internals.without_torch_functions():
-        store = Storage.for_window(Window.of(model), alone(), device, 0)
+        store = Storage.for_window(Window.of(model), single_rank(), device, 0)
         store.role, store.lazy = Role.PLACEHOLDER, True
         tensor = fill(sharded(store, Window.of(model)), **draw)
     return tensor.requires_grad_(model.requires_grad)

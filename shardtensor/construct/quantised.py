@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from shardtensor import internals
 from shardtensor.errors import UnsupportedError
 from shardtensor.tensor import quantised
-from shardtensor.tensor.base import Sharded, behind
+from shardtensor.tensor.base import Sharded, sharded_of
 from shardtensor.tensor.gradients import is_ranks_own
 from shardtensor.tensor.quantised import Slot
 
@@ -47,7 +47,7 @@ def prepare(owner: nn.Module, name: str) -> list[Slot]:
     slots = [slot for slot in quantised.slots_of(owner, name) if slot.tensor is not None]
     with internals.outside_user_modes():
         for slot in slots:
-            if slot.path and not isinstance(part := behind(slot.tensor), Sharded):
+            if slot.path and not isinstance(part := sharded_of(slot.tensor), Sharded):
                 # Clone small tables of codes, since the library may share one among all its
                 # weights.
                 is_table = part.nbytes <= _LARGEST_SHARED_BYTES and not _is_alias(part, weight)

@@ -212,7 +212,7 @@ class Session:
         for group in adopt.by_memory(waiting):
             ties = None if adopt.has_plain_alias(group) else adopt.split_ties(group)
             if ties is None:
-                adopt.keep_whole(group, self.sharding, self._waiting[id(group[0])][-1])
+                adopt.leave_whole(group, self.sharding, self._waiting[id(group[0])][-1])
             for tied in ties or ():
                 self._cut(tied)
         self._waiting.clear()

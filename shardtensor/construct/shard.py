@@ -20,7 +20,7 @@ from shardtensor.errors import MismatchError, UnsupportedError, UsageError
 from shardtensor.layout import Window
 from shardtensor.tensor import digest, former_alias, gradients, private, quantised, queue, transfer
 from shardtensor.tensor.assign import cut, turn_sharded
-from shardtensor.tensor.base import behind, sharded
+from shardtensor.tensor.base import sharded, sharded_of
 from shardtensor.tensor.deferred_storage import is_deferred, make_plain, summary_of
 from shardtensor.tensor.operands import span_of
 from shardtensor.tensor.sharded_tensor import ShardedTensor
@@ -140,10 +140,10 @@ def adopt_parameters(
             former_alias.watch(part._store, former, has_same_values=False)
     for alias, parameter, window in found.to_follow:
         turn_sharded(alias, parameter._store, window)
-    for parameters, others in found.to_keep_whole:
+    for parameters, others in found.to_leave_whole:
         group = parameters + others
         _take_first_ranks_values([(names[id(tensor)], tensor) for tensor in group], sharding)
-        adopt.keep_whole(parameters, sharding, _identity(names[id(group[0])], sharding))
+        adopt.leave_whole(parameters, sharding, _identity(names[id(group[0])], sharding))
 
 
 def _identity(name: str, sharding: Sharding) -> int:
@@ -155,7 +155,7 @@ def _identity(name: str, sharding: Sharding) -> int:
 def _named_tensors(subject: object) -> Named:
     if isinstance(subject, nn.Module):
         named = quantised.named_tensors(subject)
-        return [(name, behind(p)) for name, p in named if not nn.parameter.is_lazy(p)]
+        return [(name, sharded_of(p)) for name, p in named if not nn.parameter.is_lazy(p)]
     if isinstance(subject, Tensor):
         return [(f"a tensor of shape {tuple(subject.shape)}", subject)]
     raise UsageError(f"shard() takes a module or a tensor, not {type(subject).__name__}.")

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardtensor import internals, layout
-from shardtensor.construct.adopt import kept_whole
+from shardtensor.construct.adopt import left_whole
 from shardtensor.errors import MismatchError, UnsupportedError
 from shardtensor.layout import Window
 from shardtensor.tensor import pages
@@ -147,7 +147,7 @@ def _place(tensor: Tensor) -> _Place:
     if isinstance(tensor, ShardedTensor):
         store = tensor._store
         return _Place(
-            store.local.untyped_storage() if store in kept_whole else store, tensor._window
+            store.local.untyped_storage() if store in left_whole else store, tensor._window
         )
     local = tensor.to_local() if isinstance(tensor, DTensor) else tensor
     return _Place(local.untyped_storage(), Window.of(local))

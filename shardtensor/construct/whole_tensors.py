@@ -14,9 +14,9 @@ from shardtensor import internals
 from shardtensor.comm import process, world
 from shardtensor.comm.trace import LARGE_BYTES, format_bytes, warn_on_first_rank
 from shardtensor.construct import live_objects, optimizer_state
-from shardtensor.construct.adopt import kept_whole
+from shardtensor.construct.adopt import left_whole
 from shardtensor.tensor import quantised
-from shardtensor.tensor.base import Sharded, behind
+from shardtensor.tensor.base import Sharded, sharded_of
 from shardtensor.tensor.deferred_storage import MadePlain
 from shardtensor.tensor.gradients import is_ranks_own
 from shardtensor.tensor.queue import Queue
@@ -73,7 +73,7 @@ class Findings:
         """Add the whole tensors of a model that has sharded parameters."""
         with internals.without_torch_functions():
             for name, tensor in quantised.named_tensors(model, with_own=True):
-                self._add_parameter(name, behind(tensor))
+                self._add_parameter(name, sharded_of(tensor))
             for name, buffer in model.named_buffers():
                 self._add(Reason.IGNORED if is_ranks_own(buffer) else Reason.BUFFER, name, buffer)
             self.add_attributes(model)
@@ -136,7 +136,7 @@ class Findings:
             return None
         self._seen.add(store)
         self._shapes.add(tensor.shape)
-        if store in kept_whole:
+        if store in left_whole:
             reason = Reason.PLAIN_MEMORY
             self._seen.add(store.local.untyped_storage())
         elif store.whole is not None:
@@ -151,7 +151,11 @@ class Findings:
         return self._count(reason, name, store.numel * store.dtype.itemsize)
 
     def _add(self, reason: Reason, name: str, tensor: Tensor | None) -> None:
-        if tensor is None or isinstance(tensor, Sharded | DTensor) or tensor is not behind(tensor):
+        if (
+            tensor is None
+            or isinstance(tensor, Sharded | DTensor)
+            or tensor is not sharded_of(tensor)
+        ):
             return
         if nn.parameter.is_lazy(tensor) or tensor.is_meta or internals.is_transformed(tensor):
             return
@@ -224,7 +228,7 @@ def _say(found: Findings, reasons: list[Reason]) -> None:
 
 
 def _has_shards(model: nn.Module) -> bool:
-    return any(isinstance(behind(t), ShardedTensor) for _, t in quantised.named_tensors(model))
+    return any(isinstance(sharded_of(t), ShardedTensor) for _, t in quantised.named_tensors(model))
 
 
 def _optimizers_state() -> Iterator[tuple[str, Tensor]]:

@@ -104,7 +104,7 @@ class _Held:
 _NOTHING = _Held(0)
 
 
-@rng.keeping_whole_draws()
+@rng.caching_whole_draws()
 def _in_blocks(graph: Graph, buffer: Tensor, start: int) -> None:
     size, at, end = BLOCK * torch.get_num_threads(), start, start + buffer.numel()
     held = _Held(size)
@@ -198,7 +198,7 @@ def _copy(contents: Contents, window: Window, out: Tensor, held: _Held) -> None:
     )
 
 
-@rng.keeping_whole_draws()
+@rng.caching_whole_draws()
 def _fill_from_rows(contents: Contents, window: Window, out: Tensor) -> None:
     size = min(max(ROWS_BYTES // contents.dtype.itemsize, 1), window.end - window.offset)
     memory, first = _empty(contents, size), 0
@@ -212,7 +212,7 @@ def _fill_from_rows(contents: Contents, window: Window, out: Tensor) -> None:
         first = last
 
 
-@rng.keeping_whole_draws()
+@rng.caching_whole_draws()
 def _draw(write: writes.Draw, buffer: Tensor, start: int) -> None:
     window, values = write
     first, last = _run(window, buffer, start)

@@ -240,7 +240,7 @@ class _ShardedName(NamedTuple):
     name: str
 
     def find(self, joining: Joining, parameters: dict[Any, Tensor]) -> Tensor:
-        if not isinstance(store := joining._channel.shelf.owner(self.number or 0), Storage):
+        if not isinstance(store := joining._channel.registry.owner(self.number or 0), Storage):
             raise LookupError(self.name)
         place = store, self.window
         return parameters[place] if place in parameters else sharded(*place)

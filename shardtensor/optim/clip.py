@@ -16,7 +16,7 @@ from shardtensor.comm.collectives import Plan
 from shardtensor.errors import UsageError
 from shardtensor.layout import chunk_cuts
 from shardtensor.tensor import norms, transfer
-from shardtensor.tensor.base import behind
+from shardtensor.tensor.base import sharded_of
 from shardtensor.tensor.sharded_tensor import ShardedTensor
 from shardtensor.tensor.storage import Storage
 from shardtensor.training.autograd.gradients import is_deferred
@@ -36,7 +36,7 @@ def clip_grad_norm_(
     order = float(norm_type)
     if not norms.can_combine(order):
         raise UsageError(f"norm_type is {norm_type!r}. Use a positive number, or math.inf.")
-    listed = [parameters] if isinstance(parameters, Tensor) else list(map(behind, parameters))
+    listed = [parameters] if isinstance(parameters, Tensor) else list(map(sharded_of, parameters))
     with internals.without_subclass_functions():
         pairs = [(p, g) for p in listed if (g := p.grad) is not None]
     if any(isinstance(p, ShardedTensor) and is_deferred(p) for p, _ in pairs):

@@ -38,11 +38,11 @@ class _State:
 
 
 class LocalStep:
-    """Implements `scope.LocalStep`. The step runs on `stand_in`, the copy of the optimizer."""
+    """Implements `scope.LocalStep`. The step runs on `proxy`, the copy of the optimizer."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer, self.stand_in = optimizer, object.__new__(type(optimizer))
-        vars(self.stand_in).update(vars(optimizer))
+        self._optimizer, self.proxy = optimizer, object.__new__(type(optimizer))
+        vars(self.proxy).update(vars(optimizer))
 
     def prepare(self) -> None:
         optimizer, groups = self._optimizer, []
@@ -51,7 +51,7 @@ class LocalStep:
             for group in optimizer.param_groups:
                 parts, rest = self._split(group, state)
                 groups += [{**group, "params": some} for some in (parts, rest) if some]
-        vars(self.stand_in).update(vars(optimizer), param_groups=groups, state=state)
+        vars(self.proxy).update(vars(optimizer), param_groups=groups, state=state)
 
     def _split(self, group: Group, state: _State) -> tuple[list[Tensor], list[Tensor]]:
         """Split a group into plain parts and the other parameters. All ranks decide alike."""

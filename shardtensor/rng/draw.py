@@ -26,7 +26,7 @@ _retained = contextvars.ContextVar[dict["Draw", Tensor] | None]("retained", defa
 
 
 @contextlib.contextmanager
-def keeping_whole_draws() -> Iterator[object]:
+def caching_whole_draws() -> Iterator[object]:
     """Within the block, cache each draw that has to be made whole, for its other slices.
 
     The draws that were used stay cached for as long as the yielded object lives.

@@ -58,7 +58,7 @@ def cut(
     """
     with internals.outside_user_modes():
         if isinstance(source, Sharded) and (
-            source._store.is_materialized or (sharding.party and not sharding.party.is_together())
+            source._store.is_materialized or (sharding.queue and not sharding.queue.is_together())
         ):
             source = read_values(source, "sharding")
         view = Window.of(source)
@@ -107,7 +107,7 @@ def set_data(target: Sharded, source: Tensor) -> None:
         if not isinstance(source, Sharded):
             refusals.refuse_zero_buckets()
         before = target._store.device, target._store.dtype
-        give_values(target, source)
+        assign_data(target, source)
         if before != (target._store.device, target._store.dtype) and _is_trained(target):
             _free_the_old_shard(target._store)
     else:
@@ -128,7 +128,7 @@ def _free_the_old_shard(store: Storage) -> None:
             queue.add(empty_job(store), at_once=True)
 
 
-def give_values(target: Sharded, source: Tensor, *, watches: bool = True) -> None:
+def assign_data(target: Sharded, source: Tensor, *, watches: bool = True) -> None:
     """Assign `target.data = source` without telling the training engine.
 
     With `watches`, later writes to either tensor are watched for: see [Note: former aliases].

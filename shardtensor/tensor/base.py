@@ -67,9 +67,9 @@ class _UserAttributes(dict[str, Any]):
         return dict, (dict(self),)
 
     # Those of `dict` would pass by the two methods above.
-    update, setdefault = MutableMapping.update, MutableMapping.setdefault  # type: ignore[assignment]
+    update, setdefault = MutableMapping.update, MutableMapping.setdefault
 
-    def pop(self, name: str, *default: Any) -> Any:  # type: ignore[override]
+    def pop(self, name: str, *default: Any) -> Any:
         if name in self:
             del self._real[name]
         return super().pop(name, *default)
@@ -103,7 +103,7 @@ class Sharded(Tensor):
     _saved_memory: Any = None
 
     @property
-    def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
+    def __dict__(self) -> dict[str, Any]:
         """Scripts copy this from one parameter to another, which must not get its storage too."""
         attributes = _ATTRIBUTES.__get__(self)
         return attributes if _is_called_by_library() else _UserAttributes(attributes)
@@ -163,7 +163,7 @@ class Unsharded(FromShards, Parameter):
     holder: Any
 
 
-def behind(parameter: Any) -> Any:
+def sharded_of(parameter: Any) -> Any:
     """Return the sharded parameter of an `Unsharded` one, and anything else unchanged."""
     return parameter.sharded if isinstance(parameter, Unsharded) else parameter
 

@@ -1,7 +1,7 @@
 """Where the values of a deferred parameter are. See [Note: deferred parameters].
 
 Either they are described by the storage's log of writes ([Note: deferred contents]), or the storage
-is materialized: it has plain memory on its device. `put_away` moves that memory to the host and
+is materialized: it has plain memory on its device. `move_to_log` moves that memory to the host and
 makes it the log's first entry. Call every function but `make_plain` with torch functions disabled.
 """
 
@@ -18,7 +18,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from shardtensor import internals
-from shardtensor.comm.sharding import alone
+from shardtensor.comm.sharding import single_rank
 from shardtensor.deferred import writes
 from shardtensor.deferred.host_values import HostValues, mapped_file
 from shardtensor.layout import Window
@@ -39,7 +39,7 @@ _called: set[int] = set()
 _hooks: list[RemovableHandle] = []
 _lock = threading.RLock()
 # All deferred parameters share one single-rank sharding, which needs no process group.
-_sharding = functools.cache(alone)
+_sharding = functools.cache(single_rank)
 
 
 class MadePlain:
@@ -75,7 +75,7 @@ def can_hold(plain: Tensor) -> bool:
     return plain.untyped_storage().resizable() or mapped_file(plain) is not None
 
 
-def resident_on(plain: Tensor, family: object) -> Storage:
+def materialized_on(plain: Tensor, family: object) -> Storage:
     """Return a materialized storage on the memory of a tensor that `can_hold` accepts."""
     store = Storage.for_window(Window.of(plain), _sharding(), plain.device, 0)
     store.role, store.lazy, store.family = Role.PLACEHOLDER, True, family
@@ -83,7 +83,7 @@ def resident_on(plain: Tensor, family: object) -> Storage:
     return store
 
 
-def put_away(store: Storage) -> None:
+def move_to_log(store: Storage) -> None:
     """Hand the memory to the log, where an overwrite frees it, unless a plain tensor shares it."""
     memory = store.own_buffer
     if memory is None or store.family is None or internals.tensors_on_memory_of(memory) > 1:
@@ -102,7 +102,7 @@ def note_use(stores: Iterable[Storage]) -> None:
             _on_devices[:] = [*others, weakref.ref(store)]
     while len(_on_devices) > _MOST_ON_DEVICES:
         if (oldest := _on_devices.pop(0)()) is not None:
-            put_away(oldest)
+            move_to_log(oldest)
 
 
 def load(target: Sharded, plain: Tensor) -> None:
@@ -121,7 +121,7 @@ def summary_of(tensor: Any) -> int:
     return hash((store.digest.value, digest.of_text(kernels_of(store.device)), *sources))
 
 
-def before_calls() -> None:
+def make_plain_at_next_call() -> None:
     """Arrange for the next call of any module to make its deferred parameters plain first.
 
     Call this whenever parameters are deferred. A forward may look at their classes, as

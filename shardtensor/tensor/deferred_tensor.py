@@ -134,7 +134,7 @@ class DeferredTensor(Sharded):
             if is_possible and is_deferred(source):
                 return rebind(self, source._store, source._window)  # type: ignore[attr-defined]
             if is_possible and type(source) is Tensor and deferred_storage.can_hold(source):
-                store = deferred_storage.resident_on(source, self._store.family)
+                store = deferred_storage.materialized_on(source, self._store.family)
                 rebind(self, store, Window.of(source))
                 return deferred_storage.note_use([store])
         make_plain([self, source])
@@ -152,9 +152,9 @@ class DeferredTensor(Sharded):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         with internals.without_subclass_functions():
-            deferred_storage.put_away(self._store)
+            deferred_storage.move_to_log(self._store)
             if can_defer() and not self._store.is_materialized:
-                deferred_storage.before_calls()
+                deferred_storage.make_plain_at_next_call()
                 return copying.deep_copy(self, memo)
         make_plain([self])
         return copy.deepcopy(self, memo)
@@ -225,7 +225,7 @@ def _copy_later(target: DeferredTensor, source: Any) -> bool:
     """Log a copy from plain memory, if possible. The rules log copies from deferred tensors."""
     store = target._store
     if is_deferred(source):
-        deferred_storage.put_away(source._store)
+        deferred_storage.move_to_log(source._store)
         if target._window.covers(store.numel, store.dtype):
             store.family = source._store.family
         source = _values_of(source) if source._store.is_materialized else None

@@ -91,12 +91,12 @@ class Copies:
             if digest.of_values(copy.values) == copy.checksum:
                 self.drop(store)
 
-    def privacy(self) -> int:
+    def private_copy_state(self) -> int:
         if not self.stores:
             return NO_COPIES
         return COPIES_ARE_DUE if self._due_at <= self._channel.meetings else HAS_COPIES
 
-    def reunite(self, *, is_forced: bool) -> None:
+    def shard_equal_copies(self, *, is_forced: bool) -> None:
         """Turn the copies that are equal on all ranks into shards. All ranks must call this."""
         channel, kinds = self._channel, self._by_kind()
 

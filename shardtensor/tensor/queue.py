@@ -46,7 +46,7 @@ class Queue:
     all: ClassVar["weakref.WeakSet[Queue]"] = weakref.WeakSet()
 
     def __init__(self, channel: Channel) -> None:
-        self.channel, self.shelf = channel, channel.shelf
+        self.channel, self.registry = channel, channel.registry
         self.copies, self.streams = private.Copies(channel), Streams()
         # Held to change the queue or to run a job, which the shard server's threads may do too.
         self.lock = threading.RLock()
@@ -72,7 +72,11 @@ class Queue:
         scope.recover()
         channel, section = self.channel, sections.current()
         if section is None and not internals.in_backward():
-            if channel.running_pass is None or channel.is_bystander() or channel.is_interrupted:
+            if (
+                channel.running_pass is None
+                or channel.is_handler_or_other_thread()
+                or channel.is_interrupted
+            ):
                 return False
         elif signals.in_handler():
             return False
@@ -97,13 +101,13 @@ class Queue:
             store.section = sections.current()
         else:
             store.site, store.last_writer, store.last_use = (
-                callsite.stack_digest(),
+                callsite.stack_hash(),
                 NO_JOB_YET,
                 NO_JOB_YET,
             )
 
     def give_number(self, store: Storage) -> None:
-        store.number = self.shelf.add(store, store.digest.identity)
+        store.number = self.registry.add(store, store.digest.identity)
 
     def add(
         self, job: Job, *, overwrites: bool = False, releases: int = 0, at_once: bool = False
@@ -125,7 +129,7 @@ class Queue:
                 at_once = True
             if self.streams.device is not None and store.device.type != "cpu":
                 device = store.device
-        if is_private or self.channel.is_bystander():
+        if is_private or self.channel.is_handler_or_other_thread():
             return self._run_at_once(job)
         for store in job.written:
             store.digest.count_write()
@@ -183,21 +187,21 @@ class Queue:
     def report(self) -> Report:
         return Report(self)
 
-    def privacy(self) -> int:
-        return self.copies.privacy()
+    def private_copy_state(self) -> int:
+        return self.copies.private_copy_state()
 
-    def reunite(self, *, is_forced: bool) -> None:
-        self.copies.reunite(is_forced=is_forced)
+    def shard_equal_copies(self, *, is_forced: bool) -> None:
+        self.copies.shard_equal_copies(is_forced=is_forced)
 
     def prepare_thread(self) -> None:
         """Set a new thread's device. Otherwise restoring its stream opens a context on device 0."""
         if (device := self.streams.device) is not None:
             torch.accelerator.set_device_index(device.index)
 
-    def run_agreed(self, *, is_in_step: bool = False) -> None:
+    def run_agreed(self, *, have_all_met: bool = False) -> None:
         """Run the jobs at the front that all ranks have, on the shards.
 
-        `is_in_step` means that all ranks have just met, so none is blocked in another collective.
+        `have_all_met` means that all ranks have just met, so none is blocked in another collective.
         """
         if not self.jobs or running.job is not None:
             return
@@ -207,7 +211,7 @@ class Queue:
             try:
                 with internals.as_in_dispatch():
                     while self.agreed:
-                        self._run_on_shards(self.jobs[0], is_in_step)
+                        self._run_on_shards(self.jobs[0], have_all_met)
                         self.agreed -= 1
                         self._finish()
             except BaseException as error:
@@ -215,7 +219,7 @@ class Queue:
                 raise
             finally:
                 running.job = None
-            if is_in_step:
+            if have_all_met:
                 self.streams.note_writes()
 
     def advance(self) -> None:
@@ -242,7 +246,7 @@ class Queue:
     def _settle(self, stance: Stance, needed: Any, purpose: Any) -> None:
         channel = self.channel
         signals.look_for_handlers()
-        with contextlib.nullcontext() if channel.is_bystander() else channel.lock:
+        with contextlib.nullcontext() if channel.is_handler_or_other_thread() else channel.lock:
             channel.connect(purpose)
             channel.rounds.settle(stance, needed, purpose)
 
@@ -286,7 +290,7 @@ class Queue:
         if not self.jobs:
             self._held_bytes = 0
 
-    def _run_on_shards(self, job: Job, is_in_step: bool) -> None:
+    def _run_on_shards(self, job: Job, have_all_met: bool) -> None:
         running.job = job
         for store in job.made:
             if store in self.unreferenced:
@@ -299,9 +303,9 @@ class Queue:
         with contextlib.ExitStack() as stack:
             stack.enter_context(job.settings.restored(with_dtype=True))
             if job.queued is not None:
-                stack.enter_context(self.streams.running(job.queued, is_in_step=is_in_step))
+                stack.enter_context(self.streams.running(job.queued, have_all_met=have_all_met))
             job.on_shards(job.args, job.kwargs, job.history())
-        for store in job.stores if job.queued is not None and not is_in_step else ():
+        for store in job.stores if job.queued is not None and not have_all_met else ():
             if (local := store.own_buffer) is not None and not local.is_cpu:
                 local.record_stream(job.queued.stream)  # type: ignore[union-attr]
 
@@ -390,7 +394,11 @@ def together() -> Iterator[None]:
 def _settle_all_queues() -> None:
     for queue in list(Queue.all):
         channel = queue.channel
-        if queue.jobs and channel.world is dist.group.WORLD and not channel.is_bystander():
+        if (
+            queue.jobs
+            and channel.world is dist.group.WORLD
+            and not channel.is_handler_or_other_thread()
+        ):
             queue.settle_all(Stance.NEEDS_QUEUE)
 
 
@@ -402,7 +410,7 @@ def _nothing(*_: object, **__: object) -> None:
     pass
 
 
-Channel.make_party = staticmethod(Queue)
+Channel.make_queue = staticmethod(Queue)
 # A forked process cannot reach the other ranks. Settle first, so it can save private copies.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_settle_all_queues)

@@ -40,7 +40,7 @@ def is_read() -> bool:
     return is_weight or is_hook or any(outer.is_alone for outer in scopes)
 
 
-def require_all_there(channel: Channel) -> None:
+def require_ranks_reachable(channel: Channel) -> None:
     """Raise now if a rank is lost, since `torch.save` truncates its file before it reads."""
     if (server := channel.server) is not None and (channel.is_interrupted or signals.in_handler()):
         with channel.reporting_failures(lambda: "make a state dict", needs_rounds=False):
@@ -109,7 +109,7 @@ def share_buffers(channel: Channel, first_rank: int, key: int, flat: Tensor) -> 
     """
     number = hash((key, channel.meetings))
     if channel.ranks[channel.index] == first_rank:
-        channel.shelf.offers[number] = flat
+        channel.registry.offers[number] = flat
         return False
     request = Request(Kind.OFFER, number, collectives=channel.rounds.collectives())
     try:

@@ -39,7 +39,7 @@ class LocalStep(Protocol):
     """An optimizer's step that runs on this rank's shards. See `optim/local_step.py`."""
 
     # The object that is passed to `step` as `self`, in place of the optimizer.
-    stand_in: torch.optim.Optimizer
+    proxy: torch.optim.Optimizer
 
     def prepare(self) -> None:
         """Called when the gradients are final, just before the update."""
@@ -208,7 +208,7 @@ def _begin_section(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> 
     make = local_steps.get(type(optimizer)) if args[0] is optimizer and is_idle() else None
     local = None if make is None else make(optimizer)
     if local is not None:
-        args = local.stand_in, *args[1:]
+        args = local.proxy, *args[1:]
     if not callable(closure := args[1] if args[1:] else kwargs.get("closure")):
         if local is not None:
             local.prepare()

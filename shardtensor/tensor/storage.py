@@ -136,7 +136,7 @@ class Storage:
         self.device = _CPU if device == _FIRST_CPU else device
         self.digest = Digest(identity)
         self._contents: Contents | None = None
-        self.queue = sharding.party
+        self.queue = sharding.queue
         self.recut(sharding, cuts, local)
         if self.queue is not None and is_numbered:
             self.queue.admit(self)
@@ -145,7 +145,7 @@ class Storage:
         if self.number is not None and not is_finalizing():
             has_no_readers = self.section is not None and self.section.is_open
             is_needed = self.sharding.shards > 1 and not has_no_readers
-            self.queue.shelf.remove(self.number, self.part() if is_needed else None)
+            self.queue.registry.remove(self.number, self.part() if is_needed else None)
 
     @staticmethod
     def for_window(
@@ -190,10 +190,10 @@ class Storage:
         self.sharding, self.cuts, self.numel, self.form = sharding, cuts, cuts.numel, form
         self.start, self.stop = layout.span_of(cuts, sharding.index)
         self._local, self.gradient_template = local, None
-        if sharding.party is not self.queue:
+        if sharding.queue is not self.queue:
             if self.number is not None:
-                self.queue.shelf.remove(self.number, None)
-            self.queue, self.number = sharding.party, None
+                self.queue.registry.remove(self.number, None)
+            self.queue, self.number = sharding.queue, None
             if self.queue is not None:
                 self.queue.admit(self)
 
@@ -220,7 +220,7 @@ class Storage:
         self.recut(other.sharding, other.cuts, other.buffer)
         self.digest, self.number, self._fill_event = other.digest, other.number, other._fill_event
         self.source_has_changed = None
-        self.queue.shelf.hand_over(self.number, self)
+        self.queue.registry.hand_over(self.number, self)
         other.digest, other.number = Digest(self.digest.identity), None
         other.recut(other.sharding, other.cuts, None)
         self.digest.count_write()
@@ -304,7 +304,7 @@ class Storage:
                 "since. In one process the two would share that memory, but a sharded tensor "
                 "cannot. Write to the sharded tensor itself, or give it a `.clone()` of the other."
             )
-        self.catch_up()
+        self.run_pending_work()
 
     @property
     def buffer(self) -> Tensor:
@@ -335,7 +335,7 @@ class Storage:
     def materialize(self) -> Tensor:
         return self.local
 
-    def catch_up(self) -> None:
+    def run_pending_work(self) -> None:
         if self.pending_work is not None:
             self.pending_work(self)
 

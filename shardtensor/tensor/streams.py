@@ -37,9 +37,9 @@ class Streams:
             self._written = torch.accelerator.current_stream(self.device).record_event()
 
     @contextlib.contextmanager
-    def running(self, queued: Queued, *, is_in_step: bool) -> Iterator[None]:
+    def running(self, queued: Queued, *, have_all_met: bool) -> Iterator[None]:
         """Run a job on the right stream, and make the script's later work wait for it."""
-        if is_in_step:
+        if have_all_met:
             current = torch.accelerator.current_stream(queued.stream.device)
             stream = queued.stream
         else:

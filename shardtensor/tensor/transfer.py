@@ -137,7 +137,7 @@ def fetch_shards(storage: Storage, op: object) -> Tensor:
     channel = storage.sharding.channel(is_for_reading=True)
     if storage.sharding.world is not dist.group.WORLD:
         return remote.fetch(storage, 0, storage.numel)
-    with contextlib.nullcontext() if channel.is_bystander() else channel.lock:
+    with contextlib.nullcontext() if channel.is_handler_or_other_thread() else channel.lock:
         if agree(channel, "take all of", [storage], is_read=True) is ALONE:
             return remote.fetch(storage, 0, storage.numel)
         return start_gather(storage, storage.buffer)()
@@ -355,7 +355,7 @@ def redistribute(storage: Storage, sharding: Sharding, cuts: Cuts, op: object) -
     channel = old.channel() if everyone == old.ranks else channel_of(everyone)
     holders = [storage] if everyone == old.ranks else []
     with sections.Section(), channel.lock, internals.outside_user_modes():
-        storage.catch_up()
+        storage.run_pending_work()
         if all(agree(channel, "move", [storage], is_pending, written=holders)):
             storage.recut(sharding, cuts, None)
             return

@@ -36,7 +36,7 @@ class _Storage(Protocol):
 
 def read_write_checks(store: _Storage, can_wait: bool) -> None:
     """Raise if a check has found a write. Unless `can_wait`, skip those that are not done."""
-    if store.queue is not None and store.queue.channel.is_bystander():
+    if store.queue is not None and store.queue.channel.is_handler_or_other_thread():
         return  # only the thread that trains may read the checks
     while store.write_checks and (can_wait or store.write_checks[0][0].has_arrived):
         flags, own = store.write_checks[0]

@@ -11,7 +11,7 @@ from shardtensor.comm import recording
 from shardtensor.construct import optimizer_state
 from shardtensor.internals import Args, Kwargs
 from shardtensor.tensor import private, remote, scope
-from shardtensor.tensor.assign import give_values
+from shardtensor.tensor.assign import assign_data
 from shardtensor.tensor.base import Sharded
 from shardtensor.tensor.engine import Function
 from shardtensor.tensor.operands import replace, tensors_in
@@ -58,7 +58,7 @@ class Engine:
         for target in targets if internals.in_backward() else ():
             Backward.outermost().versions.setdefault(target._store, target._store.digest.version)
         for store, _ in held:
-            store.catch_up()
+            store.run_pending_work()
         result = run(args, kwargs)
         for store, unit in held:
             unit.follow(store, lambda new: copies.gather_whole(new, "a write in forward"))
@@ -68,7 +68,7 @@ class Engine:
         shards = None if isinstance(source, Sharded) else copies.shards_of(source)
         values = rounding.exact_values(source) if shards is None else shards
         values = rounding.as_stored(values, target._store)
-        self.write([target], lambda *_: give_values(target, values), (), {})
+        self.write([target], lambda *_: assign_data(target, values), (), {})
 
     def link(self, tensor: Sharded, values: Tensor) -> Tensor:
         if tensor.requires_grad and torch.is_grad_enabled():

@@ -21,7 +21,7 @@ from shardtensor.training.offload import Offload
 from shardtensor.training.pool import Pool
 
 
-class Section:
+class Bucket:
     """Storages that are gathered into one buffer, or one resident storage."""
 
     def __init__(self, stores: list[Storage], dtype: torch.dtype, offload: Offload | None) -> None:
@@ -44,7 +44,7 @@ class Section:
         return buffer.narrow(0, self.offsets[store], store.numel)
 
     def resident(self) -> Tensor:
-        """The values of a resident section, in the dtype and on the device that forward wants."""
+        """The values of a resident bucket, in the dtype and on the device that forward wants."""
         (store,) = self.stores
         store.settle(to_write=True)  # forward may write to it in place
         values = store.read(can_wait=False) if store.whole is None else store.whole
@@ -85,7 +85,7 @@ class Section:
 
 
 class Layout:
-    """Groups storages into sections, by their sharding and the dtype to gather in. Immutable."""
+    """Groups storages into buckets, by their sharding and the dtype to gather in. Immutable."""
 
     def __init__(
         self, wanted: Iterable[tuple[Storage, torch.dtype]], offload: Offload | None = None
@@ -95,16 +95,16 @@ class Layout:
         for store, dtype in dtypes.items():
             kind = store if store.is_resident else store.sharding.key
             groups.setdefault((kind, dtype), []).append(store)
-        self.sections = [Section(stores, dtype, offload) for (_, dtype), stores in groups.items()]
+        self.buckets = [Bucket(stores, dtype, offload) for (_, dtype), stores in groups.items()]
         self.nbytes = sum(
             (s.plan.numel if s.plan else s.stores[0].numel * s.is_copy) * s.dtype.itemsize
-            for s in self.sections
+            for s in self.buckets
         )
-        self.section_of = {store: s for s in self.sections for store in s.stores}
+        self.bucket_of = {store: s for s in self.buckets for store in s.stores}
         self.stores = list(dtypes)
         self.position_of = {store: at for at, store in enumerate(self.stores)}
         self.remote = [store for store in dtypes if not store.is_resident]
-        devices = (section.device for section in self.sections)
+        devices = (bucket.device for bucket in self.buckets)
         self.accelerator = next((device for device in devices if device.type != "cpu"), None)
         self._digests = [store.digest for store in self.stores]
         self._remote_digests = [store.digest for store in self.remote]
@@ -140,7 +140,7 @@ class Gathered:
         is_alone: bool = False,
     ) -> None:
         self.layout = layout
-        self.buffers: dict[Section, Tensor] = {}
+        self.buffers: dict[Bucket, Tensor] = {}
         self._finishes: list[Finish] = []
         self._with_private_copy = (
             [] if is_alone else [s for s in layout.remote if s.private is not None]
@@ -148,11 +148,11 @@ class Gathered:
         device = layout.accelerator
         self._stream = None if device is None else torch.accelerator.current_stream(device)
         with internals.outside_user_modes():
-            for section in layout.sections:
+            for bucket in layout.buckets:
                 if is_alone:
-                    self.buffers[section] = section.fetch_alone(op)
+                    self.buffers[bucket] = bucket.fetch_alone(op)
                     continue
-                self.buffers[section], finish = section.start(op, action, pool)
+                self.buffers[bucket], finish = bucket.start(op, action, pool)
                 if finish is not None:
                     self._finishes.append(finish)
         self.versions = layout.versions()
@@ -180,8 +180,8 @@ class Gathered:
         return current
 
     def whole_of(self, store: Storage) -> Tensor:
-        section = self.layout.section_of[store]
-        return section.whole_of(store, self.buffers[section])
+        bucket = self.layout.bucket_of[store]
+        return bucket.whole_of(store, self.buffers[bucket])
 
     def checksum(self, store: Storage) -> int:
         with internals.outside_user_modes():
@@ -194,9 +194,9 @@ class Gathered:
         """Read the resident storages again, if there was a write since the prefetch began."""
         if not self.is_current():
             with internals.outside_user_modes():
-                for section in self.layout.sections:
-                    if section.plan is None:
-                        self.buffers[section] = section.resident()
+                for bucket in self.layout.buckets:
+                    if bucket.plan is None:
+                        self.buffers[bucket] = bucket.resident()
             self.versions = self.layout.versions()
 
     def can_serve(self, layout: Layout) -> bool:
@@ -218,7 +218,7 @@ def gather_outside_pass(layout: Layout, op: object, action: str, *, is_read: boo
     def unshared() -> list[Difference]:
         return [s.private.difference(s) for s in layout.remote if s.private and s.number is None]
 
-    if is_read and channel.is_bystander():  # the lock belongs to the training thread
+    if is_read and channel.is_handler_or_other_thread():  # the lock belongs to the training thread
         return Gathered(layout, op, action, is_alone=True)
     with channel.lock:
         said = agree(

@@ -117,9 +117,9 @@ def before_state_dict(module: object, *_: object) -> None:
     recover()
     unit = vars(module).get(UNIT) if isinstance(module, nn.Module) else None
     sharding = unit.sharding if unit is not None and unit.settings else None
-    if sharding is not None and sharding.party is not None:
+    if sharding is not None and sharding.queue is not None:
         signals.look_for_handlers()
-        remote.require_all_there(sharding.party.channel)
+        remote.require_ranks_reachable(sharding.queue.channel)
 
 
 def _running_forwards() -> Iterator[_Forward]:

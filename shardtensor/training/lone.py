@@ -31,7 +31,7 @@ class LoneUnit:
     def copy(self, op: object) -> WholeCopy:
         """The whole copy, which is gathered again if the storage has changed."""
         copy, store = self._copy, self.store
-        store.catch_up()
+        store.run_pending_work()
         if copy is not None and copy.is_current and not store.is_resident:
             return copy
         del copy

@@ -20,7 +20,7 @@ from shardtensor import internals, layout
 from shardtensor.comm.channel import Channel
 from shardtensor.errors import UnsupportedError
 from shardtensor.layout import Window
-from shardtensor.tensor.base import behind, plain_class, user_attributes
+from shardtensor.tensor.base import plain_class, sharded_of, user_attributes
 from shardtensor.training.gather import Gathered, gather_outside_pass
 from shardtensor.training.plan import UnitParameter, UnitPlan
 from shardtensor.training.unit import Unit
@@ -47,10 +47,10 @@ class _TableByThread(collections.UserDict[str, Any]):
 def is_beside_training(unit: Unit, channel: Channel) -> bool:
     """Whether this call is on another thread or in a signal handler, and trains nothing."""
     is_other = channel.size == 1 and channel.thread != threading.get_ident()
-    if not (channel.is_bystander() or (is_other and not internals.in_backward())):
+    if not (channel.is_handler_or_other_thread() or (is_other and not internals.in_backward())):
         return False
     parameters = unit.module.parameters() if unit.module and torch.is_grad_enabled() else ()
-    return not any(behind(parameter).requires_grad for parameter in parameters)
+    return not any(sharded_of(parameter).requires_grad for parameter in parameters)
 
 
 def show_to_this_thread(unit: Unit) -> list[Callable[[], None]]:
@@ -63,7 +63,7 @@ def show_to_this_thread(unit: Unit) -> list[Callable[[], None]]:
             whole = _plain(parameter, gathered)
             undo.append(functools.partial(_refuse_write, parameter.store.name, whole))
             for slot in parameter.slots:
-                if not slot.path and behind(slot.tensor) is parameter.sharded:
+                if not slot.path and sharded_of(slot.tensor) is parameter.sharded:
                     tables.setdefault(slot.owner, {})[slot.name] = whole
     for module, own in tables.items():
         _push(module, own)
@@ -102,7 +102,7 @@ def _push(module: nn.Module, own: dict[str, Any]) -> None:
         table: Any = module._parameters
         if not isinstance(table, _TableByThread):
             table = vars(module)["_parameters"] = _TableByThread(table)
-        shown = {name: behind(held) for name, held in table.data.copy().items()} | own
+        shown = {name: sharded_of(held) for name, held in table.data.copy().items()} | own
         table.own.setdefault(threading.get_ident(), []).append(shown)
 
 

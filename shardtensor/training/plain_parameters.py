@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from shardtensor import internals
 from shardtensor.comm import process, world
 from shardtensor.errors import UnsupportedError
-from shardtensor.tensor.base import Sharded, Unsharded, behind
+from shardtensor.tensor.base import Sharded, Unsharded, sharded_of
 from shardtensor.tensor.gradients import is_ranks_own
 
 # The instances of our DDP class. As under DDP, a parameter added to one later is not averaged.
@@ -35,7 +35,7 @@ def require_averaged(model: Any) -> None:
         return
     managed = {id(p) for m in modules if internals.is_under_fsdp(m) for p in m.parameters()}
     drifting = {id(p) for p in plain if not nn.parameter.is_lazy(p)} - managed
-    sharded = (p for p in map(behind, model.parameters()) if isinstance(p, Sharded))
+    sharded = (p for p in map(sharded_of, model.parameters()) if isinstance(p, Sharded))
     if drifting and any(len(p._store.sharding.ranks) > 1 for p in sharded):
         name = next(name for name, p in model.named_parameters() if id(p) in drifting)
         raise UnsupportedError(

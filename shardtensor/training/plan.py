@@ -21,12 +21,12 @@ from shardtensor.comm import world
 from shardtensor.comm.sharding import Sharding
 from shardtensor.layout import Window
 from shardtensor.tensor import quantised
-from shardtensor.tensor.base import Sharded, behind
+from shardtensor.tensor.base import Sharded, sharded_of
 from shardtensor.tensor.quantised import Slot
 from shardtensor.tensor.storage import Storage
 from shardtensor.training import membership, unsharded
 from shardtensor.training.autograd.leaf import Leaf
-from shardtensor.training.gather import Layout, Section
+from shardtensor.training.gather import Bucket, Layout
 from shardtensor.training.membership import Membership, UnitOfStorage
 from shardtensor.training.offload import Offload
 from shardtensor.training.unsharded import UnshardedParameter
@@ -82,7 +82,7 @@ class UnitPlan:
         self.unsharded = [parameter.unsharded for parameter in self.parameters]
         self.stores = [parameter.store for parameter in self.parameters]
         self.leaves = list(map(Leaf.of, self.sharded))
-        self.views = {section: self._views(section) for section in self.layout.sections}
+        self.views = {bucket: self._views(bucket) for bucket in self.layout.buckets}
         self.resharded_classes = list(map(unsharded.resharded_class, self.sharded))
         self.unsharded_classes = [
             unsharded.unsharded_class(p.sharded, membership.rounds(dtypes[p.store], p.store))
@@ -90,7 +90,7 @@ class UnitPlan:
         ]
         # The data that the unsharded parameters have while the unit is sharded.
         self.empties = [
-            torch.empty(0, dtype=dtypes[store], device=self.layout.section_of[store].device)
+            torch.empty(0, dtype=dtypes[store], device=self.layout.bucket_of[store].device)
             for store in self.stores
         ]
         self.recurrent = {slot.owner for slot in slots if isinstance(slot.owner, nn.RNNBase)}
@@ -126,13 +126,13 @@ class UnitPlan:
             )
         return dtype if dtype is not None and store.dtype.is_floating_point else store.dtype
 
-    def _views(self, section: Section) -> Views:
-        own = [parameter for parameter in self.parameters if parameter.store in section.offsets]
+    def _views(self, bucket: Bucket) -> Views:
+        own = [parameter for parameter in self.parameters if parameter.store in bucket.offsets]
         return Views(
             [parameter.unsharded for parameter in own],
             [parameter.window.shape for parameter in own],
             [parameter.window.stride for parameter in own],
-            [section.offsets[parameter.store] + parameter.window.offset for parameter in own],
+            [bucket.offsets[parameter.store] + parameter.window.offset for parameter in own],
         )
 
 
@@ -170,7 +170,7 @@ def _find_parameters(
     found: dict[int, UnitParameter] = {}
     first = None
     for number, slot in enumerate(slots):
-        parameter = behind(slot.tensor)
+        parameter = sharded_of(slot.tensor)
         if not isinstance(parameter, Sharded) or parameter._store.sharding.index is None:
             continue
         store, window = parameter._store, parameter._window

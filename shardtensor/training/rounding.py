@@ -21,7 +21,7 @@ from shardtensor import internals, layout
 from shardtensor.errors import UnsupportedError
 from shardtensor.internals import Args, Kwargs
 from shardtensor.tensor import scope
-from shardtensor.tensor.base import Sharded, Unsharded, behind
+from shardtensor.tensor.base import Sharded, Unsharded, sharded_of
 from shardtensor.tensor.functions import facts_of
 from shardtensor.tensor.operands import activation_dtypes, replace, tensors_in
 from shardtensor.tensor.storage import Storage
@@ -164,5 +164,5 @@ def put_shards_in_state_dict(
     for name, parameter in module._parameters.items():
         is_rounded = isinstance(parameter, Unsharded) and getattr(parameter, "is_rounded", False)
         if is_rounded and prefix + name in state:
-            shards = behind(parameter)
+            shards = sharded_of(parameter)
             state[prefix + name] = shards if state[prefix + name] is parameter else shards.detach()

@@ -14,7 +14,7 @@ from shardtensor import internals
 from shardtensor.comm import world
 from shardtensor.comm.trace import format_bytes, format_shape
 from shardtensor.comm.transport import Traffic
-from shardtensor.construct.adopt import kept_whole
+from shardtensor.construct.adopt import left_whole
 from shardtensor.construct.arguments import require_module
 from shardtensor.construct.whole_tensors import Findings
 from shardtensor.layout import count_below
@@ -87,7 +87,7 @@ def _overview(module: nn.Module, named: list[tuple[str, Tensor]]) -> list[str]:
 
 
 def _gathered_bytes(unit: Unit) -> int:
-    return sum(s.numel * at.dtype.itemsize for s, at in unit.plan().layout.section_of.items())
+    return sum(s.numel * at.dtype.itemsize for s, at in unit.plan().layout.bucket_of.items())
 
 
 def _held_bytes(tensors: Iterable[Tensor]) -> int:
@@ -118,6 +118,6 @@ def bytes_on_rank(tensor: Tensor, rank: int) -> int:
 def _placement(parameter: Tensor) -> str:
     if not isinstance(parameter, ShardedTensor):
         return "plain"
-    if parameter._store in kept_whole:
+    if parameter._store in left_whole:
         return "whole: a plain tensor shares its memory"
     return str(parameter._store.sharding) + ("" if parameter.is_materialized else ", lazy")

@@ -348,13 +348,13 @@ class Unit:
     def gather_one(self, store: Storage, op: object) -> Tensor | None:
         """Gather one storage for a use outside its module. None if a plain read will do."""
         channel = store.sharding.channel(is_for_reading=True)
-        if channel.is_bystander() and not torch.is_grad_enabled():
+        if channel.is_handler_or_other_thread() and not torch.is_grad_enabled():
             return None
         during, plan = passes.running(channel, may_begin=True), self.plan()
         store.settle()
         if store not in plan.on_store or (store.private is not None and during is None):
             return None
-        store.catch_up()
+        store.run_pending_work()
         held = self.memory.gathered if self.unsharded is None else None
         if held and held.can_serve(plan.layout) and held.whole_of(store).dtype is store.dtype:
             held.advance()

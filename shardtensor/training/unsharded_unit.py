@@ -17,7 +17,7 @@ from shardtensor.errors import UnsupportedError
 from shardtensor.layout import Window
 from shardtensor.memory import for_each
 from shardtensor.tensor import digest, former_alias, scope
-from shardtensor.tensor.assign import give_values
+from shardtensor.tensor.assign import assign_data
 from shardtensor.tensor.base import Sharded, Unsharded
 from shardtensor.tensor.stand_in import StandIn
 from shardtensor.tensor.storage import Storage
@@ -25,7 +25,7 @@ from shardtensor.training import copies, membership, pool, rounding
 from shardtensor.training.autograd.backward import Backward
 from shardtensor.training.autograd.link import link
 from shardtensor.training.copies import User, WholeCopy
-from shardtensor.training.gather import Gathered, Section
+from shardtensor.training.gather import Bucket, Gathered
 from shardtensor.training.kept_views import CallEnd, KeptViews
 from shardtensor.training.plan import UnitPlan
 
@@ -61,15 +61,15 @@ class UnshardedUnit:
         plan = self.plan
         for_each(setattr, plan.unsharded, repeat("__class__"), plan.unsharded_classes)
         for_each(setattr, plan.unsharded, repeat("holder"), repeat(self))
-        for section, buffer in self.gathered.buffers.items():
-            parameters, shapes, strides, offsets = plan.views[section]
-            if first := 0 if section.plan else int(buffer.storage_offset()):
+        for bucket, buffer in self.gathered.buffers.items():
+            parameters, shapes, strides, offsets = plan.views[bucket]
+            if first := 0 if bucket.plan else int(buffer.storage_offset()):
                 offsets = [first + offset for offset in offsets]
             with internals.below_autograd():
                 weights = map(buffer.as_strided, shapes, strides, offsets)
                 for_each(internals.set_plain_data, parameters, weights)
-            if section.is_copy or buffer.untyped_storage().nbytes() == buffer.nbytes:
-                copies.mark(buffer, functools.partial(self._copy_at, section))
+            if bucket.is_copy or buffer.untyped_storage().nbytes() == buffer.nbytes:
+                copies.mark(buffer, functools.partial(self._copy_at, bucket))
         for_each(setattr, plan.layout.stores, repeat("pending_work"), repeat(self._before_read))
         for_each(operator.setitem, plan.tables, plan.names, plan.placed_unsharded)
         self.is_shown = True
@@ -129,9 +129,9 @@ class UnshardedUnit:
             copies.unmark(buffer)
         self.copies, self._assigned, self._last_alias = {}, {}, None
         self._free_parameters(bases)
-        for section, buffer in self.gathered.buffers.items():
-            if section.is_copy and internals.tensors_on_memory_of(buffer) > 1:
-                _watch_other_users(section, buffer)
+        for bucket, buffer in self.gathered.buffers.items():
+            if bucket.is_copy and internals.tensors_on_memory_of(buffer) > 1:
+                _watch_other_users(bucket, buffer)
         for_each(setattr, plan.unsharded, repeat("__class__"), plan.resharded_classes)
         for_each(setattr, plan.unsharded, repeat("holder"), repeat(None))
         for owner in plan.recurrent:
@@ -150,10 +150,10 @@ class UnshardedUnit:
         if (copy := self.copies.get(store)) is not None:
             return copy
         layout = self.plan.layout
-        if (section := layout.section_of.get(store)) is None:
+        if (bucket := layout.bucket_of.get(store)) is None:
             return None
-        buffer, version = self.gathered.buffers[section], self._versions[layout.position_of[store]]
-        first = section.offsets[store] if section.plan else int(buffer.storage_offset())
+        buffer, version = self.gathered.buffers[bucket], self._versions[layout.position_of[store]]
+        first = bucket.offsets[store] if bucket.plan else int(buffer.storage_offset())
         copy = self.copies[store] = WholeCopy(store, self, buffer, first, version)
         for at in self.plan.on_store[store]:
             copy.track(self.plan.unsharded[at], self.plan.sharded[at], self.write_counts[at])
@@ -204,7 +204,7 @@ class UnshardedUnit:
             values = rounding.exact_values(values)
             plain = internals.get_plain_data(values)
             given = rounding.as_stored(plain, target._store)
-            give_values(target, given, watches=False)
+            assign_data(target, given, watches=False)
             store, window = target._store, target._window
             store.record("a write in forward", window, digest.of_values(plain))
             # Forward goes on with the assigned memory. It may differ by rank until it is restored.
@@ -235,8 +235,8 @@ class UnshardedUnit:
         copy.track(parameter, target)
         self.note_write(store, is_counted=True)
 
-    def _copy_at(self, section: Section, byte: int) -> WholeCopy | None:
-        return self.find(section.store_at(byte))
+    def _copy_at(self, bucket: Bucket, byte: int) -> WholeCopy | None:
+        return self.find(bucket.store_at(byte))
 
     def _free_parameters(self, bases: list[Tensor]) -> None:
         """Free the parameters' data, unless another library's hooks or a view may still read it."""
@@ -250,7 +250,7 @@ class UnshardedUnit:
 
     def _before_read(self, store: Storage) -> None:
         """Write back the gathered copy's changes before someone reads the sharded tensor."""
-        if store.queue is not None and store.queue.channel.is_bystander():
+        if store.queue is not None and store.queue.channel.is_handler_or_other_thread():
             return
         Backward.settle()
         scope.recover()
@@ -259,9 +259,9 @@ class UnshardedUnit:
                 self.copy_of(store).write_back_changes()
 
 
-def _watch_other_users(section: Section, buffer: Tensor) -> None:
+def _watch_other_users(bucket: Bucket, buffer: Tensor) -> None:
     if internals.tensors_on_memory_of(buffer) > len(own := pool.with_pooled(buffer)):
-        former_alias.watch_gathered(own, section.offsets)
+        former_alias.watch_gathered(own, bucket.offsets)
 
 
 def refuse_late_write(plan: UnitPlan, before: list[int], now: list[int]) -> None:

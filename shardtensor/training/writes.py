@@ -28,7 +28,7 @@ from shardtensor.errors import DivergenceError
 from shardtensor.memory import have_same_bits
 from shardtensor.tensor.storage import Storage
 from shardtensor.training.copies import WholeCopy
-from shardtensor.training.gather import Gathered, Layout, Section, gather_outside_pass
+from shardtensor.training.gather import Bucket, Gathered, Layout, gather_outside_pass
 
 
 class UncountedWrites:
@@ -46,9 +46,9 @@ class UncountedWrites:
     def begin(self, gathered: Gathered, mode: tuple[bool, ...]) -> None:
         waiting = {id(c.buffer): c for c in self._comparisons if c.buffer is not None}
         self._comparisons = [
-            waiting.get(id(buffer)) or Comparison(section, buffer)
-            for section, buffer in gathered.buffers.items()
-            if section.is_copy
+            waiting.get(id(buffer)) or Comparison(bucket, buffer)
+            for bucket, buffer in gathered.buffers.items()
+            if bucket.is_copy
         ]
         for comparison in self._comparisons:
             comparison.is_in_use = True
@@ -70,14 +70,14 @@ class UncountedWrites:
             if can_wait and is_kept:
                 comparison.register()
                 self._comparisons.append(comparison)
-            elif can_wait and comparison.section.device.type != "cpu":
+            elif can_wait and comparison.bucket.device.type != "cpu":
                 comparison.register()
                 comparison.start()
             elif comparison.has_changed():
-                for store in comparison.section.stores:
+                for store in comparison.bucket.stores:
                     self._write_back_part(copy_of(store))
         for store in list(self._expected):
-            if has_pass and store in gathered.layout.section_of and copy_of(store).is_current:
+            if has_pass and store in gathered.layout.bucket_of and copy_of(store).is_current:
                 self._expected[store] = store.digest.version, gathered.checksum(store)
             else:
                 del self._expected[store]
@@ -100,7 +100,7 @@ class UncountedWrites:
             return
         self._has_had_one, action = True, "compare their writes"
         stores = [layout.stores[at] for at in positions]
-        wanted = Layout((store, layout.section_of[store].dtype) for store in stores)
+        wanted = Layout((store, layout.bucket_of[store].dtype) for store in stores)
         now, own = gather_outside_pass(wanted, "a write in forward", action, is_read=False), []
         for store in stores:
             version, checksum = expected.get(store, (None, 0))
@@ -133,13 +133,13 @@ class Comparison:
     _is_registered = False
     _flags: Readback | None = None
 
-    def __init__(self, section: Section, buffer: Tensor) -> None:
-        self.section, plan = section, section.plan
+    def __init__(self, bucket: Bucket, buffer: Tensor) -> None:
+        self.bucket, plan = bucket, bucket.plan
         self.buffer: Tensor | None = buffer
         # Small tensors are packed together. One snapshot of them takes fewer kernels to compare.
         self._packed = plan.own_packed_parts(buffer) if plan and plan.packed else None
         # Offloaded shards are on the host, so compare with a snapshot on the device.
-        self._sent = {s: t.clone() for s, t in self._unpacked().items()} if section.offload else {}
+        self._sent = {s: t.clone() for s, t in self._unpacked().items()} if bucket.offload else {}
 
     def has_changed(self) -> bool:
         """Compare now, and wait for the result."""
@@ -186,17 +186,17 @@ class Comparison:
 
     @functools.cached_property
     def _places(self) -> list[tuple[Storage, slice]]:
-        plan, unpacked = self.section.plan, self._unpacked()
+        plan, unpacked = self.bucket.plan, self._unpacked()
         places = [(store, slice(at, at + 1)) for at, store in enumerate(unpacked)]
         if plan and plan.packed:
             for i, span in zip(plan.packed, plan.own_packed_spans(), strict=True):
                 own = slice(*(len(unpacked) + at * plan.dtype.itemsize for at in span))
-                places.append((self.section.stores[i], own))
+                places.append((self.bucket.stores[i], own))
         return places
 
     def _pairs(self) -> list[tuple[Tensor, Tensor]]:
         """Pairs of what this rank sent and what the buffer holds now. The packed pair is last."""
-        plan, dtype = self.section.plan, self.section.dtype
+        plan, dtype = self.bucket.plan, self.bucket.dtype
         pairs = [
             (self._sent[store] if self._sent else _shard(store).to(dtype), part)
             for store, part in self._unpacked().items()
@@ -206,7 +206,7 @@ class Comparison:
         return pairs
 
     def _unpacked(self) -> dict[Storage, Tensor]:
-        plan, stores, buffer = self.section.plan, self.section.stores, self.buffer
+        plan, stores, buffer = self.bucket.plan, self.bucket.stores, self.buffer
         assert buffer is not None
         if plan is None:
             return {stores[0]: buffer} if stores[0].numel else {}

@@ -245,11 +245,13 @@ def test_noise_is_each_ranks_own_under_the_ddp_class_and_sharded_with_one_seed()
 def differ_and_then_agree():
     model, _ = wrapped_twins()
     own, channel = model[0].weight.detach() * dist.get_rank(), channel_of(range(2))
-    copies = channel.party.copies
-    with mock.patch.object(copies, "reunite", wraps=copies.reunite) as reunite:
+    copies = channel.queue.copies
+    with mock.patch.object(
+        copies, "shard_equal_copies", wraps=copies.shard_equal_copies
+    ) as shard_equal_copies:
         for _ in range(30):
             train(model)
-    assert not is_sharded(own) and 1 < reunite.call_count < 10
+    assert not is_sharded(own) and 1 < shard_equal_copies.call_count < 10
     own.fill_(2)
     for _ in range(60):
         train(model)

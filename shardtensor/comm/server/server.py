@@ -130,7 +130,7 @@ class Server:
         if request.kind == Kind.STATUS:
             return self._status(request), "", None
         self.last_request = time.monotonic()
-        channel.party.prepare_thread()
+        channel.queue.prepare_thread()
         if request.kind == Kind.SUMMONS:
             self.summon(request.rounds)
             channel.rounds.attend_for_script(request.rounds)
@@ -139,16 +139,16 @@ class Server:
         if is_patient and (channel.rounds.finished < request.rounds or sections.may_be_writing()):
             return Answer.LATER, "", None
         if request.kind == Kind.OFFER:
-            if (offer := channel.shelf.offers.get(request.number)) is not None:
+            if (offer := channel.registry.offers.get(request.number)) is not None:
                 return Answer.SENT, "", offer
             is_coming = self._status(request) is Answer.LATER and not channel.rounds.has_ended
             return Answer.LATER if is_coming else Answer.DIFFERS, "", None
-        channel.party.run_agreed()
-        if (part := channel.shelf.find(request.number)) is None:
+        channel.queue.run_agreed()
+        if (part := channel.registry.find(request.number)) is None:
             return Answer.DIFFERS, "has no such tensor", None
         digest, last_write = part.state()
-        is_torn = channel.is_step_torn or sections.is_step_torn()
-        if is_patient and digest != request.digest and not is_torn:
+        is_interrupted = channel.is_step_interrupted or sections.is_step_interrupted()
+        if is_patient and digest != request.digest and not is_interrupted:
             return Answer.DIFFERS, f"has other values ({last_write})", None
         return Answer.SENT, "", part.on_host(request.start, request.stop)
 

@@ -27,7 +27,7 @@ class Kind(enum.IntEnum):
     SHARD = enum.auto()
     # Like `SHARD`, but without waiting for writes to end or checking the digest.
     SHARD_AS_IT_IS = enum.auto()
-    # One of the plain tensors in `Shelf.offers`.
+    # One of the plain tensors in `ShardRegistry.offers`.
     OFFER = enum.auto()
     # Asks the server to take part in a round of `comm/rounds.py`. It gets no answer.
     SUMMONS = enum.auto()

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from shardtensor import internals, layout
-from shardtensor.comm.sharding import alone
+from shardtensor.comm.sharding import single_rank
 from shardtensor.deferred.evaluate import stamp_of
 from shardtensor.deferred.writes import Copy, FileRead, Write
 from shardtensor.errors import CheckpointError
@@ -158,7 +158,7 @@ def _is_dense(value: Any) -> bool:
 
 
 def _unread(name: str, window: Window, write: Write) -> ShardedTensor:
-    store = Storage.for_window(window, alone(), torch.device("cpu"), digest.of_text(name))
+    store = Storage.for_window(window, single_rank(), torch.device("cpu"), digest.of_text(name))
     store.label, store.lazy, store.role = name, True, Role.UNREAD
     store.restart(store.digest.identity)
     store.write(write)

@@ -86,7 +86,7 @@ class Owner:
         device = source.device
         if device.type != form.device_type:
             device = torch.empty(0, device=form.device_type).device
-        cuts = layout.lone_cuts(form.numel, self.row.shards, self.index)
+        cuts = layout.single_owner_cuts(form.numel, self.row.shards, self.index)
         identity = hash((source.digest.identity, _STATE, self._made))
         local = None if plain is None else plain.detach().as_strided((form.numel,), (1,), 0)
         store = Storage(self.row, cuts, form.window.dtype, device, identity, local)
@@ -101,7 +101,7 @@ class Owner:
         """Move a plain or sharded tensor to the owner, unless it is there. All ranks call this."""
         if isinstance(tensor, Sharded):
             store = tensor._store
-            cuts = layout.lone_cuts(store.numel, self.row.shards, self.index)
+            cuts = layout.single_owner_cuts(store.numel, self.row.shards, self.index)
             if store.sharding.matches(self.row) and store.cuts == cuts and store.whole is None:
                 return tensor
         window = layout.compact(Window.of(tensor), tensor.dtype)

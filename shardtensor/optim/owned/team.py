@@ -88,8 +88,8 @@ class Team:
                 exchange.run(position, Instance.load)
 
     def step(self, jobs: list[Job], returns_gradients: bool) -> None:
-        if self.row.party is not None:
-            self.row.party.is_together()  # synchronise for the step before any read
+        if self.row.queue is not None:
+            self.row.queue.is_together()  # synchronise for the step before any read
         found = {i: g for i, job in enumerate(jobs) if (g := job.parameter.grad) is not None}
         stores = [g._store for g in found.values() if isinstance(g, Sharded)]
         with _Exchange(self, jobs, "step", stores, hash((returns_gradients, *found))) as exchange:

@@ -122,7 +122,7 @@ def compare(op: Op, args: Args, kwargs: Kwargs) -> Any:
     return NotImplemented if verdict is None else verdict
 
 
-@rng.keeping_whole_draws()
+@rng.caching_whole_draws()
 def _in_blocks(op: Op, tensor: Sharded) -> Any:
     """Run `any` or `all` block by block, so that `trunc_normal_` does not fill a placeholder."""
     store, block = tensor._store, evaluate.BLOCK

@@ -65,7 +65,7 @@ class HeldGradient:
         with channel.lock, internals.outside_user_modes():
             agree(channel, "average", [gradient], written=self.replicas)
             if gradient.pending_work is not self:  # `agree` has cleaned up a failed backward
-                return gradient.catch_up()
+                return gradient.run_pending_work()
             whole = self.take(gradient, gradient.dtype, gradient.device).detach()
             gradient.pending_work = None
             plan = transfer.plan_for(gradient, [gradient.cuts], gradient.dtype)
@@ -209,7 +209,7 @@ def make_own(parameter: Sharded) -> None:
         gradient = internals.get_grad(parameter)
         if gradient is not None and can_accept(parameter) and gradient._store.whole is None:
             private.require_same([gradient])
-            (store := gradient._store).catch_up()
+            (store := gradient._store).run_pending_work()
             if store.zeroed_at == store.digest.version and not store.is_exposed:
                 _set_own_sum(store, store.allocate(store.numel).zero_())
             else:
@@ -272,7 +272,7 @@ def mark_reduced(store: Storage, serial: int, write: Any) -> None:
     """Make the gradient's digest (its hash of writes) unique to it and to this step."""
     store.digest.add(serial, write)
     if store.number is None and store.queue is not None:  # ranks make gradients in any order
-        store.number = store.queue.shelf.add(store, store.digest.identity, serial)
+        store.number = store.queue.registry.add(store, store.digest.identity, serial)
 
 
 def run_post_accumulate_hooks(parameter: Sharded) -> None:

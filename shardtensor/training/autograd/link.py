@@ -24,7 +24,7 @@ from shardtensor import internals
 from shardtensor.comm import process
 from shardtensor.internals import Args, Kwargs
 from shardtensor.tensor import scope
-from shardtensor.tensor.base import Sharded, Unsharded, behind
+from shardtensor.tensor.base import Sharded, Unsharded, sharded_of
 from shardtensor.tensor.operands import empty_plain, replace
 from shardtensor.tensor.storage import Storage
 from shardtensor.training import membership
@@ -77,7 +77,7 @@ def differentiate(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         if type(tensor) in (Tensor, torch.nn.Parameter):
             return tensor
         with internals.without_torch_functions():
-            return get_gradient_edge(behind(tensor))
+            return get_gradient_edge(sharded_of(tensor))
 
     edges, wanted = replace(Tensor, edge, args, {"inputs": kwargs.get("inputs")})
     options = {**kwargs, **(wanted if "inputs" in kwargs else {})}
@@ -89,7 +89,7 @@ def differentiate(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     found = []
     for result, tensor in zip(results, args[1], strict=True):
         if result is None and wants_zeros:
-            result = _zeros(behind(tensor), kwargs["create_graph"])
+            result = _zeros(sharded_of(tensor), kwargs["create_graph"])
         # Under a precision policy, forward sees the weight in another dtype than the leaf's.
         is_weight = result is not None and isinstance(tensor, Sharded | Unsharded)
         found.append(result.to(tensor.device, _dtype_in_use(tensor)) if is_weight else result)

@@ -23,7 +23,7 @@ from shardtensor import internals
 from shardtensor.construct.arguments import require_module
 from shardtensor.memory import for_each
 from shardtensor.tensor import scope
-from shardtensor.tensor.base import Sharded, behind
+from shardtensor.tensor.base import Sharded, sharded_of
 from shardtensor.training.autograd import gradients
 from shardtensor.training.autograd.backward import Backward
 from shardtensor.training.autograd.leaf import Leaf, tick
@@ -43,7 +43,7 @@ def no_sync(module: nn.Module) -> contextlib.AbstractContextManager[None]:
 @contextlib.contextmanager
 def accumulating(module: nn.Module, *, keeps_whole: bool) -> Iterator[None]:
     require_module(module, "no_sync")
-    parameters = [p for p in map(behind, module.parameters()) if isinstance(p, Sharded)]
+    parameters = [p for p in map(sharded_of, module.parameters()) if isinstance(p, Sharded)]
     free = [p for p in parameters if not getattr(Leaf.of(p).accumulation, "is_open", False)]
     found = Leaf.of(free[0]).accumulation if free else None
     if not isinstance(found, Accumulation) or [*map(id, found.parameters())] != [*map(id, free)]:
@@ -59,7 +59,7 @@ def accumulating(module: nn.Module, *, keeps_whole: bool) -> Iterator[None]:
 
 def average_next_backward(module: nn.Module) -> None:
     """Average in the next backward, even if its forward has run inside `no_sync()`."""
-    leaves = (Leaf.of(p) for p in map(behind, module.parameters()) if isinstance(p, Sharded))
+    leaves = (Leaf.of(p) for p in map(sharded_of, module.parameters()) if isinstance(p, Sharded))
     for accumulation in dict.fromkeys(map(_accumulation, leaves)):
         if isinstance(accumulation, Accumulation):
             accumulation.expects_mean, accumulation.is_unsynced = True, False

@@ -71,7 +71,7 @@ def gather(store: Storage, op: object) -> Tensor | None:
 
 def _is_shared(channel: Channel, store: Storage) -> bool:
     """Whether all ranks generate, with the same weights. One may also generate alone."""
-    queue: Any = channel.party
+    queue: Any = channel.queue
 
     def has_own_weights() -> bool:
         changed = (s for s in queue.copies.stores if s.number is not None)

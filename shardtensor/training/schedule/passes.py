@@ -47,7 +47,7 @@ def running(channel: Channel | None, *, may_begin: bool = False) -> Pass | None:
     """The pass that this rank is in. With `may_begin`, backward begins one if there is none."""
     if (
         channel is None
-        or (not torch.is_grad_enabled() and channel.is_bystander())
+        or (not torch.is_grad_enabled() and channel.is_handler_or_other_thread())
         or signals.in_handler()
     ):
         return None
@@ -73,7 +73,7 @@ def begin_forward(
     """
     own = threading.get_ident()
     is_alive = functools.partial(callsite.is_running, frame, own) if frame else lambda: True
-    queue: Any = channel.party
+    queue: Any = channel.queue
     is_recorded = torch.is_grad_enabled()
     with internals.without_torch_functions():
         trained = next(filter(internals.requires_grad, parameters), None)
@@ -85,7 +85,7 @@ def begin_forward(
         """Only trained weights. A frozen one may differ by rank, as it may under DDP."""
         return (p for p in parameters if p.requires_grad) if queue.copies and not is_read else ()
 
-    if is_read and not channel.is_bystander():
+    if is_read and not channel.is_handler_or_other_thread():
         queue.settle_all(Stance.NEEDS_VALUE)
     if _lacks_shards(parameters, is_read):
         return None, frozenset()
@@ -140,7 +140,9 @@ def _in_turn(
 
 def _serve(channel: Channel, need: Need) -> None:
     """Take part in what other ranks need, with no batch of this rank's own."""
-    if need.kind == Kind.STORAGE and isinstance(store := channel.shelf.owner(need.number), Storage):
+    if need.kind == Kind.STORAGE and isinstance(
+        store := channel.registry.owner(need.number), Storage
+    ):
         _gather(store, "another rank's forward")
     elif need.kind in turns.BACKWARDS.values():
         _try_backward(channel, need, lambda: True)[0].end()

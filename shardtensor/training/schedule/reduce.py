@@ -222,13 +222,13 @@ def _plan_reduction(
 ) -> Reduction:
     kinds: dict[tuple[int, torch.dtype, torch.dtype], list[UnitParameter]] = {}
     for parameter in parameters:
-        own, section = parameter.store.dtype, plan.layout.section_of[parameter.store]
-        dtype = (wanted or section.dtype) if own.is_floating_point else own
+        own, bucket = parameter.store.dtype, plan.layout.bucket_of[parameter.store]
+        dtype = (wanted or bucket.dtype) if own.is_floating_point else own
         kinds.setdefault((parameter.store.sharding.key, own, dtype), []).append(parameter)
     groups = []
     for (_, own, dtype), alike in kinds.items():
         cuts, first = [layout_for(p.window, p.store.cuts, own)[1] for p in alike], alike[0].store
-        device = plan.layout.section_of[first].device
+        device = plan.layout.bucket_of[first].device
         groups.append((alike, Plan(first.sharding.row_channel(), cuts, dtype, device)))
     sizes = (
         (parameter.number, parameter.store.digest.twin, how.dtype.itemsize, *cuts[:4])

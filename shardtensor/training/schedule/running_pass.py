@@ -153,7 +153,7 @@ class Pass:
         for at, key in enumerate(self._keys):
             self._ahead_of.setdefault(key, collections.deque()).append(at)
         digests: dict[Key, int] = {}
-        queue: Any = self.channel.party
+        queue: Any = self.channel.queue
         has_jobs = False
 
         def say() -> Any:

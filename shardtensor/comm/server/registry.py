@@ -25,7 +25,7 @@ class Owner(Protocol):
     def part(self) -> Part: ...
 
 
-class Shelf:
+class ShardRegistry:
     def __init__(self) -> None:
         self._live: dict[int, weakref.ref[Owner]] = {}
         self._retained: dict[int, Part] = {}
