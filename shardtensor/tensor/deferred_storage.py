@@ -95,7 +95,7 @@ def move_to_log(store: Storage) -> None:
 
 
 def note_use(stores: Iterable[Storage]) -> None:
-    """Mark storages as just used, and put away the least recently used on accelerators."""
+    """Mark storages as just used, and move the oldest on accelerators to their logs."""
     for store in stores:
         if store.is_materialized and store.device.type != "cpu":
             others = (other for other in _on_devices if other() not in (None, store))
