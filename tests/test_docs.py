@@ -102,6 +102,11 @@ def run_page(page, folder):
         exec(compile(block, page.name, "exec"), names)
 
 
+@pytest.mark.filterwarnings(
+    # Lightning and PEFT comment on the pages' tiny jobs.
+    "ignore::UserWarning:.*lightning.pytorch",
+    "ignore:Setting `save_embedding_layers`",
+)
 @pytest.mark.parametrize(
     "page", [page for page in OTHER_PAGES if blocks_of(page)], ids=lambda page: page.name
 )

@@ -52,6 +52,7 @@ def make_whole(module: nn.Module) -> None:
                 whole = transfer.fetch_whole(store, "a forward with gradients", explicit=True)
                 wholes[store] = whole.to(devices[store] or whole.device, copy=store.is_resident)
                 store.pending_work = _refuse_view
+                store.queue.copies.drop(store)  # a private copy's memory is the parameter's now
             swap_with_plain(parameter, layout.view_in(parameter._window, wholes[store]))
 
 

@@ -98,6 +98,7 @@ def test_a_copy_that_is_trained_by_itself_has_its_own_gradients(when):
     assert_same_state(*beside_ddp(script), assert_close)
 
 
+@pytest.mark.filterwarnings("error:Another tensor uses the memory")
 @pytest.mark.parametrize("seeds", [0, 1])
 @on_ranks(2)
 def test_a_copy_that_gets_a_ddp_of_its_own_is_averaged(seeds):
