@@ -137,6 +137,8 @@ class _Step:
                 stores.append(other)
             elif not name or not isinstance(value, Tensor) or value.dim():
                 return None
+            elif not window.shape and name != "step":  # a scalar's loaded state, which stays plain
+                return None
             elif not self._is_fused and value.is_cpu:  # Adam's `step` counter
                 change += int(value)
         parts = [other.read(can_wait=False) for other in stores]

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from loops import give_gradients
 from ranks import on_ranks, run
 from torch import nn
-from twins import assert_same_bits, assert_same_state, build_twins, mlp, no_gather
+from twins import assert_same_bits, assert_same_state, build_twins, mlp, no_gather, reloaded
 
 from shardtensor import ShardedTensor
 
@@ -24,13 +24,15 @@ def build():
     return model
 
 
-def compare(name, options, dtype):
+def compare(name, options, dtype, resumes):
     (model, dense), (general, _) = (build_twins(lambda: build().to(dtype)) for _ in range(2))
     kind = getattr(torch.optim, name)
     for twin, cls in ((model, kind), (dense, kind), (general, type("Subclass", (kind,), {}))):
         optimizer = cls(twin.parameters(), lr=0.01, **options)
-        with no_gather():
-            for step in range(4):
+        for step in range(4):
+            if resumes and step == 3:
+                optimizer.load_state_dict(reloaded(optimizer.state_dict()))
+            with no_gather():
                 # One parameter gets its state while the others already have theirs.
                 give_gradients(twin, step, skip=[1] if step < 2 else [])
                 optimizer.step()
@@ -47,7 +49,7 @@ def test_a_step_on_the_parts_has_the_same_bits(name, data):
     if name == "SGD":
         options["nesterov"] &= bool(options["momentum"])
     dtype = data.draw(st.sampled_from([torch.float32, torch.float64, torch.bfloat16]))
-    run(3, compare, name, options, dtype)
+    run(3, compare, name, options, dtype, data.draw(st.booleans()))
 
 
 @on_ranks(2)
