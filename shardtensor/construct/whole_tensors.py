@@ -37,7 +37,7 @@ class Reason(enum.Enum):
         "they are plain tensors of a weight's shape",
         "Drop a checkpoint once it is loaded, and clone weights after they are sharded.",
     )
-    BUFFER = "they are buffers", "Make large ones that never change frozen parameters."
+    BUFFER = "they are buffers", "If a large one never changes, make it a frozen parameter."
     LEFT_ON_LAYER = (
         "a hook, such as the old weight_norm's, leaves them on its layer",
         "Use torch.nn.utils.parametrizations, which keep nothing.",
@@ -94,6 +94,7 @@ class Findings:
         roots = live_objects.outermost_modules()
         for model in filter(_has_shards, roots):
             self.add_model(model)
+        of_other_models = {id(p) for m in roots if not _has_shards(m) for p in m.parameters()}
         with internals.without_torch_functions():
             for model in roots:
                 for name, tensor in (*model.named_parameters(), *model.named_buffers()):
@@ -101,8 +102,11 @@ class Findings:
                     self._add(Reason.OTHER_MODEL, "", tensor.grad if tensor.is_leaf else None)
             for store in (store for queue in Queue.all for store in list(queue.copies.stores)):
                 self._add(Reason.PRIVATE, store.name, store.private.values)
-            for name, tensor in _optimizers_state():
-                self._add(Reason.OPTIMIZER, name, tensor)
+            for parameter, name, tensor in _optimizers_state():
+                if id(parameter) in of_other_models:
+                    self._add(Reason.OTHER_MODEL, "", tensor)  # it is whole because they are
+                else:
+                    self._add(Reason.OPTIMIZER, name, tensor)
             for tensor in live_objects.of_class(Tensor):
                 is_loose = type(tensor) is nn.Parameter or (
                     type(tensor) is Tensor and not (tensor.requires_grad or tensor.is_nested)
@@ -118,7 +122,8 @@ class Findings:
         """One line of the warning for each reason, the largest first."""
         lines = []
         for reason in sorted(reasons, key=self.nbytes.__getitem__, reverse=True):
-            (why, remedy), names = reason.value, list(filter(None, self.names[reason]))
+            why, remedy = reason.value
+            names = list(dict.fromkeys(filter(None, self.names[reason])))
             listed = ", ".join(names[:_MOST_NAMED]) or f"{len(self.names[reason])} tensors"
             more = f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
             size = format_bytes(self.nbytes[reason])
@@ -231,10 +236,10 @@ def _has_shards(model: nn.Module) -> bool:
     return any(isinstance(sharded_of(t), ShardedTensor) for _, t in quantised.named_tensors(model))
 
 
-def _optimizers_state() -> Iterator[tuple[str, Tensor]]:
+def _optimizers_state() -> Iterator[tuple[object, str, Tensor]]:
     for optimizer in optimizer_state.all_optimizers():
-        for state in optimizer.state.values():
+        for parameter, state in optimizer.state.items():
             for key, value in state.items() if isinstance(state, dict) else ():
                 for leaf in internals.flatten_tree(value)[0]:
                     if isinstance(leaf, Tensor) and leaf.dim():
-                        yield f"{type(optimizer).__name__}'s {key}", leaf
+                        yield parameter, f"{type(optimizer).__name__}'s {key}", leaf

@@ -135,9 +135,13 @@ class _Step:
                     return None
                 names.append(name)
                 stores.append(other)
-            elif not name or not isinstance(value, Tensor) or value.dim():
-                return None
-            elif not window.shape and name != "step":  # a scalar's loaded state, which stays plain
+            # Only a counter may be plain. A scalar parameter's loaded moments look like one.
+            elif (
+                not name
+                or not isinstance(value, Tensor)
+                or value.dim()
+                or (not window.shape and name != "step")
+            ):
                 return None
             elif not self._is_fused and value.is_cpu:  # Adam's `step` counter
                 change += int(value)

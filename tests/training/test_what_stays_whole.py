@@ -34,6 +34,7 @@ def hold_every_kind():
     model = shardtensor.wrap(layers())
     assert said_in_training(model) == []
     _teacher, _checkpoint = layers(), [torch.ones(WIDTH, WIDTH) for _ in range(2)]
+    _its_optimizer = torch.optim.Adagrad(_teacher[0].parameters())
     model.register_buffer("table", torch.ones(3 << 18))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     optimizer.state[model[0].bias]["factor"] = torch.ones(1 << 20)
@@ -46,10 +47,10 @@ def hold_every_kind():
         assert said == []
         return
     heading, *lines = "".join(said).splitlines()
-    assert len(said) == 1 and heading == "Beside its shards, each rank holds 16 MiB whole."
+    assert len(said) == 1 and heading == "Beside its shards, each rank holds 17 MiB whole."
     kinds = (
         "another model's",
-        "optimizer's state",
+        "optimizer's state: SGD's factor (4 MiB)",
         "buffers: table (3 MiB)",
         "weight's shape",
         "differ",
