@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
+from twins import needs_torchscript
 
 import scripts
 import shardtensor
@@ -367,16 +368,21 @@ def test_a_callback_before_threads_end_can_use_a_pool(tmp_path):
     assert scripts.finish([scripts.Process(script)]) == ["7\n"]
 
 
-def test_unseen_work_stays_out_of_traces_and_modes():
-    def forward(x):
-        with internals.unseen():
-            offset = torch.ones(2, 2).mm(torch.ones(2, 2))
-        return x + offset
+def add_unseen_offset(x):
+    with internals.unseen():
+        offset = torch.ones(2, 2).mm(torch.ones(2, 2))
+    return x + offset
 
+
+def test_unseen_work_stays_out_of_modes():
     with FlopCounterMode(display=False) as counter:
-        forward(torch.ones(2))
+        add_unseen_offset(torch.ones(2))
     assert counter.get_total_flops() == 0
-    graph = str(torch.jit.trace(forward, torch.ones(2)).graph)
+
+
+@needs_torchscript
+def test_unseen_work_stays_out_of_traces():
+    graph = str(torch.jit.trace(add_unseen_offset, torch.ones(2)).graph)
     assert "aten::add" in graph and "aten::mm" not in graph
 
 

@@ -24,6 +24,10 @@ HALF = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
 DDP_CLASSES = shardtensor.DistributedDataParallel, nn.parallel.DistributedDataParallel
 both_ways = pytest.mark.parametrize("wrapped", [False, True])
 
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="torch 2.16 has none"
+)
+
 
 def whole(tensor):
     tensor = tensor.detach()

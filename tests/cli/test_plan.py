@@ -8,7 +8,7 @@ import torch
 import transformers
 from loops import step_and_clear
 from torch.distributed.fsdp import MixedPrecisionPolicy
-from twins import peak_memory, tiny_config
+from twins import held_memory, tiny_config
 
 import shardtensor
 from shardtensor.cli import main
@@ -56,7 +56,7 @@ def measure(kind, overrides, step):
     train(tiny_config(kind, **{**SIZES, **HEADS, **overrides, "num_hidden_layers": 1}), step)
     gc.collect()
     shardtensor.shard(torch.ones(1))  # a meeting, at which that model's shards are freed
-    with peak_memory() as cost:
+    with held_memory() as cost:  # a plan leaves out the allocator's unused reserve
         train(tiny_config(kind, **SIZES, **HEADS, **overrides), step)
     return cost.peak_bytes
 
@@ -66,14 +66,8 @@ def test_the_peak_is_within_a_tenth_of_a_real_steps(name, tmp_path, capsys):
     kind, overrides, options = JOBS[name]
     tiny_config(kind, **SIZES, **HEADS, **overrides).save_pretrained(tmp_path)
     step = plan(capsys, tmp_path, "--ranks", 2, "--tokens", 256, *options)["step"]
-    # Gloo's threads free a finished transfer's buffers when they next get a core. A plan leaves
-    # that delay out, and it only ever adds to the peak, so the least figure counts.
-    least = math.inf
-    for _ in range(3):
-        least = min(least, *ranks.run_afresh(2, measure, kind, overrides, step))
-        if least <= 1.1 * step["peak_bytes"]:
-            break
-    assert step["peak_bytes"] == pytest.approx(least, rel=0.1)
+    measured = max(ranks.run_afresh(2, measure, kind, overrides, step))
+    assert step["peak_bytes"] == pytest.approx(measured, rel=0.1)
 
 
 def test_fit_finds_the_fewest_ranks_or_says_what_never_fits(tmp_path, capsys):

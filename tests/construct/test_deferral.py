@@ -22,6 +22,7 @@ from twins import (
     assert_same_bits,
     assert_same_state,
     generator_states,
+    needs_torchscript,
     tiny_config,
 )
 
@@ -275,7 +276,13 @@ BEFORE_DDP = {
 @pytest.mark.filterwarnings(
     "ignore::DeprecationWarning", "ignore:.*global hooks", "ignore:.*nested tensors"
 )
-@pytest.mark.parametrize("name", BEFORE_DDP)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[needs_torchscript] * name.startswith(("trace", "script")))
+        for name in BEFORE_DDP
+    ],
+)
 @on_ranks(2)
 def test_what_a_script_does_with_its_model_before_ddp(name):
     def script():

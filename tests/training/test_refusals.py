@@ -17,6 +17,7 @@ from twins import (
     batch,
     both_ways,
     mlp,
+    needs_torchscript,
     tanh_blocks,
     twins,
     wrapped_twins,
@@ -59,11 +60,6 @@ def test_zero_redundancy_optimizer(wrapped):
             model.parameters(), torch.optim.SGD, parameters_as_bucket_view=True, lr=1
         )
     goes_on(model, dense)
-
-
-needs_torchscript = pytest.mark.skipif(
-    not hasattr(torch.jit, "script"), reason="torch 2.16 has none"
-)
 
 
 @needs_torchscript
