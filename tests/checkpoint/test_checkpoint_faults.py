@@ -60,10 +60,12 @@ def die_while_saving(place, victim, countdown, in_background):
 @pytest.mark.parametrize(
     ("place", "in_background"), [("disk", False), ("disk", True), ("s3", False)], indirect=["place"]
 )
-def test_a_rank_that_dies_at_any_point_of_a_save_leaves_a_whole_checkpoint(place, in_background):
-    seeds = []
+def test_a_rank_that_dies_at_any_point_of_a_save_leaves_a_whole_checkpoint(
+    place, in_background, request
+):
+    seeds, stride = [], 2 if place[1] and not request.config.getoption("--thorough") else 1
     for victim in (1, 0):
-        for countdown in range(1, 50):
+        for countdown in range(1, 50, stride):
             ranks.run(2, save_seed, 0, place)
             assert len(ranks.run(1, files_in, place)[0]) == 3  # the last one's leftovers are gone
             outcomes = ranks.run_doomed(

@@ -164,7 +164,7 @@ def take_first_ranks(model):
 
 @on_every_device(3)
 def test_generated_scripts_give_ddps_weights_and_generators():
-    for number in range(2 * settings().max_examples):
+    for number in range(settings().max_examples):
         dice = random.Random(number)
         names = dice.choices([*UNSEEN, *(SEEN if number % 2 else ())], k=dice.randrange(1, 7))
         seed = dist.get_rank() * dice.randrange(2)

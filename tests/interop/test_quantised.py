@@ -176,7 +176,7 @@ def test_dora_merging_and_a_policy_see_the_true_weight(kind, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "kind", ["nf4", pytest.param("int8", marks=pytest.mark.thorough), "torchao"]
+    "kind", ["nf4", *(pytest.param(k, marks=pytest.mark.thorough) for k in ("int8", "torchao"))]
 )
 @on_ranks(2)
 def test_loading_and_a_step_hold_a_share_and_a_few_units(kind, tmp_path):
@@ -310,7 +310,7 @@ def publish_quantised(folder, method, layers):
     dist.barrier()
 
 
-@pytest.mark.parametrize("method", ["fp8", "mxfp4"])
+@pytest.mark.parametrize("method", ["fp8", pytest.param("mxfp4", marks=pytest.mark.thorough)])
 @on_ranks(2)
 def test_a_checkpoint_is_dequantised_with_a_share_on_each_rank(method, tmp_path):
     kind = transformers.FineGrainedFP8Config if method == "fp8" else transformers.Mxfp4Config

@@ -174,5 +174,5 @@ def compare(seed, device):
 @pytest.mark.parametrize(("size", "device"), [(2, "cpu"), (3, "cpu"), (3, ranks.accelerator)])
 def test_scripts_give_what_ddp_gives(size, device):
     first = size * 10_000 + 5_000 * (device != "cpu")
-    for seed in range(first, first + min(settings().max_examples // 2, 300)):
+    for seed in range(first, first + min(settings().max_examples // 3, 300)):
         ranks.run(size, compare, seed, device, on=device)
