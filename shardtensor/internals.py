@@ -568,6 +568,11 @@ def at_trace_time(function: F) -> F:
     return function
 
 
+def is_compiler_running() -> bool:
+    """`torch.compiler.is_compiling()`, which torch 2.11 leaves false in the compiler's own code."""
+    return torch.compiler.is_compiling() or torch._guards.CompileContext.try_get() is not None
+
+
 def _tracer() -> Any:
     from torch._dynamo.symbolic_convert import tls
 

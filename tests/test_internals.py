@@ -386,6 +386,17 @@ def test_unseen_work_stays_out_of_traces():
     assert "aten::add" in graph and "aten::mm" not in graph
 
 
+def test_the_compiler_runs_while_it_compiles_and_not_while_its_graph_does():
+    seen = []
+
+    def backend(graph, inputs):
+        seen.append(internals.is_compiler_running())
+        return lambda *args: seen.append(internals.is_compiler_running()) or graph(*args)
+
+    torch.compile(lambda x: x + 1, backend=backend)(torch.ones(2))
+    assert seen == [True, False]
+
+
 def test_a_joint_graph_pass_gets_the_real_inputs_until_it_is_removed():
     seen, x = [], torch.ones(2, requires_grad=True)
     remove = internals.add_joint_graph_pass(lambda _, inputs: seen.extend(inputs))

@@ -43,7 +43,7 @@ def _of_sharded(name: str) -> Any:
 
     def get(self: Unsharded) -> Any:
         # The compiler looks at the gradients of its inputs, and cannot trace a sharded one.
-        return None if torch.compiler.is_compiling() else getattr(self.sharded, name)
+        return None if internals.is_compiler_running() else getattr(self.sharded, name)
 
     return property(get, lambda self, value: setattr(self.sharded, name, value))
 

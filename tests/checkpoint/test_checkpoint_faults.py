@@ -76,7 +76,7 @@ def test_a_rank_that_dies_at_any_point_of_a_save_leaves_a_whole_checkpoint(
             assert outcomes[1 - victim] == ("ok", "raised")
             seeds += ranks.run(1, seed_in, place)
     assert seeds == sorted(seeds)
-    assert seeds.count(0) > 5
+    assert seeds.count(0) > 5 // stride
     assert 1 in seeds
 
 

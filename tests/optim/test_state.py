@@ -13,8 +13,6 @@ import shardtensor
 from shardtensor import ShardedTensor
 from shardtensor.construct.deferral import deferring
 
-# The dense twins here are large enough for this warning.
-pytestmark = pytest.mark.filterwarnings("ignore:Beside its shards, each rank holds")
 WIDTH = 520
 
 
