@@ -90,9 +90,8 @@ def differentiate(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     for result, tensor in zip(results, args[1], strict=True):
         if result is None and wants_zeros:
             result = _zeros(sharded_of(tensor), kwargs["create_graph"])
-        # Under a precision policy, forward sees the weight in another dtype than the leaf's.
         is_weight = result is not None and isinstance(tensor, Sharded | Unsharded)
-        found.append(result.to(tensor.device, _dtype_in_use(tensor)) if is_weight else result)
+        found.append(result.to(*_as_in_use(tensor)) if is_weight else result)
     return tuple(found)
 
 
@@ -123,11 +122,14 @@ def _run_lent_hooks(leaf: Callable[[], Any], link_node: Any, gradient: Any) -> T
     return gradient
 
 
-def _dtype_in_use(weight: Tensor) -> torch.dtype:
+def _as_in_use(weight: Tensor) -> tuple[torch.device, torch.dtype]:
+    """Under offload or a precision policy, forward sees another device or dtype than the leaf's."""
     is_forward = scope.innermost() is not None and scope.is_computing()
-    if is_forward and isinstance(weight, Sharded) and weight.dtype is weight._store.dtype:
-        return membership.cast_dtype(weight._store) or weight.dtype
-    return weight.dtype
+    if not (is_forward and isinstance(weight, Sharded)):
+        return weight.device, weight.dtype
+    store = weight._store
+    cast = membership.cast_dtype(store) if weight.dtype is store.dtype else None
+    return membership.offload_device(store) or weight.device, cast or weight.dtype
 
 
 def _zeros(like: Tensor, requires_grad: bool) -> Tensor:
