@@ -63,6 +63,7 @@ def device_module(native):
         init=init,
         _lazy_init=init,
         is_initialized=lambda: is_used,
+        _initialized=True,  # or else a checkpoint would draw other numbers when it computes again
         _is_in_bad_fork=lambda: False,
         current_device=current_device,
         set_device=set_device,

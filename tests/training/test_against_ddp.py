@@ -141,7 +141,8 @@ class Block(nn.Module):
         x = x + (checkpoint(self.body, x, use_reentrant=False) if is_checkpointed else self.body(x))
         if "noise" in parts:
             x = x + nn.functional.dropout(self.inner.bias, 0.5)
-        if "function" in parts:
+        # Under offload, a custom function takes only the weights of a unit that is running.
+        if "function" in parts and not (program.offloads and program.units == "nested"):
             x = Project.apply(x, self.side.weight)
         if "adjoint" in parts:
             x = x + Adjoint.apply(self.side, x, *self.side.parameters())

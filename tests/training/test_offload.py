@@ -54,6 +54,19 @@ def test_the_device_holds_a_few_units_and_the_result_is_the_same(device, pins, t
     assert weight.is_cpu and weight.grad.is_cpu and state["exp_avg"].is_cpu
 
 
+class AddsSlope(nn.Sequential):
+    def forward(self, x):
+        (slope,) = torch.autograd.grad(self[0](x).sin().sum(), self[0].bias)
+        return self[0](x) + slope
+
+
+@on_accelerators(2)
+def test_forward_gets_the_slope_of_an_inner_units_weight_on_the_device(device):
+    model, dense = build_twins(lambda: AddsSlope(nn.Linear(WIDTH, WIDTH)))
+    shardtensor.wrap(model, units=[nn.Linear], offload=CPUOffloadPolicy())
+    assert_close(loss_of(model, dist.get_rank()), loss_of(dense.to(device), dist.get_rank()))
+
+
 @on_accelerators(2)
 def test_a_model_on_the_device_moves_to_the_host_under_the_drop_in_and_a_policy(device):
     def build():
