@@ -160,8 +160,8 @@ def _blame_activation(error: Exception, settings: dict[str, Any], where: str) ->
     from transformers.activations import ACT2FN
 
     for key, value in _leaves_of(settings):
-        is_named = (
-            isinstance(value, str) and value and (value in error.args or f" {value}" in str(error))
+        is_named = isinstance(value, str) and (
+            value in error.args or (value and f" {value}" in str(error))
         )
         if is_named and "act" in key.rpartition(".")[2] and value not in ACT2FN:
             closest = difflib.get_close_matches(value.lower(), ACT2FN, n=1, cutoff=0)[0]
