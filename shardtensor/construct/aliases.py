@@ -82,17 +82,19 @@ def _within(alias: Tensor, ties: list[list[Any]], names: dict[int, str]) -> Alia
     return None
 
 
-def warn_of_others(found: Sorted, names: dict[int, str]) -> None:
+def warn_of_others(found: Sorted, names: dict[int, str]) -> set[str]:
+    """Warn of aliases that no module holds. Returns the names of the tensors on their memory."""
     parameters = [p for tied in found.to_cut for p in tied if not is_deferred(p)]
     views = [alias.tensor for alias in found.to_follow]
     trained = [parameter for parameter in parameters if parameter.grad is not None]
     names = names | {id(p.grad): f"the gradient of {names[id(p)]}" for p in trained}
     known = [*parameters, *views, *map(internals.base_of, views), *(p.grad for p in trained)]
     dense = {id(t): t for t in known if t.layout is torch.strided and not t.is_meta}
-    if shared := [group[0] for group in by_memory(dense.values()) if has_other_users(group)]:
+    if shared := list(filter(has_other_users, by_memory(dense.values()))):
         warnings.warn(
-            f"Another tensor uses the memory of {names[id(shared[0])]} ({len(shared)} in all), as "
-            "a view, a flat buffer or an earlier state dict does. It keeps all that memory "
+            f"Another tensor uses the memory of {names[id(shared[0][0])]} ({len(shared)} in all), "
+            "as a view, a flat buffer or an earlier state dict does. It keeps all that memory "
             "on each rank. Drop it first, and take any view afterwards.",
             stacklevel=4,
         )
+    return {names[id(t)] for group in shared for t in group if id(t) in names}

@@ -1,7 +1,7 @@
 """`shard()`: sharding modules and tensors that already exist."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -126,10 +126,10 @@ def adopt_parameters(
     """
     names = {id(tensor): name for name, tensor in named + held}
     found = aliases.sort([tensor for _, tensor in named], [alias for _, alias in held], names)
-    aliases.warn_of_others(found, names)
+    aliased = aliases.warn_of_others(found, names)
     firsts = [(names[id(tied[0])], tied[0].data) for tied in found.to_cut]
-    parts = cut_first_ranks(firsts, sharding, keeps_own=keeps_own)
-    for tied, part in zip(found.to_cut, parts, strict=True):
+    parts = cut_first_ranks(firsts, sharding, keeps_own=keeps_own, aliased=aliased)
+    for tied, (name, _), part in zip(found.to_cut, firsts, parts, strict=True):
         part._store.role = Role.PARAMETER
         if is_deferred(tied[0]):
             deferral.give_shards(tied[0], part._store)
@@ -137,7 +137,7 @@ def adopt_parameters(
         for parameter in tied:
             former = turn_sharded(parameter, part._store, part._window)
         if not former.is_meta:
-            former_alias.watch(part._store, former, has_same_values=False)
+            former_alias.watch(part._store, former, has_same_values=name in aliased)
     for alias, parameter, window in found.to_follow:
         turn_sharded(alias, parameter._store, window)
     for parameters, others in found.to_leave_whole:
@@ -188,12 +188,18 @@ def _move(tensor: ShardedTensor, sharding: Sharding) -> None:
 
 
 def cut_first_ranks(
-    named: Named, sharding: Sharding, *, pack: bool = False, keeps_own: bool = False
+    named: Named,
+    sharding: Sharding,
+    *,
+    pack: bool = False,
+    keeps_own: bool = False,
+    aliased: Container[str] = (),
 ) -> Any:
     """Yield this rank's part of each of the first rank's tensors. Equal ones are not sent.
 
     With `keeps_own`, nothing is sent. A tensor that differs by rank then stays whole on each, as a
-    private copy; see tensor/private.py.
+    private copy; see tensor/private.py. The tensors named in `aliased` share their memory with
+    others, so they also get the first rank's values in place, as under DDP.
     """
     facts = _compare(named, sharding)
     for (name, _), (_, device_type, _) in zip(named, facts, strict=True):
@@ -217,7 +223,7 @@ def cut_first_ranks(
             window = layout.compact(window, window.dtype) if pack else window
             part = sharded(Storage.for_window(window, sharding, device, identity), window)
             if sharding.index is not None:
-                _scatter(plain, window, part._store, name)
+                _scatter(plain, window, part._store, name, in_place=name in aliased)
             part._store.materialize()
         part._store.label = name
         yield part
@@ -247,7 +253,7 @@ def _flat(tensor: Any, window: Window) -> Tensor:
         )
 
 
-def _scatter(plain: Tensor, window: Window, store: Storage, name: str) -> None:
+def _scatter(plain: Tensor, window: Window, store: Storage, name: str, *, in_place: bool) -> None:
     sharding = store.sharding
     with internals.outside_user_modes():
         is_first = sharding.rank == sharding.first_rank
@@ -255,6 +261,10 @@ def _scatter(plain: Tensor, window: Window, store: Storage, name: str) -> None:
         trace.record("scatter", "shard()", name, window.nbytes)
         transfer.broadcast(sharding.channel(), sharding.first_rank, whole.to(store.device), name)
         store.local.copy_(whole[store.start : store.stop])
+        if in_place and not is_first:
+            # Assignment refuses an expanded tensor, so write only index 0 of a stride-0 dimension.
+            once = tuple(slice(None if step else 1) for step in plain.stride())
+            plain.data[once] = layout.view_in(window, whole)[once]
 
 
 def _compare(named: Named, sharding: Sharding) -> list[tuple[Window, str, bool]]:
@@ -308,7 +318,4 @@ def _take_first_ranks_values(named: Named, sharding: Sharding) -> None:
                 internals.give_memory(buffer, layout.view_in(Window.of(buffer), memories[blank]))
             window = layout.compact(window, window.dtype)
             store = Storage.for_window(window, sharding.replicated, buffer.device, 0)
-            _scatter(buffer, window, store, name)
-            # Assignment refuses an expanded buffer, so write only index 0 of a stride-0 dimension.
-            once = tuple(slice(None if step else 1) for step in buffer.stride())
-            buffer.data[once] = store.view(window)[once]
+            _scatter(buffer, window, store, name, in_place=True)

@@ -254,10 +254,22 @@ def turn_sharded(tensor: Tensor, store: Storage, window: Window) -> Tensor:
             and gradient.shape == tensor.shape
             and gradient.dtype == tensor.dtype
         ):
-            tensor.grad = gradients.allocate(store, window).copy_(gradient.to_dense())
+            former.grad = None
+            tensor.grad = _carry_over(gradient, store, window)
         if is_parameter and not store.is_unplaced:
             store.role = Role.PARAMETER
     return former
+
+
+def _carry_over(gradient: Tensor, store: Storage, window: Window) -> Tensor:
+    """Shard a plain gradient in place. It stays plain if another tensor uses its memory."""
+    if type(gradient) is not Tensor or gradient.layout is not torch.strided:
+        return gradients.allocate(store, window).copy_(gradient.to_dense())
+    if internals.references_in_torch(gradient) or internals.tensors_on_memory_of(gradient) > 1:
+        return gradient
+    part = gradients.allocate(store, window).copy_(gradient.detach())
+    turn_sharded(gradient.detach_(), part._store, part._window)  # type: ignore[attr-defined]
+    return gradient
 
 
 def _share_with_plain(target: Tensor, source: Tensor) -> None:

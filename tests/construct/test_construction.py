@@ -364,6 +364,45 @@ def test_an_alias_that_keeps_whole_memory_is_warned_of_and_follows():
         shardtensor.shard(third)
 
 
+@pytest.mark.parametrize("seeds", [0, 1])
+@pytest.mark.parametrize("write", [torch.zero_, dist.all_reduce])
+@on_every_device(2)
+def test_an_uncounted_write_to_an_earlier_view_raises(write, seeds):
+    torch.manual_seed(seeds * dist.get_rank())
+    model = nn.Linear(4, 4)
+    view = model.weight.data
+    with pytest.warns(match="Another tensor uses the memory"):
+        shardtensor.shard(model)
+    assert_same_bits(model.weight, view)  # the first rank's values, as under DDP
+    write(view)
+    with pytest.raises(shardtensor.UnsupportedError, match="written to since"):
+        model.weight.sum()
+
+
+@pytest.mark.parametrize("adopt", [shardtensor.shard, shardtensor.wrap])
+@on_every_device(2)
+def test_gradients_from_before_sharding_go_on_following(adopt):
+    def build():
+        torch.manual_seed(0)
+        model, flat = nn.Linear(5, 5), torch.ones(25)
+        model.weight.grad, model.bias.grad = flat.view(5, 5), torch.ones(5)
+        return model, flat, model.bias.grad
+
+    (model, *held), (dense, *dense_held) = build(), build()
+    with pytest.warns(match="the memory of the gradient of weight"):
+        adopt(model)
+    assert isinstance(model.bias.grad, ShardedTensor)
+    for _ in range(2):
+        for tensor in held + dense_held:
+            tensor.mul_(0.5)
+        backward_twins(model, dense, output_sum)
+        for pair in zip(held, dense_held, strict=True):
+            assert_close(*pair)
+        for twin in (model, dense):
+            torch.optim.SGD(twin.parameters(), 0.1).step()
+    assert_same_state(model, dense, assert_close)
+
+
 @on_ranks(2)
 def test_a_held_view_with_a_graph_is_refused():
     model = mlp()
