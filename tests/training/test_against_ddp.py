@@ -291,6 +291,9 @@ def change(program, changes, model, is_dense):
         place = layer.weight.device
         for parameter in layer.cpu().to(place).parameters():
             parameter.data = parameter.data.clone()
+            # An offloaded gradient is on the host already, so the move has not copied it.
+            if program.offloads and parameter.grad is not None:
+                parameter.grad = parameter.grad.clone()
     if "replace" in changes:
         first.inner.bias = nn.Parameter(first.inner.bias.detach() * 0.5)
     if "hook" in changes:
