@@ -150,15 +150,19 @@ def test_bad_models(name, reason, folder):
 
 
 @pytest.mark.parametrize(
-    ("kind", "key", "value"),
-    [("llama", "hidden_act", "sillu"), ("gpt2", "activation_function", "")],
+    ("kind", "key"), [("llama", "hidden_act"), ("gpt2", "activation_function")]
 )
-def test_an_unknown_activation_is_named_with_its_file(kind, key, value, folder, capsys):
-    tiny_config(kind, **{key: value}).save_pretrained("typo")
+def test_an_unknown_activation_is_named_with_its_file(kind, key, folder, capsys):
+    tiny_config(kind, **{key: "sillu"}).save_pretrained("typo")
     assert main(["plan", "typo", "--ranks", "2"]) == 2
     said = capsys.readouterr().err
-    assert f"{value!r} that typo/config.json gives as {key}" in said
-    assert "'silu'" in said or not value
+    assert f"'sillu' that typo/config.json gives as {key}" in said and "'silu'" in said
+
+
+def test_an_empty_activation_is_named_too(folder, capsys):
+    tiny_config("gpt2", activation_function="").save_pretrained("empty")
+    assert main(["plan", "empty", "--ranks", "2"]) == 2
+    assert "'' that empty/config.json gives as activation_function" in capsys.readouterr().err
 
 
 def test_plan_counts_a_70b_model_without_building_it(folder, capsys):
