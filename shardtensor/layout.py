@@ -425,3 +425,8 @@ def view_in(window: Window, buffer: torch.Tensor, start: int = 0) -> torch.Tenso
     if window.neg:
         view = torch.ops.aten._neg_view(view)
     return view.conj() if window.conj else view
+
+
+def without_repeats(tensor: torch.Tensor) -> tuple[slice, ...]:
+    """An index for writing to an expanded tensor: only position 0 of each stride-0 dimension."""
+    return tuple(slice(None if step else 1) for step in tensor.stride())

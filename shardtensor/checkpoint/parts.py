@@ -77,11 +77,8 @@ def to_fill(name: str, tensor: Tensor) -> Parts:
         if store.whole is not None:
             tensor = layout.view_in(window, store.whole)
     found = _of(name, tensor)
-    # `copy_` refuses an expanded tensor, so fill only the first index of a stride-0 dimension.
     found.boxes = {
-        at: box[tuple(slice(None if step else 1) for step in box.stride())]
-        if 0 in box.stride()
-        else box
+        at: box[layout.without_repeats(box)] if 0 in box.stride() else box
         for at, box in found.boxes.items()
     }
     return found

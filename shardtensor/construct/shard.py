@@ -262,8 +262,7 @@ def _scatter(plain: Tensor, window: Window, store: Storage, name: str, *, in_pla
         transfer.broadcast(sharding.channel(), sharding.first_rank, whole.to(store.device), name)
         store.local.copy_(whole[store.start : store.stop])
         if in_place and not is_first:
-            # Assignment refuses an expanded tensor, so write only index 0 of a stride-0 dimension.
-            once = tuple(slice(None if step else 1) for step in plain.stride())
+            once = layout.without_repeats(plain)
             plain.data[once] = layout.view_in(window, whole)[once]
 
 
